@@ -25,8 +25,8 @@ CASES: list[Case] = []
 def case(name: str, against: str, sizes: tuple[int, int], unit: str) -> Callable[[Prepare], Prepare]:
     """Register ``prepare(size, empty_folder)``, which returns fling's call and the baseline's, or None for no baseline.
 
-    ``sizes`` are a small input and one ten times the usual size, counted in ``unit``. Both calls do the same job and can
-    be repeated. A function that must clean up, such as one that starts a server, yields the pair instead.
+    ``sizes`` are a small input and one ten times the usual size, counted in ``unit``. Both calls do the same job, and
+    can be repeated. A function that must clean up, such as one that starts a server, yields the pair instead.
     """
 
     def register(prepare: Prepare) -> Prepare:
