@@ -1,11 +1,13 @@
 """Lossy encodings of an update. The encoded form is really built, so its size is what a client would send."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -17,6 +19,8 @@ from fling.utils.registry_utils import Registry
 from fling.utils.weights import Weights
 
 COMPRESSOR_REGISTRY = Registry('compressor', 'fling.aggregation.compression')
+_CHUNK = 2**18
+"""Entries that stay in the processor's cache from one operation to the next."""
 
 
 @dataclass(frozen=True)
@@ -36,18 +40,15 @@ class Encoded:
 class Compressor(ABC):
     """Encodes the floating-point tensors of an update; integer tensors travel as they are. It keeps no state."""
 
-    error_feedback = False
-
     def encode(self, update: Mapping[str, Tensor], generator: torch.Generator | None = None) -> Encoded:
         """``generator`` is a CPU generator, required by the encodings that are random."""
         layout = Layout.of(update)
-        payload = self._pack(layout.flatten(update), layout, generator) if sum(layout.sizes) else {}
-        return Encoded(Weights(payload), counters(update).clone(), tuple(update), layout)
+        return self._encode(update, layout, layout.flatten(update), generator)
 
     def decode(self, encoded: Encoded) -> Weights:
         """What the receiver makes of it, with the names, shapes and types of the update."""
-        vector = self._unpack(encoded.payload, encoded.layout) if encoded.payload else torch.empty(0)
-        return (encoded.layout.unflatten(vector) | encoded.counters).only(encoded.names)
+        unpacked = self._unpack(encoded.payload, encoded.layout) if encoded.payload else None
+        return ((unpacked or encoded.layout.unflatten(torch.empty(0))) | encoded.counters).only(encoded.names)
 
     def send(
         self,
@@ -55,61 +56,102 @@ class Compressor(ABC):
         residual: Mapping[str, Tensor] | None = None,
         generator: torch.Generator | None = None,
     ) -> tuple[Encoded, Weights]:
-        """A client's upload and its new residual, which it keeps for its next call.
+        """A client's upload and its new residual, which it keeps for its next call. By default that is empty."""
+        return self.encode(update, generator), Weights()
 
-        With ``error_feedback`` (Stich et al., arXiv 1809.07599) what earlier uploads lost is added to the update before
-        encoding, so nothing is lost for good. Without it the residual stays empty.
-        """
-        if not self.error_feedback:
-            return self.encode(update, generator), Weights()
-        residual = Weights(residual or {})
-        owed = Weights((name, part + residual[name] if name in residual else part) for name, part in update.items())
-        encoded = self.encode(owed, generator)
-        return encoded, residual | owed.only(encoded.layout.shapes) - self.decode(encoded)
+    def _encode(
+        self, update: Mapping[str, Tensor], layout: Layout, vector: Tensor, generator: torch.Generator | None
+    ) -> Encoded:
+        payload = self._pack(vector, layout, generator) if len(vector) else {}
+        return Encoded(Weights(payload), counters(update).clone(), tuple(update), layout)
 
     @abstractmethod
     def _pack(self, vector: Tensor, layout: Layout, generator: torch.Generator | None) -> dict[str, Tensor]:
-        """The tensors to send."""
+        """The tensors to send. The vector may be overwritten."""
 
     @abstractmethod
-    def _unpack(self, payload: Weights, layout: Layout) -> Tensor:
-        """The vector that they stand for."""
+    def _unpack(self, payload: Weights, layout: Layout) -> Weights:
+        """The floating-point tensors that they stand for."""
 
 
 def _regroup(values: Tensor, bits: int, new_bits: int, count: int) -> Tensor:
-    """Read ``values`` as a stream of ``bits`` bits each, and cut it into ``count`` uint8s of ``new_bits`` each."""
+    """Read uint8s as a stream of ``bits`` bits each, the lowest first, and cut it into ``count`` of ``new_bits``."""
     if bits == new_bits:
-        return values.to(torch.uint8)
-    groups = F.pad(values.long(), (0, -len(values) % new_bits)).view(-1, new_bits)
-    words = (groups << torch.arange(new_bits, device=values.device) * bits).sum(1, keepdim=True)
-    pieces = words >> torch.arange(bits, device=values.device) * new_bits & 2**new_bits - 1
-    return pieces.flatten()[:count].to(torch.uint8)
+        return values
+    period = math.lcm(bits, new_bits)
+    group = period // bits
+    columns = F.pad(values, (0, -len(values) % group)).view(-1, group).unbind(1)
+    pieces = []
+    for start in range(0, period, new_bits):
+        shifts = {i: i * bits - start for i in range(start // bits, (start + new_bits - 1) // bits + 1)}
+        parts = (columns[i] * 2**by if by > 0 else columns[i] >> -by if by else columns[i] for i, by in shifts.items())
+        pieces.append(functools.reduce(torch.bitwise_or, parts))
+    stream = torch.stack(pieces, 1).view(-1)[:count]
+    return stream if new_bits == 8 else stream.bitwise_and_(2**new_bits - 1)
+
+
+def _largest(vector: Tensor, count: int) -> Tensor:
+    """The ascending places of the entries that are largest in magnitude. NaN counts as the largest."""
+    if not vector.is_cpu:
+        return vector.abs().topk(count, sorted=False).indices.sort().values
+    # NumPy selects many times faster than torch. As integers, magnitudes keep their order, and NaN can be compared.
+    sizes = vector.abs().view(getattr(torch, f'int{8 * vector.itemsize}')).numpy()
+    least = np.partition(sizes, -count)[-count]
+    places = np.flatnonzero(sizes >= least)
+    if len(places) > count:
+        places = np.delete(places, np.flatnonzero(sizes[places] == least)[count - len(places) :])
+    return torch.from_numpy(places)
+
+
+def _marked(mask: Tensor, count: int) -> Tensor:
+    """The places of a mask's ``count`` set bits. Knowing the count spares the wait for a GPU."""
+    if mask.is_cpu:
+        return torch.from_numpy(np.flatnonzero(np.unpackbits(mask.numpy(), bitorder='little').view(bool)))
+    return _regroup(mask, 8, 1, 8 * len(mask)).nonzero_static(size=count)[:, 0]
 
 
 @COMPRESSOR_REGISTRY.register('topk')
 class TopK(Compressor):
     """Keeps the ``fraction`` of all entries, rounded up, that are largest in magnitude.
 
-    Their places go as 4-byte indices, or as one bit for each entry of the model where that is shorter.
+    Their places go as 4-byte indices, or as one bit for each entry of the model where that is shorter. With
+    ``error_feedback`` (Stich et al., arXiv 1809.07599) what earlier uploads left out is added to the update first, so
+    nothing is lost for good.
     """
 
     def __init__(self, fraction: Annotated[Positive, Field(le=1)] = 0.01, error_feedback: bool = True) -> None:
         self.fraction, self.error_feedback = fraction, error_feedback
 
-    def _pack(self, vector: Tensor, layout: Layout, generator: torch.Generator | None) -> dict[str, Tensor]:
-        kept = max(math.ceil(round(self.fraction * len(vector), 9)), 1)
-        places = vector.abs().topk(kept, sorted=False).indices
-        mask_bytes = math.ceil(len(vector) / 8)
-        if 4 * kept <= mask_bytes and len(vector) <= 2**31:
-            return {'values': vector[places], 'indices': places.int()}
-        mask = torch.zeros_like(vector, dtype=torch.bool).index_fill_(0, places, True)
-        return {'values': vector[mask], 'mask': _regroup(mask, 1, 8, mask_bytes)}
+    def send(
+        self,
+        update: Mapping[str, Tensor],
+        residual: Mapping[str, Tensor] | None = None,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Encoded, Weights]:
+        if not self.error_feedback:
+            return super().send(update)
+        layout, residual = Layout.of(update), Weights(residual or {})
+        vector = layout.flatten(update)
+        owed = layout.views(vector)
+        for name in owed.keys() & residual.keys():
+            owed[name].add_(residual[name])
+        return self._encode(update, layout, vector, None), residual | owed
 
-    def _unpack(self, payload: Weights, layout: Layout) -> Tensor:
-        vector = payload['values'].new_zeros(sum(layout.sizes))
-        places = payload['indices'] if 'indices' in payload else _regroup(payload['mask'], 8, 1, len(vector)).bool()
-        vector[places] = payload['values']
-        return vector
+    def _pack(self, vector: Tensor, layout: Layout, generator: torch.Generator | None) -> dict[str, Tensor]:
+        """Leaves in the vector what is not sent."""
+        kept = max(math.ceil(round(self.fraction * len(vector), 9)), 1)
+        places, mask_bytes = _largest(vector, kept), math.ceil(len(vector) / 8)
+        values = vector.index_select(0, places)
+        vector.index_fill_(0, places, 0)
+        if 4 * kept <= mask_bytes and len(vector) <= 2**31:
+            return {'values': values, 'indices': places.int()}
+        marks = torch.zeros_like(vector, dtype=torch.uint8).index_fill_(0, places, 1)
+        return {'values': values, 'mask': _regroup(marks, 1, 8, mask_bytes)}
+
+    def _unpack(self, payload: Weights, layout: Layout) -> Weights:
+        values = payload['values']
+        places = payload['indices'].long() if 'indices' in payload else _marked(payload['mask'], len(values))
+        return layout.unflatten(values.new_zeros(sum(layout.sizes)).scatter_(0, places, values))
 
 
 @COMPRESSOR_REGISTRY.register('quantize')
@@ -125,21 +167,29 @@ class Quantize(Compressor):
     def _pack(self, vector: Tensor, layout: Layout, generator: torch.Generator | None) -> dict[str, Tensor]:
         if generator is None:
             raise ValueError('stochastic quantisation needs a generator')
-        top = 2**self.bits - 1
-        ranges = []
+        top, ends = 2**self.bits - 1, []
         scaled = vector.to(torch.promote_types(vector.dtype, torch.float32))
-        for part in scaled.split([size for size in layout.sizes if size]):
+        for part in scaled.split_with_sizes([size for size in layout.sizes if size]):
             low, high = part.aminmax()
-            ranges.append(torch.stack([low, high]))
-            part.sub_(low).div_(high - low).mul_(top)
-        # A constant tensor gives 0 / 0. One that was not finite stays so through its range.
-        scaled.nan_to_num_(0).add_(torch.rand(len(scaled), generator=generator).to(scaled.device))
-        codes = scaled.floor_().clamp_(0, top)
-        size = math.ceil(len(codes) * self.bits / 8)
-        return {'codes': _regroup(codes, self.bits, 8, size), 'ranges': torch.stack(ranges).to(vector.dtype)}
+            ends += [low, high]
+            part.sub_(low).div_(high - low)
+        codes = torch.empty_like(scaled, dtype=torch.uint8)
+        for part, out in zip(scaled.split(_CHUNK), codes.split(_CHUNK), strict=True):
+            draws = torch.rand(len(part), generator=generator, device='cpu').to(part.device, non_blocking=True)
+            # A constant tensor gives 0 / 0. One that was not finite stays so through its range.
+            out.copy_(part.mul_(top).nan_to_num_(0).add_(draws).clamp_(0, top).short())
+        size, ranges = math.ceil(len(codes) * self.bits / 8), torch.stack(ends).view(-1, 2)
+        return {'codes': _regroup(codes, self.bits, 8, size), 'ranges': ranges.to(vector.dtype)}
 
-    def _unpack(self, payload: Weights, layout: Layout) -> Tensor:
-        ranges = payload['ranges'].to(torch.promote_types(layout.dtype, torch.float32))
-        shares = _regroup(payload['codes'], 8, self.bits, sum(layout.sizes)).to(ranges.dtype) / (2**self.bits - 1)
-        parts = shares.split([size for size in layout.sizes if size])
-        return torch.cat([torch.lerp(low, high, part) for (low, high), part in zip(ranges, parts, strict=True)])
+    def _unpack(self, payload: Weights, layout: Layout) -> Weights:
+        low, high = payload['ranges'].to(torch.promote_types(layout.dtype, torch.float32)).split(1, dim=1)
+        shares = torch.arange(2**self.bits, dtype=low.dtype, device=low.device) / (2**self.bits - 1)
+        levels = iter(torch.lerp(low, high, shares))
+        codes = _regroup(payload['codes'], 8, self.bits, sum(layout.sizes)).split_with_sizes(layout.sizes)
+        return Weights(
+            (
+                name,
+                (next(levels).index_select(0, part.int()) if len(part) else part).view(shape).to(layout.dtypes[name]),
+            )
+            for (name, shape), part in zip(layout.shapes.items(), codes, strict=True)
+        )

@@ -32,7 +32,7 @@ class Layout:
             next((tensor.device for tensor in floats.values()), torch.device('cpu')),
         )
 
-    @property
+    @functools.cached_property
     def sizes(self) -> list[int]:
         return [shape.numel() for shape in self.shapes.values()]
 
@@ -41,17 +41,22 @@ class Layout:
         """The narrowest type that holds all the tensors exactly."""
         return functools.reduce(torch.promote_types, self.dtypes.values()) if self.dtypes else torch.float32
 
-    def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """A new vector."""
+    def flatten(self, tensors: Mapping[str, Tensor], out: Tensor | None = None) -> Tensor:
+        """A new vector, or ``out`` filled."""
+        parts = []
         for name, shape in self.shapes.items():
-            if tensors[name].shape != shape:
-                raise ValueError(f'{name} has shape {list(tensors[name].shape)}, not {list(shape)}')
-        parts = [tensors[name].detach().reshape(-1) for name in self.shapes]
-        return torch.cat(parts) if parts else torch.empty(0)
+            tensor = tensors[name]
+            if tensor.shape != shape:
+                raise ValueError(f'{name} has shape {list(tensor.shape)}, not {list(shape)}')
+            parts.append((tensor.detach() if tensor.requires_grad else tensor).flatten())
+        return torch.cat(parts, out=out) if parts else torch.empty(0)
+
+    def views(self, vector: Tensor) -> Weights:
+        """The vector's parts, with the original shapes."""
+        parts = zip(self.shapes.items(), vector.split_with_sizes(self.sizes), strict=True)
+        return Weights((name, part.view(shape)) for (name, shape), part in parts)
 
     def unflatten(self, vector: Tensor) -> Weights:
         """New tensors with the original shapes, types and device."""
-        return Weights(
-            (name, part.reshape(shape).to(self.device, self.dtypes[name], copy=True))
-            for (name, shape), part in zip(self.shapes.items(), vector.split(self.sizes), strict=True)
-        )
+        parts = self.views(vector.to(self.device))
+        return Weights((name, parts[name].to(dtype, copy=True)) for name, dtype in self.dtypes.items())

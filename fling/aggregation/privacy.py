@@ -15,16 +15,19 @@ from fling.utils.errors import ConfigError, need
 from fling.utils.weights import Weights
 
 Accountant = Literal['rdp', 'pld']
+_PIECE = 2**18
 
 
 def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
     """``update * min(1, bound / ||update||)``, the norm being over all floating-point tensors as one vector."""
-    floats = Weights((name, tensor) for name, tensor in update.items() if tensor.is_floating_point())
+    floats = {name: tensor for name, tensor in update.items() if tensor.is_floating_point()}
     if not floats:
         return Weights(update)
-    norm = floats.map(lambda tensor: torch.linalg.vector_norm(tensor, dtype=torch.float64)).norm()
+    # In float64, where no square overflows and a long sum loses nothing; in pieces, which stay in the cache.
+    pieces = [piece for t in floats.values() for piece in (t.flatten().split(_PIECE) if t.numel() > _PIECE else [t])]
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(pieces, dtype=torch.float64)))
     factor = torch.where(norm <= bound, 1.0, bound / norm)
-    return Weights(update) | floats.map(lambda tensor: (tensor * factor).to(tensor.dtype))
+    return Weights(update) | {name: (tensor * factor).to(tensor.dtype) for name, tensor in floats.items()}
 
 
 def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Generator) -> Weights:
@@ -35,9 +38,10 @@ def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Genera
             return tensor
         dtype = torch.promote_types(tensor.dtype, torch.float32)
         noise = torch.randn(tensor.shape, generator=generator, dtype=dtype, device=generator.device)
-        return tensor.add(noise.to(tensor.device), alpha=std).to(tensor.dtype)
+        noise = noise.to(tensor.device, non_blocking=True)
+        return torch.add(tensor.detach(), noise, alpha=std, out=noise).to(tensor.dtype)
 
-    return Weights(tensors).map(noised)
+    return Weights((name, noised(tensor)) for name, tensor in tensors.items())
 
 
 def epsilon(

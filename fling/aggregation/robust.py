@@ -1,12 +1,10 @@
-"""Rules that withstand some arbitrary updates.
+"""Rules that withstand some arbitrary updates. They must see all updates at once, so they keep one copy of each."""
 
-They must see all updates at once, so they keep one copy of each. Beyond that they work on a few thousand coordinates at
-a time, and need only some tens of megabytes.
-"""
-
+import functools
+import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated
 
 import torch
@@ -14,14 +12,16 @@ from pydantic import Field
 from torch import Tensor
 
 from fling.aggregation.base import Aggregator
-from fling.aggregation.flat import Layout, counters
+from fling.aggregation.flat import Layout
+from fling.aggregation.matrix import Matrix
 from fling.utils.errors import ConfigError, DivergedError
 from fling.utils.options import Count, NonNegative, Positive, PositiveInt
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
 from fling.utils.weights import Weights
 
-BLOCK_ENTRIES = 2**21
-GRAM_TILE = 128
+SLAB_ROWS = 64
+SLAB_ENTRIES = 2**22
+"""Room for updates is made a slab at a time, within both limits unless one update is larger."""
 LARGEST_ENTRY = 1e140
 """Beyond this a float64 entry is as bad as infinity, since distances would overflow."""
 
@@ -29,8 +29,8 @@ LARGEST_ENTRY = 1e140
 class RobustRule(Aggregator):
     """Collects updates as vectors for ``combine``.
 
-    An update with NaN or infinity is known to be bad: it is left out whole, counted in ``rejected``, and uses up one of
-    the bad updates that the rule tolerates.
+    An update with NaN or infinity is known to be bad: it is left out whole, and uses up one of the bad updates that the
+    rule tolerates. After ``finish``, ``rejected`` is the number of those.
     """
 
     tolerates_bad_values = True
@@ -42,71 +42,55 @@ class RobustRule(Aggregator):
         """Raise a ``ConfigError`` if the rule, as configured, cannot do its job on ``count`` updates."""
 
     @abstractmethod
-    def combine(self, rows: list[Tensor], weights: list[float], count: int) -> Tensor:
+    def combine(self, rows: Matrix, weights: list[float], count: int) -> Tensor:
         """One vector from the finite updates ``rows``, out of ``count`` that were sent."""
 
     def begin(self) -> None:
         self.rejected = 0
-        self._rows: list[Tensor] = []
+        self._slabs: list[Tensor] = []
+        self._free = 0
+        self._ends: list[Tensor] = []
         self._weights: list[float] = []
-        self._counters = Weights()
-        self._names: list[str] = []
+        self._counters: list[Weights] = []
 
     def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0) -> None:
-        if not self._rows:
-            self._names, self._layout = list(tensors), Layout.of(tensors)
-        row = self._layout.flatten(tensors)
-        if len(row) and not all(abs(float(end)) < LARGEST_ENTRY for end in row.aminmax()):
-            self.rejected += 1
-            return
-        self._counters = self._counters.map(torch.maximum, tensors) if self._rows else counters(tensors).clone()
-        self._rows.append(row)
+        if not self._weights:
+            self._names, self._layout = dict.fromkeys(tensors), Layout.of(tensors)
+        if odd := self._names.keys() ^ tensors:
+            raise ValueError(f'{type(self).__name__} needs the same tensors from all clients; some lack {min(odd)}')
+        layout, length = self._layout, sum(self._layout.sizes)
+        if not self._free:
+            self._free = max(1, min(SLAB_ROWS, SLAB_ENTRIES // max(1, length)))
+            self._slabs.append(torch.empty(self._free, length, dtype=layout.dtype, device=layout.device))
+        row = layout.flatten(tensors, out=self._slabs[-1][-self._free])
+        self._free -= 1
+        self._ends += row.aminmax() if length else row.new_zeros(2)
         self._weights.append(weight)
+        self._counters.append(Weights({name: tensors[name].clone() for name in tensors if name not in layout.shapes}))
 
     def finish(self) -> Weights:
-        count = len(self._rows) + self.rejected
+        count = len(self._weights)
         if count == 0:
             raise ValueError('cannot aggregate: no update was added')
-        if not self._rows:
+        sizes = torch.stack(self._ends).view(count, 2).abs().amax(1).tolist()  # The one wait for a GPU.
+        good = [size < LARGEST_ENTRY for size in sizes]
+        self.rejected = count - sum(good)
+        if self.rejected == count:
             raise DivergedError(f'all {count} updates hold NaN or infinity; try a lower learning rate')
         self.check_count(count)
-        vector = self.combine(self._rows, self._weights, count) if len(self._rows[0]) else self._rows[0]
-        return (self._layout.unflatten(vector) | self._counters).only(self._names)
-
-
-def _blocks(rows: list[Tensor], dtype: torch.dtype = torch.float64) -> Iterator[tuple[slice, Tensor]]:
-    """The matrix ``[updates, coordinates]``, some columns at a time. Each block overwrites the one before.
-
-    Callers write into one result: small pieces kept between large temporaries would fragment the heap.
-    """
-    length = len(rows[0])
-    width = min(length, max(BLOCK_ENTRIES // len(rows), 1))
-    gathered = rows[0].new_empty(len(rows) * width)
-    converted = gathered.to(dtype)
-    for start in range(0, length, width):
-        size = len(rows) * min(width, length - start)
-        torch.cat([row[start : start + width] for row in rows], out=gathered[:size])
-        yield slice(start, start + width), converted[:size].copy_(gathered[:size]).view(len(rows), -1)
-
-
-def _middle_mean(rows: list[Tensor], cut: int) -> Tensor:
-    """For each coordinate, the mean of its values without the ``cut`` smallest and the ``cut`` largest."""
-    means = torch.empty_like(rows[0], dtype=torch.float64)
-    for columns, block in _blocks(rows, torch.promote_types(rows[0].dtype, torch.float32)):
-        if block.is_cpu:
-            block.numpy().sort(axis=0)  # NumPy's vectorised sort is many times faster than torch's.
-        else:
-            block = block.sort(0).values
-        means[columns] = block[cut : len(rows) - cut].mean(0, dtype=torch.float64)
-    return means
+        rows = Matrix(self._slabs).only(good + [False] * self._free)
+        weights, counted = list(itertools.compress(self._weights, good)), itertools.compress(self._counters, good)
+        vector = self.combine(rows, weights, count) if sum(self._layout.sizes) else torch.empty(0)
+        largest = functools.reduce(lambda a, b: a.map(torch.maximum, b), counted)
+        return (self._layout.unflatten(vector) | largest).only(self._names)
 
 
 @AGGREGATOR_REGISTRY.register('median')
 class Median(RobustRule):
     """The coordinate-wise median, unweighted (Yin et al., arXiv 1803.01498); for even m, the middle two's mean."""
 
-    def combine(self, rows: list[Tensor], weights: list[float], count: int) -> Tensor:
-        return _middle_mean(rows, (len(rows) - 1) // 2)
+    def combine(self, rows: Matrix, weights: list[float], count: int) -> Tensor:
+        return rows.middle_mean((len(rows) - 1) // 2)
 
 
 @AGGREGATOR_REGISTRY.register('trimmed_mean')
@@ -127,19 +111,8 @@ class TrimmedMean(RobustRule):
                 f'at least {max(math.ceil(round(1 / self.beta, 9)), 3)} clients take part in a round'
             )
 
-    def combine(self, rows: list[Tensor], weights: list[float], count: int) -> Tensor:
-        return _middle_mean(rows, max(self._cut(count) - (count - len(rows)), 0))
-
-
-def _squared_distances(rows: list[Tensor]) -> Tensor:
-    """``[updates, updates]``, from float64 dot products, in which whole float32 models lose nothing that matters."""
-    gram = rows[0].new_zeros(len(rows), len(rows), dtype=torch.float64)
-    for _, block in _blocks(rows):
-        for top in range(0, len(rows), GRAM_TILE):  # The upper triangle is enough.
-            gram[top : top + GRAM_TILE, top:].addmm_(block[top : top + GRAM_TILE], block[top:].T)
-    squares = gram.diagonal()
-    upper = (squares[:, None] + squares - 2 * gram).clamp_min(0).triu(1)
-    return upper + upper.T
+    def combine(self, rows: Matrix, weights: list[float], count: int) -> Tensor:
+        return rows.middle_mean(max(self._cut(count) - (count - len(rows)), 0))
 
 
 @AGGREGATOR_REGISTRY.register('multi_krum')
@@ -163,13 +136,11 @@ class MultiKrum(RobustRule):
         if self.k is not None and self.k > count:
             raise ConfigError(f'multi_krum cannot choose k={self.k} of {count} updates; lower k')
 
-    def combine(self, rows: list[Tensor], weights: list[float], count: int) -> Tensor:
-        nearest = _squared_distances(rows).sort(1).values[:, 1 : count - self.f - 1]  # Column 0 is the update itself.
-        chosen = nearest.sum(1).argsort(stable=True)[: self.k or count - self.f].sort().values.tolist()
-        total = torch.zeros_like(rows[0], dtype=torch.float64)
-        for index in chosen:
-            total += rows[index]
-        return total / len(chosen)
+    def combine(self, rows: Matrix, weights: list[float], count: int) -> Tensor:
+        distances = rows.squared_distances()
+        nearest = distances.sort(1).values[:, 1 : count - self.f - 1]  # Column 0 is the update itself.
+        chosen = nearest.sum(1).argsort(stable=True)[: self.k or count - self.f]
+        return rows.blend(distances.new_zeros(len(rows)).index_fill_(0, chosen, 1)).div_(len(chosen))
 
 
 @AGGREGATOR_REGISTRY.register('krum')
@@ -196,24 +167,15 @@ class GeometricMedian(RobustRule):
         super().__init__()
         self.iterations, self.nu, self.tolerance, self.weighted = iterations, nu, tolerance, weighted
 
-    def combine(self, rows: list[Tensor], weights: list[float], count: int) -> Tensor:
-        shares = rows[0].new_tensor(weights if self.weighted else [1.0] * len(rows), dtype=torch.float64)
+    def combine(self, rows: Matrix, weights: list[float], count: int) -> Tensor:
+        shares = torch.tensor(weights if self.weighted else [1.0] * len(rows), dtype=torch.float64, device='cpu')
         if shares.sum() == 0:
             raise ValueError('cannot take a geometric median: the total weight is zero')
-        shares /= shares.sum()
-        point, distances = _blend(rows, shares)
+        shares = (shares / shares.sum()).to(self._layout.device, non_blocking=True)
+        point, distances = rows.blend_and_distances(shares)
         for _ in range(self.iterations):
             pulls = shares / distances.clamp_min(self.nu)
-            previous, (point, distances) = point, _blend(rows, pulls / pulls.sum())
+            previous, (point, distances) = point, rows.blend_and_distances(pulls / pulls.sum())
             if torch.dist(point, previous) * pulls.sum() <= self.tolerance:
                 break
         return point
-
-
-def _blend(rows: list[Tensor], shares: Tensor) -> tuple[Tensor, Tensor]:
-    """sum(shares * rows) and each row's distance from it, in one pass."""
-    point, squares = torch.empty_like(rows[0], dtype=torch.float64), torch.zeros_like(shares)
-    for columns, block in _blocks(rows):
-        point[columns] = shares @ block
-        squares += torch.linalg.vector_norm(block.sub_(point[columns]), dim=1).square()
-    return point, squares.sqrt()

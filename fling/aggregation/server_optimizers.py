@@ -29,24 +29,29 @@ class ServerOptimizer(ABC):
         """The change to add to the global model, given D = aggregate(w_i - w). Integer tensors pass unchanged."""
         change = dict(update)
         for name, tensor in update.items():
-            if tensor.is_floating_point():
-                wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
-                change[name] = (self.lr * self._direction(name, wide)).to(tensor.dtype)
+            if tensor.dtype in (torch.float32, torch.float64):
+                change[name] = self._change(name, tensor.detach() if tensor.requires_grad else tensor)
+            elif tensor.is_floating_point():
+                change[name] = self._change(name, tensor.detach().float()).to(tensor.dtype)
         return Weights(change)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The moments, as ``'u/<tensor>'`` and ``'v/<tensor>'``. Later steps do not write to them."""
-        return dict(self._state)
+        """Copies of the moments, as ``'u/<tensor>'`` and ``'v/<tensor>'``."""
+        return dict(Weights(self._state).clone())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._state = dict(state)
+        self._state = dict(Weights(state).clone())
 
-    def _recall(self, key: str, like: Tensor, start: float = 0.0) -> Tensor:
-        return self._state[key].to(like.device) if key in self._state else torch.full_like(like, start)
+    def _moment(self, key: str, like: Tensor, start: float = 0.0) -> Tensor:
+        """The optimizer's own tensor, to be changed in place."""
+        moment = self._state.get(key)
+        if moment is None or moment.device != like.device:
+            moment = self._state[key] = torch.full_like(like, start) if moment is None else moment.to(like.device)
+        return moment
 
     @abstractmethod
-    def _direction(self, name: str, update: Tensor) -> Tensor:
-        """Advance one tensor's state and return its change for a learning rate of 1."""
+    def _change(self, name: str, update: Tensor) -> Tensor:
+        """Advance one tensor's state and return its change, as a new tensor."""
 
 
 @SERVER_OPTIMIZER_REGISTRY.register('sgd')
@@ -60,11 +65,12 @@ class ServerSGD(ServerOptimizer):
         super().__init__(lr)
         self.momentum, self.nesterov = momentum, nesterov
 
-    def _direction(self, name: str, update: Tensor) -> Tensor:
+    def _change(self, name: str, update: Tensor) -> Tensor:
         if self.momentum == 0:
-            return update
-        u = self._state[f'u/{name}'] = update.add(self._recall(f'u/{name}', update), alpha=self.momentum)
-        return update.add(u, alpha=self.momentum) if self.nesterov else u
+            return update * self.lr
+        u = self._moment(f'u/{name}', update)
+        torch.add(update, u, alpha=self.momentum, out=u)
+        return update.add(u, alpha=self.momentum).mul_(self.lr) if self.nesterov else u * self.lr
 
 
 class AdaptiveOptimizer(ServerOptimizer):
@@ -77,14 +83,16 @@ class AdaptiveOptimizer(ServerOptimizer):
         super().__init__(lr)
         self.beta1, self.tau = beta1, tau
 
-    def _direction(self, name: str, update: Tensor) -> Tensor:
-        u = self._state[f'u/{name}'] = torch.lerp(update, self._recall(f'u/{name}', update), self.beta1)
-        v = self._state[f'v/{name}'] = self._follow(self._recall(f'v/{name}', update, self.tau**2), update.square())
-        return u / (v.sqrt() + self.tau)
+    def _change(self, name: str, update: Tensor) -> Tensor:
+        u, v = self._moment(f'u/{name}', update), self._moment(f'v/{name}', update, self.tau**2)
+        torch.lerp(update, u, self.beta1, out=u)
+        scratch = update * update
+        self._follow(v, scratch)
+        return torch.div(u, torch.sqrt(v, out=scratch).add_(self.tau), out=scratch).mul_(self.lr)
 
     @abstractmethod
-    def _follow(self, v: Tensor, square: Tensor) -> Tensor:
-        """The next v, given D^2."""
+    def _follow(self, v: Tensor, square: Tensor) -> None:
+        """Advance v in place, given D^2."""
 
 
 @SERVER_OPTIMIZER_REGISTRY.register('adagrad')
@@ -94,8 +102,8 @@ class ServerAdagrad(AdaptiveOptimizer):
     def __init__(self, lr: Positive = 0.1, beta1: Momentum = 0.0, tau: Positive = 1e-3) -> None:
         super().__init__(lr, beta1, tau)
 
-    def _follow(self, v: Tensor, square: Tensor) -> Tensor:
-        return v + square
+    def _follow(self, v: Tensor, square: Tensor) -> None:
+        v.add_(square)
 
 
 @SERVER_OPTIMIZER_REGISTRY.register('adam')
@@ -108,13 +116,13 @@ class ServerAdam(AdaptiveOptimizer):
         super().__init__(lr, beta1, tau)
         self.beta2 = beta2
 
-    def _follow(self, v: Tensor, square: Tensor) -> Tensor:
-        return torch.lerp(square, v, self.beta2)
+    def _follow(self, v: Tensor, square: Tensor) -> None:
+        torch.lerp(square, v, self.beta2, out=v)
 
 
 @SERVER_OPTIMIZER_REGISTRY.register('yogi')
 class ServerYogi(ServerAdam):
     """FedYogi: v = v - (1 - beta2) D^2 sign(v - D^2)."""
 
-    def _follow(self, v: Tensor, square: Tensor) -> Tensor:
-        return v.addcmul(square, (v - square).sign(), value=self.beta2 - 1)
+    def _follow(self, v: Tensor, square: Tensor) -> None:
+        v.addcmul_(square, (v - square).sign_(), value=self.beta2 - 1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fling.aggregation import robust
+from fling.aggregation import matrix, robust
 from fling.utils.errors import ConfigError, DivergedError
 from fling.utils.options import build_named, check_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
@@ -27,8 +27,9 @@ def combine(aggregator, rows, weights=None, dtype=torch.float64):
 
 @pytest.fixture
 def rows(monkeypatch):
-    monkeypatch.setattr(robust, 'BLOCK_ENTRIES', 50)  # Several blocks and tiles, the last ones short.
-    monkeypatch.setattr(robust, 'GRAM_TILE', 4)
+    monkeypatch.setattr(matrix, 'BLOCK_ENTRIES', 50)  # Several blocks and tiles, the last ones short.
+    monkeypatch.setattr(matrix, 'GRAM_TILE', 4)
+    monkeypatch.setattr(robust, 'SLAB_ROWS', 3)
     return np.random.default_rng(0).normal(size=(10, 23))
 
 
