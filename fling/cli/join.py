@@ -38,6 +38,8 @@ def main(options: argparse.Namespace) -> None:
         raise ConfigError('--rounds: should be at least 1')
     if options.images and not options.images.is_dir():
         raise ConfigError(f'--images: {options.images} is not a folder')
+    if options.save and not os.access(options.save.parent, os.W_OK):
+        raise ConfigError(f'--save: {options.save.parent} is not a folder that can be written to')
     need('httpx', 'serve')
     from fling.config import load_config
     from fling.serve.join import take_part

@@ -23,16 +23,13 @@ def main(options: argparse.Namespace) -> int:
     from fling.config import load_config
     from fling.serve.predict import Predictor
 
-    if options.config:
-        load_config(options.config)
-    predictor, status = Predictor(options.model), 0
-    for image in options.images:
-        try:
-            best = predictor(image)[: options.top]
-        except DataError as error:
-            print(f'fling: {error}', file=sys.stderr)
+    predictor, status = Predictor(options.model, load_config(options.config).args if options.config else None), 0
+    for image, ranking in zip(options.images, predictor(options.images), strict=True):
+        if isinstance(ranking, DataError):
+            print(f'fling: {ranking}', file=sys.stderr)
             status = 2
             continue
+        best = ranking[: options.top]
         if options.json:
             print(json.dumps({'image': str(image), 'classes': dict(best)}))
         else:

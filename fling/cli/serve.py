@@ -3,6 +3,7 @@
 import argparse
 import gc
 import logging
+from datetime import timedelta
 from pathlib import Path
 
 from fling.utils.errors import need
@@ -26,7 +27,10 @@ def main(options: argparse.Namespace) -> None:
     server_module = need('fling.serve.server', 'serve')
     import torch
 
-    torch.set_num_threads(1)  # A close must leave a core for the routes.
+    from fling.engine.process import keep_freed_memory
+
+    keep_freed_memory()  # Fresh pages for each update would cost five times what checking it does.
+    torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # A close must leave a core for the routes.
     logging.basicConfig(format='%(asctime)s %(message)s', datefmt='%Y-%m-%d %H:%M:%S')
     logging.getLogger('fling.serve').setLevel(logging.INFO)
     logging.getLogger('python_multipart').setLevel(logging.ERROR)  # It would repeat each refusal.
@@ -35,6 +39,7 @@ def main(options: argparse.Namespace) -> None:
     status = server.rounds.status()
     print(
         f'Serving {settings.model_dir} at {server.url}\n'
+        f'A round lasts at most {timedelta(milliseconds=settings.time_window)}. '
         f'{status["modelVersion"]} has {status["updates"]} of {status["minUpdates"]} updates.',
         flush=True,
     )

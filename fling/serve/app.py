@@ -9,10 +9,9 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib import resources
 
-from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
-from starlette.routing import Route
+from starlette.routing import Route, Router
 
 from fling.serve.guard import check_access
 from fling.serve.protocol import CAUSE_HEADER, PREFIX, REPEAT_HEADER, STEP_HEADER, Refusal
@@ -35,11 +34,13 @@ class _Routes:
         self.rounds = rounds
         self.uploads = 0
         # Room for the same values as doubles, and for a wrong length to be called by its name.
-        needed = len(rounds.published.model.encode())
+        needed = len(rounds.published.model.encoded)
         self.max_bytes = rounds.settings.max_upload_bytes or 2 * needed + 2**20
         if self.max_bytes < needed + 2**10:
             raise ConfigError(f'max_upload_bytes: an update of this model needs at least {needed + 2**10}')
         self.html = resources.files(__package__).joinpath('status.html').read_text(encoding='utf-8')
+        script, style = (_inline_hash(self.html, tag) for tag in ('script', 'style'))
+        self.policy = f"default-src 'none'; connect-src 'self'; img-src data:; script-src {script}; style-src {style}"
 
     def guarded(self, endpoint: Endpoint) -> Endpoint:
         settings = self.rounds.settings
@@ -56,9 +57,7 @@ class _Routes:
         return answer
 
     async def page(self, request: Request) -> Response:
-        script, style = (_inline_hash(self.html, tag) for tag in ('script', 'style'))
-        policy = f"default-src 'none'; connect-src 'self'; img-src data:; script-src {script}; style-src {style}"
-        return HTMLResponse(self.html, headers={'Content-Security-Policy': policy})
+        return HTMLResponse(self.html, headers={'Content-Security-Policy': self.policy})
 
     async def status(self, request: Request) -> Response:
         return JSONResponse(self.rounds.status())
@@ -74,7 +73,9 @@ class _Routes:
 
     async def shared(self, request: Request) -> Response:
         current, _, model = self.rounds.published
-        return _download(await asyncio.to_thread(model.encode), f'{current.model_version}.update', current.step)
+        return _download(
+            await asyncio.to_thread(lambda: model.encoded), f'{current.model_version}.update', current.step
+        )
 
     async def _upload(self, request: Request) -> Response:
         if self.uploads >= MAX_UPLOADS:
@@ -129,9 +130,9 @@ def _inline_hash(html: str, tag: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'"
 
 
-def build_app(rounds: Rounds) -> Starlette:
+def build_app(rounds: Rounds) -> Router:
     routes = _Routes(rounds)
-    return Starlette(
+    return Router(
         routes=[
             Route(f'{PREFIX}/available', _available),
             Route(f'{PREFIX}/currentRound', routes.guarded(routes.current_round)),

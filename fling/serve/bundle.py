@@ -111,7 +111,7 @@ class FlingModel(ServedModel):
     kind = 'fling'
 
     def __init__(self, entries: Mapping[str, bytes], layer_index: int | None, selector: str | None) -> None:
-        manifest, self._weights = read_bundle(entries)
+        manifest, weights = read_bundle(entries)
         self._other_entries = {name: data for name, data in entries.items() if name != TENSORS}
         names = manifest.shared
         if layer_index is not None:
@@ -120,17 +120,18 @@ class FlingModel(ServedModel):
         elif selector is not None:
             name, *keywords = re.findall(r'[^\s,:]+', selector) or ['']
             checked = check_selector({'name': name, 'keywords': keywords}, 'shared')
-            names = list(select(_Named(self._weights), checked, 'shared'))
+            names = list(select(_Named(weights), checked, 'shared'))
         if not names:
             raise ConfigError('shared: no tensor is shared, so there is nothing to serve; set shared = all')
-        self.shared, self.buffers = self._weights.only(names), frozenset(manifest.buffers)
+        self.shared, self.buffers = weights.only(names), frozenset(manifest.buffers)
+        self._unshared = weights.only(name for name in weights if name not in self.shared)
         self.group = manifest.recipe.group
 
     def encode(self) -> bytes:
         return save_tensors(self.shared)
 
-    def replaced(self, shared: Weights) -> bytes:
-        return write_zip({**self._other_entries, TENSORS: save_tensors(self._weights | shared)})
+    def archive(self) -> bytes:
+        return write_zip({**self._other_entries, TENSORS: save_tensors(self._unshared | self.shared)})
 
     def _parse(self, upload: bytes) -> Mapping[str, Tensor]:
         tensors = load_tensors(upload)

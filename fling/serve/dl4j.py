@@ -58,9 +58,9 @@ class Dl4jModel(ServedModel):
     def encode(self) -> bytes:
         return nd4j.write_vector(self.shared[self._name].numpy())
 
-    def replaced(self, shared: Weights) -> bytes:
+    def archive(self) -> bytes:
         values = self._coefficients.values.copy()
-        values[self._slice] = shared[self._name].numpy()
+        values[self._slice] = self.shared[self._name].numpy()
         return write_zip({**self._entries, COEFFICIENTS: self._coefficients.with_values(values)}, deflate=True)
 
     def _parse(self, upload: bytes) -> Mapping[str, Tensor]:

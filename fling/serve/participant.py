@@ -1,9 +1,13 @@
 """One of the simulator's clients, with a round server in the place of its group."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from fling.component.client import get_client
 from fling.component.exchange import diverged, first_non_finite
@@ -14,7 +18,9 @@ from fling.component.tasks import run_task
 from fling.config import resolve_config
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, describe, get_dataset
+from fling.dataset.download import reading
 from fling.dataset.images import FileSource, scan
+from fling.dataset.samples import peek
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, dtype_of
 from fling.launcher import usable_cores
@@ -42,6 +48,7 @@ _NOT_THE_CLIENTS = {
     'learn': {'engine', 'test_place', 'finetune_parameters', 'finetune_eps'},
 }
 """The server decides these, or they do not bear on training. A common key in neither table must keep its default."""
+_HASHED_SAMPLES = 64
 _PAYLOAD = 'the protocol carries only the shared weights and a sample count'
 
 
@@ -58,7 +65,8 @@ class _Photos(FileSource):
         # From the pictures themselves: their folder may move, and another device's may be named alike.
         contents = hashlib.sha256(self.targets.tobytes())
         for path in paths:
-            contents.update(Path(path).read_bytes())
+            with reading(Path(path), 'replace or remove it'):
+                contents.update(Path(path).read_bytes())
         self.digest = contents.hexdigest()
 
 
@@ -84,8 +92,8 @@ class Participant:
         group = get_group(args, None)
         _check_group(group, terms)
         _check_config(args, first.manifest)
-        args.model = first.manifest.recipe.model
-        model = build_model(first.manifest, first.weights).to(device_of(args), dtype_of(args))
+        args.model = {**first.manifest.recipe.model, **args.model}
+        model = build_model(first.manifest, first.weights, args.model).to(device_of(args), dtype_of(args))
         fed_keys = shared_names(Blueprint(model), args)
         if private := set(terms.shared) - set(fed_keys):
             raise ConfigError(
@@ -172,4 +180,14 @@ def _open_data(args: Any, data: int | Path, manifest: Manifest) -> tuple[Any, in
     if list(describe(args).class_names) != manifest.class_names:
         raise ConfigError(f"data.dataset: the classes of {args.data.dataset} are not the served model's")
     shards = data_sampling(dataset, args, args.seed)
-    return shards[data], data, f'{args.data.dataset}/{shards.fingerprint()}/{data}'
+    return shards[data], data, f'{args.data.dataset}/{shards.fingerprint()}/{data}/{_contents(shards[data])}'
+
+
+def _contents(shard: Any) -> str:
+    """A hash of some samples. The config cannot tell two sites apart that each hold as many samples of their own."""
+
+    def digest(array: Any) -> str:
+        return hashlib.sha256(np.asarray(array.double() if isinstance(array, Tensor) else array).tobytes()).hexdigest()
+
+    samples = peek(shard, range(0, len(shard), 1 + len(shard) // _HASHED_SAMPLES), dict)
+    return digest(json.dumps(samples, default=digest).encode())

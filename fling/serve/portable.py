@@ -47,15 +47,20 @@ def load_bundle(path: Path) -> tuple[Manifest, Weights]:
         raise DataError(f'{path}: {getattr(error, "strerror", error)}') from None
 
 
-def build_model(manifest: Manifest, weights: Mapping[str, Tensor]) -> nn.Module:
-    """The manifest's architecture with these weights, in their types, on the CPU."""
-    name = manifest.recipe.model.get('name')
+def build_model(manifest: Manifest, weights: Mapping[str, Tensor], given: Mapping[str, Any]) -> nn.Module:
+    """The manifest's architecture with these weights, in their types, on the CPU.
+
+    ``given`` is the ``model`` section of the user's config. It supplies what JSON did not keep: functions and tuples.
+    """
+    stored = manifest.recipe.model
+    options = stored | {key: given[key] for key, value in as_json(given).items() if (key, value) in stored.items()}
+    name = options.get('name')
     if not isinstance(name, str) or name not in MODEL_REGISTRY:
         raise ConfigError(
             f'the model is a {name!a:.60}, which fling does not have; give the file that defines it with -c'
         )
     with seeded(manifest.recipe.seed, 'model'):
-        template = get_model({'model': manifest.recipe.model})
+        template = get_model({'model': options})
     try:
         check_fit(weights, weights_of(template))
     except DataError as error:

@@ -1,8 +1,13 @@
 """Class probabilities for photos."""
 
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fling.dataset import describe
 from fling.dataset.images import prepare_image
@@ -12,18 +17,25 @@ from fling.serve.store import MODEL
 from fling.utils import folders
 from fling.utils.errors import DataError
 
+_BATCH = 32
+Ranking = list[tuple[str, float]]
+
 
 class Predictor:
-    """A model from a zip, a ``model_dir`` or a run's folder, with the preprocessing that it was trained with."""
+    """A model from a zip, a ``model_dir`` or a run's folder, with the preprocessing that it was trained with.
 
-    def __init__(self, source: Path) -> None:
+    ``config`` is that of a model of the user's own.
+    """
+
+    def __init__(self, source: Path, config: Mapping[str, Any] | None = None) -> None:
         if source.name == folders.MODEL:
             source = source.parent
         if (source / MODEL).is_file():
             source = source / MODEL
         if not source.is_dir():
             manifest, weights = load_bundle(source)
-            self._model, self._transforms = build_model(manifest, weights).eval(), manifest.recipe.transforms
+            self._model = build_model(manifest, weights, (config or {}).get('model', {})).eval()
+            self._transforms = manifest.recipe.transforms
             self._names, shape = manifest.class_names, manifest.image_shape
         elif (source / folders.CONFIG).is_file():
             run = Run(source)
@@ -34,12 +46,24 @@ class Predictor:
             raise DataError(f"{source} holds neither a {MODEL} nor a run's {folders.CONFIG}")
         self._shape = require_images(shape)
 
-    def __call__(self, image: Path) -> list[tuple[str, float]]:
-        """Every class with its probability, the likeliest first."""
-        x = prepare_image(image, self._transforms, self._shape)
+    def __call__(self, images: Sequence[Path]) -> Iterator[Ranking | DataError]:
+        """For each image, every class with its probability, the likeliest first; or why it cannot be read."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for start in range(0, len(images), _BATCH):
+                inputs: list[Any] = list(pool.map(self._prepare, images[start : start + _BATCH]))
+                for shape, alike in itertools.groupby(inputs, lambda x: getattr(x, 'shape', None)):
+                    yield from alike if shape is None else self._rank(torch.stack(list(alike)))
+
+    def _prepare(self, image: Path) -> Tensor | DataError:
+        try:
+            return prepare_image(image, self._transforms, self._shape)
+        except DataError as error:
+            return error
+
+    def _rank(self, batch: Tensor) -> list[Ranking]:
         with torch.inference_mode():
-            output = self._model(x[None].to(next(self._model.parameters())))
-        shares = (output[0] if isinstance(output, tuple) else output)[0].softmax(0).tolist()
+            output = self._model(batch.to(next(self._model.parameters())))
+        shares = (output[0] if isinstance(output, tuple) else output).softmax(1)
         # A head may be wider than the dataset's list of classes.
-        names = [*self._names, *map(str, range(len(self._names), len(shares)))]
-        return sorted(zip(names, shares, strict=False), key=lambda pair: -pair[1])
+        names = [*self._names, *map(str, range(len(self._names), shares.shape[1]))]
+        return [sorted(zip(names, row, strict=False), key=lambda pair: -pair[1]) for row in shares.tolist()]

@@ -39,8 +39,12 @@ def pretrain(
             raise ConfigError(f'--samples: the dataset has only {len(dataset):,} training samples')
         manifest = manifest_of(args)
         run = generic_model_pipeline(_central(args, directory / RUN_FOLDER, epochs, samples), seed)
-        with replacing(path) as file:
-            file.write(write_bundle(manifest, weights_of(run.model())))
+        archive = write_bundle(manifest, weights_of(run.model()))
+        try:
+            with replacing(path) as file:
+                file.write(archive)
+        except OSError as error:
+            raise FlingError(f'cannot write {path}: {error.strerror}; the weights are in {run.path}') from None
     finally:
         lock.release()
     return path

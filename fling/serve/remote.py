@@ -25,6 +25,10 @@ FIRST_WAIT, LONGEST_WAIT = 0.25, 30.0
 """Seconds between attempts. Each wait doubles, and is shortened at random so that clients do not return together."""
 FIRST_POLL, LONGEST_POLL = 0.02, 10.0
 _PASSING = {408, 429, 500, 502, 503, 504, 507}
+_LASTING = {
+    'CERTIFICATE_VERIFY_FAILED': 'if it is your own, give it with --ca-cert',
+    'WRONG_VERSION_NUMBER': 'the server does not use TLS',
+}
 
 
 class Terms(pydantic.BaseModel):
@@ -52,6 +56,8 @@ class Remote:
 
     def __init__(self, url: str, token: str | None = None, ca_cert: Path | None = None, patience: float = 600) -> None:
         self.url = re.sub(f'{PREFIX}(/.*)?$', '', (url if '://' in url else f'http://{url}').strip()).rstrip('/')
+        if not patience >= 0:
+            raise ConfigError(f'--patience: should be 0 or more seconds, not {patience}')
         self._patience = patience
         self._jitter = random.Random()
         if token and not re.fullmatch(TOKEN_PATTERN, token):
@@ -60,12 +66,15 @@ class Remote:
             base = httpx.URL(f'{self.url}{PREFIX}/')
         except httpx.InvalidURL as error:
             raise ConfigError(f'{url!r} is not a URL: {error}') from None
-        if base.scheme not in ('http', 'https') or not base.host:
+        if base.scheme not in ('http', 'https') or not base.host or not 0 <= (base.port or 0) < 2**16:
             raise ConfigError(f'{url!r} is not the address of a round server, such as http://127.0.0.1:9997')
         try:
             verify = ssl.create_default_context(cafile=ca_cert) if ca_cert else True
         except OSError as error:
-            raise ConfigError(f'--ca-cert: cannot load {ca_cert}: {error.strerror}') from None
+            cause = 'not a PEM certificate' if isinstance(error, ssl.SSLError) else error.strerror
+            raise ConfigError(f'--ca-cert: cannot load {ca_cert}: {cause}') from None
+        if ca_cert and base.scheme != 'https':
+            raise ConfigError(f'--ca-cert: {self.url} is not encrypted; start the address with https://')
         headers = {'Accept-Encoding': 'identity'} | ({'Authorization': f'Bearer {token}'} if token else {})
         local = base.host in ('localhost', '127.0.0.1', '::1')  # No proxy could reach it.
         self._http = httpx.Client(base_url=base, headers=headers, verify=verify, timeout=60, trust_env=not local)
@@ -129,8 +138,9 @@ class Remote:
                     raise FlingError(f'{self.url} refused {method} {route}: {problem}{hint}')
             except httpx.TransportError as error:
                 problem = str(error) or type(error).__name__
-                if 'CERTIFICATE_VERIFY_FAILED' in problem:
-                    raise FlingError(f'{self.url}: {problem}; if it is your own, give it with --ca-cert') from None
+                for code, way_out in _LASTING.items():
+                    if code in problem:
+                        raise FlingError(f'{self.url}: {problem}; {way_out}') from None
             if time.monotonic() >= deadline:
                 raise FlingError(f'gave up on {self.url} after {self._patience:g} s: {problem}')
             pause = min(wait * self._jitter.uniform(0.5, 1), max(0, deadline - time.monotonic()))

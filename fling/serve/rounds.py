@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import psutil
+
 from fling.serve.archive import read_file, read_zip
 from fling.serve.bundle import MANIFEST, FlingModel
 from fling.serve.dl4j import CONFIGURATION, Dl4jModel
@@ -109,7 +111,8 @@ class Rounds:
                 self.store.keep(file, update)
                 self._updates[update.round_number][update_id] = update
         sync_folder(self.store.updates_path)
-        self._wake.set()
+        if self._is_due():
+            self._wake.set()
         return is_new
 
     def status(self) -> dict[str, Any]:
@@ -162,7 +165,7 @@ class Rounds:
         current = self.published.round
         return (
             self._sealed
-            or len(self._updates[current.number]) >= current.min_updates
+            or len(self._updates.get(current.number, ())) >= current.min_updates
             or self._now() >= current.end_date
             or bool(self._updates.get(current.number + 1))
         )
@@ -182,6 +185,7 @@ class Rounds:
         return len(self.published.archive) + shared * (5 if self.strategy.optimizer else 1) + 2**17
 
     def _resume(self) -> None:
+        self.store.prepare()
         current = self.store.settle()
         archive, model = self._load_model()
         self.strategy = Strategy(self.settings, model)
@@ -193,14 +197,22 @@ class Rounds:
                     f'{self.store.updates_path} holds {len(stored)} updates, but {what} since they came; '
                     'undo that, or delete the folder to drop them'
                 )
+            if current is not None and current.step:
+                log.warning(
+                    'The model or its shared layers changed: the schedule and the server optimizer start afresh.'
+                )
             self.store.commit(self._following(current, fingerprint=fingerprint))
         elif current.fingerprint is None:
             self.store.commit(current.model_copy(update={'fingerprint': fingerprint, 'terms': self._terms()}))
         elif current.terms != self._terms():
             self.store.commit(current.model_copy(update=self._schedule(current.start_date)))
         self.published = Published(self._settled(), archive, model)
+        self.strategy.load_state(self.store.optimizer_path(self.published.round.step))  # Or only the close would fail.
         for update in stored:
             self._updates[update.round_number][update.id] = update
+        needed = self.settings.min_updates * model.shared.nbytes
+        if self.strategy.holds_updates and needed > psutil.virtual_memory().total:
+            log.warning('min_updates: a full round needs %.1f GB to close, more memory than there is.', needed / 1e9)
         if strangers := self.store.strangers():
             log.warning('%s: left alone and not counted: %s', self.store.updates_path, some(strangers))
 
@@ -240,17 +252,17 @@ class Rounds:
             if not self._is_due():
                 return
             self._sealed = True
-            closing, archive, model = self.published
+            closing = self.published.round
             # In the order of their ids, so that the sum does not depend on who was quickest.
             updates = sorted(self._updates[closing.number].values())
-        opened = self._settled()
-        if opened.number == closing.number:  # Otherwise an earlier attempt failed only after its commit.
-            self._commit_close(updates)
+        opened = self._settled() if self.problem else closing
+        if opened.number == closing.number:
+            following = self._commit_close(updates)
             opened = self._settled()
-        if opened.step != closing.step:
-            archive, model = self._load_model()
+        else:  # An earlier attempt failed only after its commit.
+            following = Published(opened, *self._load_model())
         with self._lock:
-            self.published = Published(opened, archive, model)
+            self.published = following
             self._sealed = False
             del self._updates[closing.number]
         self._wake.set()
@@ -260,14 +272,16 @@ class Rounds:
             f'{past.model_version} closed with {past.updates} updates: {past.outcome}. {opened.model_version} is open.',
         )
 
-    def _commit_close(self, updates: list[Update]) -> None:
+    def _commit_close(self, updates: list[Update]) -> Published:
         closing, archive, model = self.published
         new_archive = optimizer = None
         damaged: list[Update] = []
         try:
             state_path = self.store.optimizer_path(closing.step)
             shared, optimizer = self.strategy.apply(model, self._read_updates(updates, damaged), state_path)
-            new_archive, outcome = model.replaced(shared), 'model updated'
+            model = model.with_shared(shared)
+            archive = new_archive = model.archive()
+            outcome = 'model updated'
         except NoResult as reason:
             outcome = f'model unchanged ({reason})'
         past = PastRound(
@@ -277,8 +291,10 @@ class Rounds:
             updates=len(updates) - len(damaged),
             outcome=outcome + (f'; {len(damaged)} damaged on the disk' if damaged else ''),
         )
-        step, fingerprint = closing.step + (new_archive is not None), _fingerprint(new_archive or archive, model)
-        self.store.commit(self._following(closing, past, step=step, fingerprint=fingerprint), new_archive, optimizer)
+        fingerprint = closing.fingerprint if new_archive is None else _fingerprint(archive, model)
+        opened = self._following(closing, past, step=closing.step + (new_archive is not None), fingerprint=fingerprint)
+        self.store.commit(opened, new_archive, optimizer)
+        return Published(opened, archive, model)
 
     def _read_updates(self, updates: list[Update], damaged: list[Update]) -> Iterator[tuple[Weights, int]]:
         for update in updates:

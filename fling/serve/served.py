@@ -1,8 +1,10 @@
 """What the server needs to know of a model, whichever format it is in."""
 
+import copy
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pydantic
@@ -28,12 +30,23 @@ class ServedModel(ABC):
         """The shared tensors, in the format of an upload."""
 
     @abstractmethod
-    def replaced(self, shared: Weights) -> bytes:
-        """The zip with new values for the shared tensors, and all else bit-identical."""
+    def archive(self) -> bytes:
+        """The zip with today's shared tensors, and all else bit-identical to the one that was read."""
 
     @abstractmethod
     def _parse(self, upload: bytes) -> Mapping[str, Tensor]:
         """An upload's tensors, which have the shared names and shapes."""
+
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        """One copy of ``encode()`` for all who download it."""
+        return self.encode()
+
+    def with_shared(self, shared: Weights) -> Self:
+        following = copy.copy(self)
+        vars(following).pop('encoded', None)
+        following.shared = shared.only(self.shared)
+        return following
 
     def decode(self, upload: bytes) -> Weights:
         """An upload in the model's own dtypes, or a ``DataError`` that says what is wrong with it."""

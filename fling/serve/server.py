@@ -1,5 +1,6 @@
 """The running server: a socket, the routes on uvicorn, and the thread that closes rounds."""
 
+import asyncio
 import contextlib
 import ipaddress
 import logging
@@ -11,7 +12,9 @@ from collections.abc import Callable
 from types import TracebackType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from fling.serve import upload
 from fling.serve.app import build_app
 from fling.serve.protocol import TOKEN_VARIABLE
 from fling.serve.rounds import Rounds
@@ -19,6 +22,26 @@ from fling.serve.settings import Settings
 from fling.utils.errors import ConfigError, FlingError
 
 log = logging.getLogger('fling.serve')
+
+
+class _Connection(H11Protocol):
+    """Ends when no request comes. uvicorn would wait for ever, until vanished phones held every file descriptor."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch = self.loop.call_later(upload.IDLE_SECONDS, self._end_if_idle, self.cycle)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def _end_if_idle(self, answered: object) -> None:
+        """``answered`` is the request that was over at the last look."""
+        if self.cycle is answered:
+            self.transport.close()
+        else:
+            answered = self.cycle if self.cycle.response_complete else None
+            self._watch = self.loop.call_later(upload.IDLE_SECONDS, self._end_if_idle, answered)
 
 
 class RoundServer:
@@ -39,7 +62,6 @@ class RoundServer:
             self._resources = resources.pop_all()
         host = f'[{settings.host}]' if ':' in settings.host else settings.host
         self.url = f'{"https" if settings.tls_cert else "http"}://{host}:{self._socket.getsockname()[1]}'
-        self.rounds.close_due()
 
     def run(self) -> None:
         closer = threading.Thread(target=self.rounds.keep_closing, name='closer', daemon=True)
@@ -63,7 +85,9 @@ class RoundServer:
     def _configure(self, settings: Settings) -> uvicorn.Config:
         config = uvicorn.Config(
             self.app,
+            http=_Connection,
             ws='none',
+            proxy_headers=False,
             lifespan='off',
             log_config=None,
             access_log=False,  # Who sent an update, and when, is a trace of it.

@@ -14,6 +14,7 @@ An update counts from the rename that gives it its name. A round is closed from 
 """
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -27,7 +28,7 @@ from pydantic.alias_generators import to_camel
 
 from fling.serve.served import first_problem
 from fling.utils.errors import DataError, FlingError
-from fling.utils.files import replacing, sync_folder
+from fling.utils.files import sync_folder
 
 MODEL = 'model.zip'
 _UPDATE_NAME = re.compile(r'([0-9]+)-([0-9a-f]+)-([0-9]+)\.update')
@@ -90,8 +91,13 @@ class Store:
         self.updates_path = directory / 'currentRound'
         self._work_path = directory / '.server'
         self._lock = lock_directory(directory)
-        for path in (self.updates_path, self._work_path):
-            path.mkdir(mode=0o700, exist_ok=True)
+
+    def prepare(self) -> None:
+        """Make the folders, drop uploads that a crash cut short, and fail now if a later write would."""
+        for folder in (self.directory, self.updates_path, self._work_path):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            if not os.access(folder, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, 'it is not writable', str(folder))
         for path in self.updates_path.glob('*.part'):
             path.unlink()
 
@@ -130,13 +136,17 @@ class Store:
 
     def commit(self, opened: Round, model: bytes | None = None, optimizer: bytes | None = None) -> None:
         """Make ``opened`` the current round, with a new model and optimizer state if given. Then call ``settle``."""
-        draft = self._work_path / self.round_path.name  # There, ``settle`` removes whatever a crash leaves of it.
+        draft = self._work_path / self.round_path.name
         record = opened.model_dump_json(by_alias=True, indent=1).encode()
         files = {self._staged_path(opened): model, self.optimizer_path(opened.step): optimizer, draft: record}
-        for path, data in files.items():
+        for path, data in files.items():  # Until the rename below, ``settle`` removes them all, whole or torn.
             if data is not None:
-                with replacing(path) as file:
+                with path.open('wb') as file:
                     file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+        if model is not None:
+            sync_folder(self._work_path)
         os.replace(draft, self.round_path)
 
     def settle(self) -> Round | None:
@@ -144,16 +154,16 @@ class Store:
         current = self._read_round()
         if current is None:
             return None
-        sync_folder(self.directory)  # No update may go before the record of its round's close is on the disk.
+        # No update may go before the record of its round's close is on the disk. What follows needs no sync of its own:
+        # if a power cut undoes it, the next start does it again.
+        sync_folder(self.directory)
         if self._staged_path(current).exists():
             os.replace(self._staged_path(current), self.model_path)
-            sync_folder(self.directory)
         for path in set(self._work_path.iterdir()) - {self.optimizer_path(current.step)}:
             path.unlink()
         for update in self.updates():
             if update.round_number < current.number:
                 self.path(update).unlink()
-        sync_folder(self.updates_path)
         return current
 
     def _staged_path(self, opened: Round) -> Path:

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from torch import Tensor
+
 from fling.aggregation import Aggregator
+from fling.aggregation.robust import RobustRule
 from fling.serve.bundle import load_tensors, save_tensors
 from fling.serve.served import ServedModel, require_finite
 from fling.serve.settings import Settings
@@ -35,6 +38,21 @@ class Strategy:
     def __str__(self) -> str:
         return self._rule['name'] + (f', then {self.optimizer["name"]}' if self.optimizer else '')
 
+    @property
+    def holds_updates(self) -> bool:
+        """Whether a close needs all of a round's updates in memory."""
+        return isinstance(self._aggregator(), RobustRule)
+
+    def load_state(self, path: Path) -> dict[str, Tensor]:
+        """The server optimizer's moments, stored under its name so that one kind never inherits another's."""
+        if not (self.optimizer and path.exists()):
+            return {}
+        try:
+            stored, prefix = load_tensors(path.read_bytes()), f'{self.optimizer["name"]}/'
+        except DataError as error:
+            raise DataError(f'{path}: {error}; restore it, or delete it to start the server optimizer afresh') from None
+        return {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
+
     def apply(
         self, model: ServedModel, updates: Iterable[tuple[Weights, int]], state_path: Path
     ) -> tuple[Weights, bytes | None]:
@@ -65,13 +83,10 @@ class Strategy:
         if not self.optimizer:
             return combined, {}
         optimizer = build_named(SERVER_OPTIMIZER_REGISTRY, self.optimizer)
-        # Under its name, so that one kind of optimizer never inherits another's moments.
-        prefix = f'{self.optimizer["name"]}/'
-        stored = load_tensors(state_path.read_bytes()) if state_path.exists() else Weights()
-        optimizer.load_state_dict({key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)})
+        optimizer.load_state_dict(self.load_state(state_path))
         before = model.shared.only(name for name in model.shared if name not in model.buffers)
         after = before + optimizer.step(combined.only(before) - before)
-        return combined | after, {prefix + key: value for key, value in optimizer.state_dict().items()}
+        return combined | after, {f'{self.optimizer["name"]}/{key}': x for key, x in optimizer.state_dict().items()}
 
     def _aggregator(self) -> Aggregator:
         aggregator = build_named(AGGREGATOR_REGISTRY, self._rule)

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
 from typing import BinaryIO
 
 from python_multipart.exceptions import FormParserError
@@ -13,7 +12,9 @@ from fling.serve.protocol import Claim, Refusal
 from fling.utils.errors import suggest
 
 IDLE_SECONDS = 30.0
-"""How long an upload may send nothing."""
+"""How long a request may send nothing."""
+MIN_BYTES_A_SECOND = 1000
+"""The lowest average rate of an upload after its first ``IDLE_SECONDS``, or a trickle would hold its place for ever."""
 MAX_TEXT_BYTES = 1024
 """The limit for a part's header line, and for each part other than ``file``."""
 _PARTS = ('file', 'samples', 'modelVersion', 'updateId')
@@ -82,27 +83,25 @@ async def receive_upload(request: Request, file: BinaryIO, max_bytes: int, max_s
     try:
         callbacks = {name: getattr(form, name) for name in vars(_Form) if name.startswith('on_')}
         parser = MultipartParser(options[b'boundary'], callbacks)  # type: ignore[arg-type]
-        chunks = request.stream()
-        while chunk := await _next_chunk(chunks):
-            received += len(chunk)
-            if received > max_bytes:
-                raise too_large
-            parser.write(chunk)
+        clock = asyncio.get_running_loop().time
+        start = clock()
+        async with asyncio.timeout(IDLE_SECONDS) as timeout:
+            async for chunk in request.stream():
+                received += len(chunk)
+                if received > max_bytes:
+                    raise too_large
+                parser.write(chunk)
+                timeout.reschedule(IDLE_SECONDS + min(clock(), start + received / MIN_BYTES_A_SECOND))
+    except TimeoutError:
+        cause = f'the upload paused for {IDLE_SECONDS:g} seconds, or came at under {MIN_BYTES_A_SECOND} bytes a second'
+        raise Refusal(408, cause) from None
+    except ClientDisconnect:
+        raise Refusal(400, 'the client hung up') from None
     except FormParserError as error:
         raise Refusal(400, f'malformed multipart body: {error}') from None
     if not form.complete:
         raise Refusal(400, 'the multipart body ends before its closing boundary')
     return _read_claim(form, max_samples)
-
-
-async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
-    try:
-        async with asyncio.timeout(IDLE_SECONDS):
-            return await anext(chunks, b'')
-    except TimeoutError:
-        raise Refusal(408, f'the upload sent nothing for {IDLE_SECONDS:g} seconds') from None
-    except ClientDisconnect:
-        raise Refusal(400, 'the client hung up') from None
 
 
 def _read_claim(form: _Form, max_samples: int) -> Claim:

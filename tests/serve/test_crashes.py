@@ -130,7 +130,7 @@ def test_a_disk_that_is_really_full(small_disk, spawn):
     stored.write_text(stored.read_text().replace('"minUpdates": 100', f'"minUpdates": {taken}'))
     fill(small_disk / 'ballast')
     with Api(spawn('serve', small_disk / 'local.properties').url()) as api:
-        assert 'No space left on device' in api.status()['problem']
+        assert 'No space left on device' in wait_for(lambda: api.status()['problem'])
         assert api.get('model').content == archive
         assert api.upload(array_bytes(values)).status_code == 507
         (small_disk / 'ballast').unlink()

@@ -64,6 +64,7 @@ def test_a_restart_resumes_the_round_and_closes_it_if_it_is_due(tmp_path):
         api.upload([3, 5], 3)
     clock.now += 600
     with serving(tmp_path, clock=clock, min_updates=3) as api:
+        api.closed(1)
         assert (api.layer(), stored(tmp_path)) == ([2.5, 4.0], [])
 
 
@@ -71,6 +72,7 @@ def test_edited_settings_apply_to_the_open_round(tmp_path):
     with serving(tmp_path, min_updates=1000) as api:
         api.upload([1, 2])
     with serving(tmp_path, min_updates=1) as api:
+        api.closed(1)
         assert api.layer() == [1, 2]
 
 

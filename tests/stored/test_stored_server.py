@@ -1,8 +1,8 @@
 """A round server's folder of every released format opens whole, and goes on to the right weights.
 
 Each archive has two servers, stopped in their second round with one of two updates stored. Both use server momentum
-(lr 0.5, momentum 0.5). ``dl4j`` serves the tiny model of the server's tests. ``own`` serves what ``fling pretrain`` made
-of ``pilot.json``, a FedPer config; its updates came from ``fling join``, and ``client.zip`` is what shard 0 saved.
+(lr 0.5, momentum 0.5). ``dl4j`` serves the tiny model of the server's tests. ``own`` serves what ``fling pretrain``
+made of ``pilot.json``, a FedPer config; its updates came from ``fling join``, and ``client.zip`` is what shard 0 saved.
 """
 
 import json
@@ -83,11 +83,19 @@ def test_a_client_goes_on_from_its_saved_private_layers(stored):
     assert (head - served_head).abs().max() > 1e-3
 
 
+def test_the_stored_training_settings_serve_a_client_without_a_config(stored):
+    (stored / 'photos/3').mkdir(parents=True)
+    Image.new('L', (8, 8), 51).save(stored / 'photos/3/grey.png')
+    with server_of(stored / 'own') as server, Remote(server.url) as link:
+        turn = next(take_part(link, stored / 'photos'))
+    assert (turn.model_version, turn.answer, turn.samples) == (OPEN_ROUND, 'taken', 1)
+
+
 @pytest.mark.parametrize('name', ['own/model/model.zip', 'own/client.zip'])
 def test_a_stored_model_predicts(stored, name):
     Image.new('L', (8, 8), 51).save(stored / 'grey.png')
     weights, x = tensors(stored / name), torch.full([64], (0.2 - 0.3) / 0.4)
     hidden = (weights['layers.0.weight'] @ x + weights['layers.0.bias']).relu()
     shares = (weights['fc.weight'] @ hidden + weights['fc.bias']).softmax(0).tolist()
-    found = dict(Predictor(stored / name)(stored / 'grey.png'))
-    assert found == pytest.approx(dict(zip('0123456789', shares, strict=True)), abs=1e-6)
+    (found,) = Predictor(stored / name)([stored / 'grey.png'])
+    assert dict(found) == pytest.approx(dict(zip('0123456789', shares, strict=True)), abs=1e-6)
