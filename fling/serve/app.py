@@ -6,16 +6,19 @@ import errno
 import hashlib
 import logging
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from importlib import resources
 
+from pydantic_core import to_json
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
 
 from fling.serve.guard import check_access
 from fling.serve.protocol import CAUSE_HEADER, PREFIX, REPEAT_HEADER, STEP_HEADER, Refusal
 from fling.serve.rounds import Rounds
+from fling.serve.store import Incoming
 from fling.serve.upload import receive_upload
 from fling.utils.errors import ConfigError
 
@@ -24,7 +27,8 @@ log = logging.getLogger('fling.serve')
 MAX_UPLOADS = 256
 """How many uploads may be on their way in at once."""
 _CHUNK_BYTES = 2**18
-_ROUND_FIELDS = {'model_version', 'start_date', 'end_date', 'min_updates'}
+_ROUND_FIELDS = ('modelVersion', 'startDate', 'endDate', 'minUpdates')
+_HEADERS = [(b'cache-control', b'no-store'), (b'x-content-type-options', b'nosniff')]
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -51,7 +55,7 @@ class _Routes:
                 response = await endpoint(request)
             except Refusal as refusal:
                 response = _refuse(request, refusal)
-            response.headers.update({'Cache-Control': 'no-store', 'X-Content-Type-Options': 'nosniff'})
+            response.raw_headers += _HEADERS
             return response
 
         return answer
@@ -60,20 +64,21 @@ class _Routes:
         return HTMLResponse(self.html, headers={'Content-Security-Policy': self.policy})
 
     async def status(self, request: Request) -> Response:
-        return JSONResponse(self.rounds.status())
+        return Response(to_json(self.rounds.status()), media_type='application/json')
 
     async def current_round(self, request: Request) -> Response:
-        return JSONResponse(self.rounds.published.round.model_dump(by_alias=True, include=_ROUND_FIELDS))
+        current = self.rounds.published.round.public
+        return JSONResponse({field: current[field] for field in _ROUND_FIELDS})
 
     async def model(self, request: Request) -> Response:
         if request.method == 'POST':
             return await self._upload(request)
         current, archive, _ = self.rounds.published
-        return _download(archive, f'{current.model_version}.zip', current.step)
+        return _Download(archive, f'{current.model_version}.zip', current.step)
 
     async def shared(self, request: Request) -> Response:
         current, _, model = self.rounds.published
-        return _download(
+        return _Download(
             await asyncio.to_thread(lambda: model.encoded), f'{current.model_version}.update', current.step
         )
 
@@ -81,18 +86,16 @@ class _Routes:
         if self.uploads >= MAX_UPLOADS:
             raise Refusal(503, f'{MAX_UPLOADS} uploads are in progress; try again shortly')
         self.uploads += 1
+        upload = Incoming(self.rounds.store.updates_path)
         try:
-            file = self.rounds.store.incoming()
-            try:
-                claim = await receive_upload(request, file, self.max_bytes, self.rounds.settings.max_samples)
-                is_new = await asyncio.to_thread(self.rounds.accept, file, claim)
-            finally:
-                self.rounds.store.discard(file)
+            claim = await receive_upload(request, upload, self.max_bytes, self.rounds.settings.max_samples)
+            is_new = await asyncio.to_thread(self.rounds.accept, upload, claim)
         except OSError as error:
             status = 507 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 503
             raise Refusal(status, f'the update cannot be stored: {error.strerror}') from None
         finally:
             self.uploads -= 1
+            upload.discard()
         return JSONResponse(True, headers={} if is_new else {REPEAT_HEADER: 'true'})
 
 
@@ -111,18 +114,20 @@ def _refuse(request: Request, refusal: Refusal) -> Response:
     return JSONResponse(False, refusal.status, headers)
 
 
-def _download(data: bytes, filename: str, step: int) -> Response:
-    async def chunks() -> AsyncIterator[bytes]:
-        # In one piece, the whole file would be copied into each slow client's send buffer.
-        for start in range(0, len(data), _CHUNK_BYTES):
-            yield data[start : start + _CHUNK_BYTES]
+class _Download(Response):
+    """Sent in chunks: in one piece, the whole file would be copied into each slow client's send buffer."""
 
-    headers = {
-        'Content-Disposition': f'attachment; filename="{filename}"',
-        'Content-Length': str(len(data)),
-        STEP_HEADER: str(step),
-    }
-    return StreamingResponse(chunks(), headers=headers, media_type='application/octet-stream')
+    media_type = 'application/octet-stream'
+
+    def __init__(self, data: bytes, filename: str, step: int) -> None:
+        headers = {'Content-Disposition': f'attachment; filename="{filename}"', STEP_HEADER: str(step)}
+        super().__init__(data, headers=headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({'type': 'http.response.start', 'status': self.status_code, 'headers': self.raw_headers})
+        for start in range(0, len(self.body), _CHUNK_BYTES):
+            end = start + _CHUNK_BYTES
+            await send({'type': 'http.response.body', 'body': self.body[start:end], 'more_body': end < len(self.body)})
 
 
 def _inline_hash(html: str, tag: str) -> str:

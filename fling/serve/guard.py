@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hmac
 import ipaddress
 
@@ -32,6 +33,7 @@ def _presented(authorization: str) -> bytes:
     return credentials.strip().encode() if scheme.lower() == 'bearer' else b''
 
 
+@functools.lru_cache(maxsize=16)
 def _is_address(host: str) -> bool:
     name = host[1:].partition(']')[0] if host.startswith('[') else host.partition(':')[0]
     try:

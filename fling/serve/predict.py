@@ -51,8 +51,9 @@ class Predictor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for start in range(0, len(images), _BATCH):
                 inputs: list[Any] = list(pool.map(self._prepare, images[start : start + _BATCH]))
-                for shape, alike in itertools.groupby(inputs, lambda x: getattr(x, 'shape', None)):
-                    yield from alike if shape is None else self._rank(torch.stack(list(alike)))
+                for shape, group in itertools.groupby(inputs, lambda x: getattr(x, 'shape', None)):
+                    alike = list(group)
+                    yield from alike if shape is None else self._rank(torch.stack(alike))
 
     def _prepare(self, image: Path) -> Tensor | DataError:
         try:

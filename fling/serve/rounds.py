@@ -3,14 +3,12 @@
 import collections
 import hashlib
 import logging
-import os
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -20,7 +18,7 @@ from fling.serve.dl4j import CONFIGURATION, Dl4jModel
 from fling.serve.protocol import Claim, Refusal
 from fling.serve.served import ServedModel, some
 from fling.serve.settings import Settings
-from fling.serve.store import MODEL, PastRound, Round, Store, Update
+from fling.serve.store import MODEL, Incoming, PastRound, Round, Store, Update
 from fling.serve.strategy import NoResult, Strategy
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.files import sync_folder
@@ -88,16 +86,14 @@ class Rounds:
             self.store.release()
             raise
 
-    def accept(self, file: BinaryIO, claim: Claim) -> bool:
-        """Check the upload in ``file`` and store it durably. False if the round already has it."""
-        file.flush()
+    def accept(self, upload: Incoming, claim: Claim) -> bool:
+        """Check the upload and store it durably. False if the round already has it."""
         try:
             with self._checks:
-                self.published.model.decode(Path(file.name).read_bytes())
+                self.published.model.decode(upload.read())
         except DataError as error:
             raise Refusal(400, str(error)) from None
-        os.fsync(file.fileno())
-        file.close()
+        upload.sync()
         has_room = self.store.free_bytes() >= self._room_to_close()
         # Hashed, because a client's text has no place in a file name.
         update_id = hashlib.sha256((claim.update_id or uuid.uuid4().hex).encode()).hexdigest()[:32]
@@ -108,7 +104,7 @@ class Rounds:
                 update = Update(self._round_to_join(claim.model_version), update_id, claim.samples)
                 if not has_room:
                     raise Refusal(507, 'the disk is full: what is left is needed to close the round')
-                self.store.keep(file, update)
+                upload.keep(self.store.path(update))
                 self._updates[update.round_number][update_id] = update
         sync_folder(self.store.updates_path)
         if self._is_due():
@@ -120,7 +116,7 @@ class Rounds:
         current, _, model = self.published
         count = len(self._updates.get(current.number, ()))
         time_left = max(0, current.end_date - self._now())
-        return current.model_dump(by_alias=True, exclude={'fingerprint', 'terms'}) | {
+        return current.public | {
             'updates': count,
             'timeLeft': time_left,
             'closing': count >= current.min_updates or time_left == 0,

@@ -15,12 +15,13 @@ An update counts from the rename that gives it its name. A round is closed from 
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import filelock
 import pydantic
@@ -31,6 +32,7 @@ from fling.utils.errors import DataError, FlingError
 from fling.utils.files import sync_folder
 
 MODEL = 'model.zip'
+_HELD_BYTES = 2**18
 _UPDATE_NAME = re.compile(r'([0-9]+)-([0-9a-f]+)-([0-9]+)\.update')
 
 
@@ -66,6 +68,11 @@ class Round(_Record):
     """The settings ``time_window`` and ``min_updates`` behind the first fields."""
     past_rounds: tuple[PastRound, ...] = ()
 
+    @functools.cached_property
+    def public(self) -> dict[str, Any]:
+        """What clients may see, under the names they see."""
+        return self.model_dump(by_alias=True, exclude={'fingerprint', 'terms'})
+
 
 class Update(NamedTuple):
     round_number: int
@@ -81,6 +88,53 @@ def lock_directory(directory: Path) -> filelock.BaseFileLock:
     except filelock.Timeout:
         raise FlingError(f'{directory} is in use by another fling process; stop it, or use another folder') from None
     return lock
+
+
+class Incoming:
+    """An upload on its way into ``folder``. End with ``discard``, whether or not it was kept.
+
+    A small one waits in memory: creating a file can block while others sync, and is then left to ``sync``'s thread.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def write(self, data: memoryview) -> None:
+        if self._file is None and len(self._held) + len(data) <= _HELD_BYTES:
+            self._held += data
+        else:
+            self._opened().write(data)
+
+    def read(self) -> bytes:
+        if self._file is None:
+            return bytes(self._held)
+        self._file.seek(0)
+        return self._file.read()
+
+    def sync(self) -> None:
+        with self._opened() as file:
+            file.flush()
+            os.fsync(file.fileno())
+
+    def keep(self, path: Path) -> None:
+        os.replace(self._opened().name, path)
+        self._file = None
+
+    def discard(self) -> None:
+        """Never fails: the answer to an upload must depend only on whether it was kept."""
+        if file := self._file:
+            for action in (file.close, Path(file.name).unlink):
+                with contextlib.suppress(OSError):
+                    action()
+
+    def _opened(self) -> IO[bytes]:
+        if self._file is None:
+            self._file = tempfile.NamedTemporaryFile(dir=self._folder, suffix='.part', delete=False)  # noqa: SIM115
+            self._file.write(self._held)
+            self._held.clear()
+        return self._file
 
 
 class Store:
@@ -106,19 +160,6 @@ class Store:
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.directory).free
-
-    def incoming(self) -> BinaryIO:
-        """A new, private file for an upload. Pass it to ``discard`` in the end, whether or not it was kept."""
-        return tempfile.NamedTemporaryFile(dir=self.updates_path, suffix='.part', delete=False)  # type: ignore[return-value]
-
-    def keep(self, file: BinaryIO, update: Update) -> None:
-        os.replace(file.name, self.path(update))
-
-    def discard(self, file: BinaryIO) -> None:
-        """Never fails: the answer to an upload must depend only on whether it was kept."""
-        for action in (file.close, Path(file.name).unlink):
-            with contextlib.suppress(OSError):
-                action()
 
     def path(self, update: Update) -> Path:
         return self.updates_path / f'{update.round_number}-{update.id}-{update.samples}.update'

@@ -2,13 +2,13 @@
 
 import asyncio
 import re
-from typing import BinaryIO
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
 from fling.serve.protocol import Claim, Refusal
+from fling.serve.store import Incoming
 from fling.utils.errors import suggest
 
 IDLE_SECONDS = 30.0
@@ -23,7 +23,7 @@ _PARTS = ('file', 'samples', 'modelVersion', 'updateId')
 class _Form:
     """The parser's callbacks. They keep the text parts and write out ``file``."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: Incoming) -> None:
         self.parts: dict[str, bytearray] = {}
         self._file = file
         self.complete = False
@@ -71,7 +71,7 @@ def _extend(text: bytearray, more: bytes, what: str) -> None:
         raise Refusal(400, f'{what} is longer than {MAX_TEXT_BYTES} bytes')
 
 
-async def receive_upload(request: Request, file: BinaryIO, max_bytes: int, max_samples: int) -> Claim:
+async def receive_upload(request: Request, file: Incoming, max_bytes: int, max_samples: int) -> Claim:
     """Write the ``file`` part to ``file`` and return the other parts, or raise a ``Refusal``."""
     too_large = Refusal(413, f'the upload is larger than {max_bytes} bytes (max_upload_bytes)')
     if int(request.headers.get('content-length', 0)) > max_bytes:

@@ -87,10 +87,10 @@ def test_a_bad_request_is_refused(idle, body, headers, status, cause):
 
 def begin_upload(api):
     """A connection that has sent half an upload."""
-    url, body = httpx.URL(api.url), app_body(GOOD, 1)
+    url, body = httpx.URL(api.url), app_body(bytes(400_000), 1)
     connection = socket.create_connection((url.host, url.port), timeout=30)
     head = f'POST {PREFIX}model HTTP/1.1\r\nHost: localhost\r\nContent-Type: {MULTIPART["Content-Type"]}\r\n'
-    connection.sendall(f'{head}Content-Length: {len(body)}\r\n\r\n'.encode() + body[:200])
+    connection.sendall(f'{head}Content-Length: {len(body)}\r\n\r\n'.encode() + body[:300_000])
     return connection
 
 
