@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fling.dataset.ahead import Block, read_steps
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.draws import child, children, permutations
-from fling.dataset.samples import Batch, collate, sample_values
+from fling.dataset.samples import Batch, collate, outline
 from fling.dataset.shard import Shard
-from fling.dataset.transforms.chain import random_transforms
-from fling.utils.streams import derive, seed_everything, seeded
+from fling.utils.streams import derive
 
 Group = tuple[list[int], Batch]
 """The places of some feeds in their list, and their batches along a new first axis."""
@@ -100,30 +100,18 @@ class Feed:
         keys = children(self._key(epoch, 1), sum(sizes)) if self._random and root.transform.draws else None
         return _read(root, self._rows(epoch), keys, sizes, self.device, self.dtype)
 
-    def _samples(self, epoch: int) -> Iterator[tuple[list[Any], list[int]]]:
-        """Blocks of a user's samples, with their batches' sizes. Each reseeds the global generators.
-
-        The caller puts those back, since that costs more than reading a small client and a cohort needs it only once.
-        """
-        root, rows = self.root, self._rows(epoch)
-        for start, stop, inner in _blocks(self.sizes, _BLOCK_VALUES // sample_values(root)):
-            seed_everything(derive(self.seed, 'samples', epoch, start))
-            with random_transforms(self._random):
-                items = [root[row] for row in rows[start:stop].tolist()]
-            yield items, inner
+    def _parts(self, epoch: int) -> list[tuple[Block, int, int]]:
+        """Each batch of a user's samples as a block, and where in that it starts and stops."""
+        root, rows, parts = self.root, self._rows(epoch), []
+        for start, stop, inner in _blocks(self.sizes, _BLOCK_VALUES // outline(root)[0]) if len(rows) else ():
+            block = Block(root, rows[start:stop], derive(self.seed, 'samples', epoch, start), self._random)
+            parts += [(block, *bounds) for bounds in itertools.pairwise(itertools.accumulate(inner, initial=0))]
+        return parts
 
     def _collated(self, epoch: int) -> Iterator[Batch]:
-        blocks, left = self._samples(epoch), len(self.dataset)
-        while left:
-            with seeded(self.seed):
-                items, sizes = next(blocks)
-            left -= len(items)
-            yield from collate(items, sizes, self.device, self.dtype)
-
-    def _uncollated(self, epoch: int) -> Iterator[list[Any]]:
-        for items, sizes in self._samples(epoch):
-            for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
-                yield items[start:stop]
+        _, regression = outline(self.root)
+        for (items,) in read_steps([[part] for part in self._parts(epoch)]):
+            yield collate(items, self.device, self.dtype, regression)
 
 
 def _blocks(sizes: list[int], limit: int) -> Iterator[tuple[int, int, list[int]]]:
@@ -167,7 +155,7 @@ def _read(
         pairs = zip(inputs.split_with_sizes(inner), targets.split_with_sizes(inner), strict=True)
         return [{'input': x, 'class_id': y} for x, y in pairs]
 
-    blocks = _blocks(sizes, (_BLOCK_VALUES if where.type == 'cpu' else _DEVICE_BLOCK_VALUES) // sample_values(root))
+    blocks = _blocks(sizes, (_BLOCK_VALUES if where.type == 'cpu' else _DEVICE_BLOCK_VALUES) // outline(root)[0])
     return itertools.chain.from_iterable(_ahead(load, blocks) if root.streams else itertools.starmap(load, blocks))
 
 
@@ -197,17 +185,18 @@ def _unflatten(batch: Batch, clients: int, size: int) -> Batch:
 
 def _stack_samples(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
     """Users' datasets: each step's samples go straight into one tensor."""
-    epochs, device, dtype = [feed._uncollated(epoch) for feed in feeds], feeds[0].device, feeds[0].dtype
-    for step in steps:
-        with seeded(0):
-            read = [[item for each in positions for item in next(epochs[each])] for _, positions in step]
-        groups = []
-        for items, (size, positions) in zip(read, step, strict=True):
-            (flat,) = collate(items, [len(items)], device, dtype)
+    parts = [iter(feed._parts(epoch)) for feed in feeds]
+    wanted = [[next(parts[each]) for _, positions in step for each in positions] for step in steps]
+    form = feeds[0].device, feeds[0].dtype, outline(wanted[0][0][0].dataset)[1]
+    for step, read in zip(steps, read_steps(wanted), strict=True):
+        groups, rest = [], iter(read)
+        for size, positions in step:
+            batches = list(itertools.islice(rest, len(positions)))
+            flat = collate(list(itertools.chain.from_iterable(batches)), *form)
             if all(isinstance(value, Tensor) for value in flat.values()):
                 groups.append((positions, _unflatten(flat, len(positions), size)))
             else:
-                groups.append((positions, _stack(list(collate(items, [size] * len(positions), device, dtype)))))
+                groups.append((positions, _stack([collate(items, *form) for items in batches])))
         yield groups
 
 

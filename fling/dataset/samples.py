@@ -1,6 +1,8 @@
 """Reading any map-style dataset, one sample at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,11 +11,15 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fling.dataset.transforms.chain import random_transforms
+from fling.utils.console import notice
 from fling.utils.errors import DataError
+from fling.utils.pickling import Codec
 from fling.utils.streams import seeded
 
 Batch = dict[str, Any]
 Fact = TypeVar('Fact')
+
+_unsteady: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def remember(dataset: Any, name: str, find: Callable[[], Fact]) -> Fact:
@@ -40,52 +46,96 @@ def peek(dataset: Any, rows: Iterable[int], pick: Callable[[Mapping[str, Any]], 
         return [pick(as_sample(dataset[int(row)])) for row in rows]
 
 
-def sample_values(dataset: Any) -> int:
-    """How many numbers the first sample holds."""
+def _map_values(change: Callable[[Any], Any], item: Any) -> Any:
+    if isinstance(item, dict):
+        changed = copy.copy(item)
+        changed.update({name: _map_values(change, value) for name, value in item.items()})
+        return changed
+    if isinstance(item, tuple | list):
+        values = [_map_values(change, value) for value in item]
+        return getattr(item, '_make', type(item))(values)
+    return change(item)
 
-    def count(sample: Mapping[str, Any]) -> int:
-        return sum(int(np.prod(getattr(value, 'shape', 1))) for value in sample.values())
 
-    return remember(dataset, 'sample_values', lambda: max(1, peek(dataset, [0], count)[0]))
+def own_copy(item: Any) -> Any:
+    """A dataset's item that shares no memory with the dataset."""
+    return _map_values(lambda value: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value), item)
 
 
-def _stack(values: list[Any]) -> Tensor | None:
-    """A column of tensors, arrays or numbers of one shape as a tensor; ``None`` for anything else."""
+def content(item: Any) -> Any:
+    """Equal for items that have the same bits."""
+    return _map_values(lambda value: Codec().dumps(value), item)
+
+
+def needs_gradient(item: Any) -> bool:
+    flags: list[bool] = []
+    _map_values(lambda value: flags.append(isinstance(value, Tensor) and value.requires_grad), item)
+    return any(flags)
+
+
+def outline(dataset: Any) -> tuple[int, bool]:
+    """How many numbers the first sample holds, and whether its target is a value rather than a class."""
+
+    def find() -> tuple[int, bool]:
+        first = _first_sample(dataset)
+        values = sum(int(np.prod(getattr(value, 'shape', 1))) for value in first.values())
+        return max(1, values), isinstance(first['class_id'], float | np.floating)
+
+    return remember(dataset, 'outline', find)
+
+
+def _first_sample(dataset: Any) -> Mapping[str, Any]:
+    """It is read twice, since each process has its own copy of a dataset: one that reading changes, they change apart."""
+
+    def bits(sample: Mapping[str, Any]) -> Any:
+        return content([sample['input'], sample['class_id']])
+
+    ((first, before),) = peek(dataset, [0], lambda sample: (sample, bits(sample)))
+    (again,), name = peek(dataset, [0], bits), type(dataset).__name__
+    if bits(first) != before:
+        raise DataError(
+            f'data.dataset: {name}.__getitem__ writes into data that it keeps, so each reading changes it; '
+            'work on a copy, as in x = x / 255 rather than x /= 255'
+        )
+    if again != before and type(dataset) not in _unsteady:
+        _unsteady.add(type(dataset))
+        notice(
+            f'{name}.__getitem__ gives two results from one seed, so reruns may differ. Draw from the global generators '
+            'of Python, NumPy or torch, and do not write into data that it keeps.'
+        )
+    return first
+
+
+def _column(name: str, values: list[Any]) -> Any:
+    """One key's values as a batch. Tensors, arrays and numbers of one shape take a shorter way than torch's."""
     first = values[0]
     try:
         if isinstance(first, Tensor):
             return torch.stack(values)
-        if isinstance(first, np.ndarray | np.number | int | float):
+        if isinstance(first, int | float | np.ndarray | np.number):
             return torch.from_numpy(np.array(values))
     except (RuntimeError, TypeError, ValueError):
         pass
-    return None
+    try:
+        return default_collate(values)
+    except (RuntimeError, TypeError) as error:
+        raise DataError(f'data.dataset: cannot batch the {name!r} of its samples: {error}') from None
 
 
-def _place(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    if name in ('input', 'class_id') and value.is_floating_point():
-        return value.to(device, dtype)
-    return value.to(device, torch.int64) if name == 'class_id' else value.to(device)
-
-
-def collate(items: list[Any], sizes: Sequence[int], device: torch.device, dtype: torch.dtype) -> Iterator[Batch]:
-    """Consecutive batches of the given sizes. Flat samples are stacked once for all the batches."""
+def collate(items: list[Any], device: torch.device, dtype: torch.dtype, regression: bool) -> Batch:
+    """The items as one batch, in new memory. ``regression`` keeps targets floating where all happen to be whole."""
     first = as_sample(items[0])
     samples = items if first is items[0] else [as_sample(item) for item in items]
-    columns: list[Sequence[Any]] = []
+    batch = {}
     for name in first:
-        values = [sample[name] for sample in samples]
-        stacked = _stack(values)
-        if stacked is not None:
-            columns.append(_place(name, stacked, device, dtype).split_with_sizes(sizes))
-            continue
-        ends = np.cumsum(sizes)
         try:
-            parts = [default_collate(values[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
-        except (RuntimeError, TypeError) as error:
-            raise DataError(f'data.dataset: cannot batch the {name!r} of its samples: {error}') from None
-        columns.append([_place(name, part, device, dtype) for part in parts])
-    for row in zip(*columns, strict=True):
-        yield dict(zip(first, row, strict=True))
+            value = _column(name, [sample[name] for sample in samples])
+        except KeyError:
+            raise DataError(f'data.dataset: only some of its samples have the key {name!r}') from None
+        if not isinstance(value, Tensor):
+            batch[name] = value
+        elif name == 'class_id':
+            batch[name] = value.to(device, dtype if regression or value.is_floating_point() else torch.int64)
+        else:
+            batch[name] = value.to(device, dtype) if name == 'input' and value.is_floating_point() else value.to(device)
+    return batch

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from fling.dataset.base import Source, reads_in_blocks
-from fling.dataset.samples import peek, remember
+from fling.dataset.samples import own_copy, peek, remember
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.errors import DataError
 
@@ -24,8 +24,10 @@ class Shard(Dataset):
         return len(self.indices)
 
     def __getitem__(self, position: int) -> Any:
+        """The sample is the caller's to write into: the dataset, which all clients share, stays as it is."""
         with random_transforms(self.train):
-            return self.dataset[int(self.indices[position])]
+            item = self.dataset[int(self.indices[position])]
+        return item if reads_in_blocks(self.dataset) else own_copy(item)
 
     @property
     def targets(self) -> np.ndarray:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,16 +33,35 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-@contextlib.contextmanager
-def seeded(seed: int, *keys: int | str) -> Iterator[None]:
-    """Run a block on freshly seeded global generators, then put the caller's back as they were."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def get_generators() -> tuple[Any, ...]:
+    """The state of the global generators."""
+    name, key, *rest = np.random.get_state()
+    numpy = name, key.tolist(), *rest  # NumPy takes a list back many times faster than its own array.
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    seed_everything(derive(seed, *keys))
+    return random.getstate(), numpy, torch.get_rng_state(), cuda
+
+
+def set_generators(state: tuple[Any, ...]) -> None:
+    python, numpy, cpu, cuda = state
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(cpu)
+    torch.cuda.set_rng_state_all(cuda)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Run a block, then put the global generators back as they were."""
+    state = get_generators()
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        torch.cuda.set_rng_state_all(cuda)
+        set_generators(state)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, *keys: int | str) -> Iterator[None]:
+    """Run a block on freshly seeded global generators, then put the caller's back as they were."""
+    with generators_kept():
+        seed_everything(derive(seed, *keys))
+        yield

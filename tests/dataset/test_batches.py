@@ -11,6 +11,7 @@ from PIL import Image
 
 from fling.dataset import batches, describe, get_data_transform, get_dataset, images, labels_of, loading, subset
 from fling.dataset.batches import Feed, stacked_batches
+from fling.dataset.samples import as_sample
 from fling.dataset.sources.digits import Digits
 from fling.utils.errors import DataError
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -122,6 +123,43 @@ def test_an_overridden_getitem_is_honoured(config):
 def test_unusable_samples_are_explained(items, message):
     with pytest.raises(DataError, match=message):
         list(Feed(items, 2, 0))
+
+
+def test_whole_numbers_among_regression_targets_stay_floating():
+    feed = Feed([(torch.ones(1), value) for value in (0.5, 1, 2)], 2, 0, shuffle=False)
+    assert [batch['class_id'].dtype for batch in feed] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize('kind', ['built-in', 'tensors', 'arrays', 'stored dicts'])
+def test_writing_into_a_sample_or_a_batch_leaves_the_dataset_as_it_was(load, kind):
+    root = {
+        'built-in': load()[0],
+        'tensors': torch.utils.data.TensorDataset(torch.ones(6, 2), torch.ones(6)),
+        'arrays': list(zip(np.ones((6, 2)), np.ones((6, 1)), strict=True)),
+        'stored dicts': [{'input': torch.ones(2), 'class_id': 1} for _ in range(6)],
+    }[kind]
+    feed = Feed(subset(root, range(6)), 1, 0, shuffle=False)
+    before = [joined(feed.epoch(0), name) for name in ('input', 'class_id')]
+    stacked = [batch for step in stacked_batches([feed], 0) for _, batch in step]
+    for sample in [*feed, *stacked, *(as_sample(feed.dataset[i]) for i in range(6))]:
+        sample['input'] /= 255
+        sample['class_id'] += 1
+    torch.testing.assert_close([joined(feed.epoch(0), name) for name in ('input', 'class_id')], before, rtol=0, atol=0)
+
+
+def test_a_dataset_that_writes_into_itself_is_refused_or_pointed_out(capsys):
+    class Scaling(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x.div_(255).to(self.dtype), y
+
+    data = Scaling(torch.ones(4, 2), torch.ones(4))
+    data.dtype = torch.float32
+    with pytest.raises(DataError, match='Scaling.__getitem__ writes into data that it keeps'):
+        list(Feed(data, 2, 0))
+    data.dtype = torch.float64
+    list(Feed(data, 2, 0))
+    assert 'Scaling.__getitem__ gives two results from one seed' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize('merge', [False, True])
