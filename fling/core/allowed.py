@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from fling.core.kernel import SIZE_OPERATORS
+from fling.core.steps import SIZE_OPERATORS
 
 _LISTED = {
     'creating and copying': """

@@ -3,6 +3,7 @@
 import collections
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ import torch
 from fling.core.allowed import is_allowed
 from fling.core.convert import read_tensor
 from fling.core.errors import CoreTypeError, brief
-from fling.core.kernel import Kernel, Slot, Step
+from fling.core.kernel import Kernel
 from fling.core.program import Function, Node
 from fling.core.rules import OPERATIONS, infer
+from fling.core.steps import Slot, Step
 from fling.core.structs import Struct
 from fling.core.types import (
     DTYPE_NAMES,
@@ -98,7 +100,8 @@ def _encode_kernel(node: Node) -> dict[str, Any]:
 class Encoder:
     def __init__(self) -> None:
         self.nodes: list[dict[str, Any]] = []
-        self.tensors = bytearray()
+        self.tensors: list[memoryview] = []
+        self.tensor_bytes = 0
         self._numbers: dict[Node, int] = {}
         self._scopes: dict[Any, int | None] = {None: None}
 
@@ -122,9 +125,10 @@ class Encoder:
             case 'parameter' | 'sequence':
                 return _encode_type(value)
             case 'literal' if isinstance(value[1], torch.Tensor):
-                offset = len(self.tensors)
+                offset, self.tensor_bytes = self.tensor_bytes, self.tensor_bytes + value[1].nbytes
                 if value[1].numel():
-                    self.tensors += value[1].resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy().data
+                    flat = value[1].resolve_conj().reshape(-1).contiguous()
+                    self.tensors.append(flat.view(torch.uint8).numpy().data)
                 return [_encode_type(value[0]), offset]
             case 'literal':
                 return [_encode_type(value[0]), str(value[1]) if isinstance(value[1], Placement) else value[1]]
@@ -202,10 +206,13 @@ def _decode_argument(data: Any, slots: int, in_list: bool = False) -> Any:
 
 
 class Decoder:
-    """Any fault in the input raises a built-in exception or a ``CoreTypeError``."""
+    """Any fault in the input raises a built-in exception or a ``CoreTypeError``.
 
-    def __init__(self, tensors: memoryview) -> None:
-        self._tensors = tensors
+    ``fetch(start, stop)`` gives that part of the constants' ``tensor_bytes`` bytes, as a new uint8 tensor.
+    """
+
+    def __init__(self, tensor_bytes: int, fetch: Callable[[int, int], torch.Tensor]) -> None:
+        self._tensor_bytes, self._fetch = tensor_bytes, fetch
         self._offset = 0
         self._nodes: list[Node] = []
         self._scopes: dict[Any, Any] = collections.defaultdict(object, {None: None})
@@ -261,10 +268,10 @@ class Decoder:
         if type_.dtype is str:
             return type_, read_tensor(type_, data, 'a constant')
         start, self._offset = self._offset, self._offset + math.prod(type_.shape) * type_.dtype.itemsize
-        _must(data == start and self._offset <= len(self._tensors), 'a constant lies outside its place in the file')
+        _must(data == start and self._offset <= self._tensor_bytes, 'a constant lies outside its place in the file')
         if start == self._offset:
             return type_, torch.empty(type_.shape, dtype=type_.dtype)
-        raw = torch.frombuffer(bytearray(self._tensors[start : self._offset]), dtype=torch.uint8)
+        raw = self._fetch(start, self._offset)
         return type_, (raw != 0 if type_.dtype is torch.bool else raw.view(type_.dtype)).reshape(type_.shape)
 
     def _kernel(self, data: dict[str, Any]) -> Kernel:

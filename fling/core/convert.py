@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,11 +26,12 @@ from fling.core.types import (
     StructType,
     TensorType,
     Type,
-    field_path,
 )
 
 _NUMBER_KINDS = {'bool': 'b', 'integer': 'iu', 'floating': 'iuf', 'complex': 'iufc'}
 _BUILT_IN = {bool: torch.bool, float: torch.float32, complex: torch.complex64, str: str}
+_SMALL_BYTES = 512
+"""A tensor of up to this size takes about as much memory for itself as for its entries, so a copy does no harm."""
 ESCAPED = 'a placeholder is used after its trace has ended; return it from the body, or pass it as an argument'
 
 
@@ -68,12 +70,12 @@ def _refuse(path: str, expected: object, value: Any, hint: str = '') -> CoreType
     return mismatch(path, expected, actual, hint)
 
 
-def _from_numbers(type_: TensorType, value: Any, path: str) -> Any:
+def _from_numbers(type_: TensorType, value: Any, path: str, column: bool = False) -> Any:
     try:
         array = np.array(value, object if type_.dtype is str else None)
     except (ValueError, TypeError, RuntimeError):
         raise _refuse(path, type_, value, 'it is not a regular array of numbers') from None
-    if not type_.takes_shape(array.shape):
+    if not type_.takes_shape(array.shape[1:] if column else array.shape):
         raise _refuse(path, type_, value, f'its shape is {list(array.shape)}' if array.ndim else '')
     if type_.dtype is str and all(isinstance(item, str) for item in array.flat):
         return array.tolist()
@@ -81,7 +83,7 @@ def _from_numbers(type_: TensorType, value: Any, path: str) -> Any:
         raise _refuse(path, type_, value, 'a Python value takes the declared dtype only if it fits')
     if array.size and type_.category in ('integer', 'floating'):
         limits = (torch.iinfo if type_.category == 'integer' else torch.finfo)(type_.dtype)
-        finite = array[np.isfinite(array)]
+        finite = array[np.isfinite(array)] if array.dtype.kind == 'f' else array
         if finite.size and (finite.min().item() < limits.min or finite.max().item() > limits.max):
             raise _refuse(path, type_, value, f'it does not fit between {limits.min} and {limits.max}')
     return torch.tensor(array, dtype=type_.dtype)
@@ -106,7 +108,21 @@ def read_tensor(type_: TensorType, value: Any, path: str) -> Any:
     return value.detach().cpu()
 
 
+def _read_column(type_: TensorType, values: Sequence[Any], path: str) -> Tensor | None:
+    """Python numbers, or small tensors of a fixed shape, as one tensor."""
+    kinds = set(map(type, values))
+    if kinds <= {int, float} and not type_.shape:
+        return _from_numbers(type_, values, path, column=True)
+    if kinds != {Tensor} or None in type_.shape or sum(type_.tensor_bytes) > _SMALL_BYTES:
+        return None
+    if set(map(operator.attrgetter('dtype'), values)) != {type_.dtype} or values[0].shape != type_.shape:
+        return None
+    return torch.stack(values).detach().cpu()
+
+
 def _read_fields(type_: StructType, value: Any, path: str) -> Sequence[Any]:
+    if type(value) is dict and tuple(value) == type_.names and None not in value:
+        return list(value.values())
     fields = fields_of(value)
     values = fields and in_order(fields[0], fields[1], type_)
     if values is None:
@@ -138,8 +154,8 @@ class Reader:
         if isinstance(type_, TensorType):
             return read_tensor(type_, value, path)
         if isinstance(type_, StructType):
-            pairs = enumerate(zip(type_.fields, _read_fields(type_, value, path), strict=True))
-            return tuple(self.read(part, item, field_path(path, name, index)) for index, ((name, part), item) in pairs)
+            fields = zip(type_.parts, _read_fields(type_, value, path), type_.paths, strict=True)
+            return tuple([self.read(part, item, path + field) for part, item, field in fields])
         if isinstance(type_, SequenceType):
             return self._read_sequence(type_, value, path)
         if isinstance(type_, FederatedType):
@@ -163,29 +179,32 @@ class Reader:
         self.num_clients, self._counted_at = number, source
 
     def _read_sequence(self, type_: SequenceType, value: Any, path: str) -> Any:
-        if isinstance(value, Iterator):
-            raise _refuse(path, type_, value, 'an iterator can be read only once, so pass a list or a DataLoader')
-        readable = hasattr(value, '__iter__') or (hasattr(value, '__getitem__') and hasattr(value, '__len__'))
-        if not readable or isinstance(value, str | bytes | Mapping | Placeholder) or getattr(value, 'ndim', 1) == 0:
-            raise _refuse(path, type_, value, 'pass a list or another iterable of elements')
-        stream = Stream(value, lambda element, index: self.read(type_.element, element, f'{path}[{index}]'))
-        return list(stream) if isinstance(value, list | tuple) else stream
+        in_memory = isinstance(value, list | tuple)
+        if not in_memory:
+            if isinstance(value, Iterator):
+                raise _refuse(path, type_, value, 'an iterator can be read only once, so pass a list or a DataLoader')
+            readable = hasattr(value, '__iter__') or (hasattr(value, '__getitem__') and hasattr(value, '__len__'))
+            if not readable or isinstance(value, str | bytes | Mapping | Placeholder) or getattr(value, 'ndim', 1) == 0:
+                raise _refuse(path, type_, value, 'pass a list or another iterable of elements')
+
+        def convert(element: Any, index: int) -> Any:
+            return self.read(type_.element, element, f'{path}[{index}]')
+
+        return list(map(convert, value, itertools.count())) if in_memory else Stream(value, convert)
 
     def _read_clients(self, type_: Type, values: Sequence[Any], path: str) -> Any:
-        """Field by field, so that a column of scalars becomes a tensor in one step."""
+        """Field by field, so that a column of small values becomes a tensor in one step."""
         if isinstance(type_, StructType):
             rows = [_read_fields(type_, value, f'{path} of client {client}') for client, value in enumerate(values)]
             return tuple(
-                self._read_clients(part, [row[index] for row in rows], field_path(path, name, index))
-                for index, (name, part) in enumerate(type_.fields)
+                self._read_clients(part, [row[index] for row in rows], path + type_.paths[index])
+                for index, part in enumerate(type_.parts)
             )
-        if isinstance(type_, TensorType) and not type_.shape and type_.dtype is not str:
-            kinds = set(map(type, values))
-            if kinds == {Tensor} and set(map(operator.attrgetter('dtype', 'ndim'), values)) == {(type_.dtype, 0)}:
-                return Stacked(torch.tensor(np.array(list(map(Tensor.item, values))), dtype=type_.dtype))
-            if kinds <= {int, float}:
-                with contextlib.suppress(CoreTypeError):  # Reading them one by one tells which client is at fault.
-                    return Stacked(_from_numbers(TensorType(type_.dtype, [None]), values, path))
+        if isinstance(type_, TensorType) and type_.dtype is not str and len(values) > 1:
+            # If this fails, reading them one by one tells which client is at fault, or gives rows of unequal shapes.
+            with contextlib.suppress(CoreTypeError, RuntimeError):
+                if (column := _read_column(type_, values, path)) is not None:
+                    return Stacked(column)
         return Rows([self.read(type_, value, f'{path} of client {client}') for client, value in enumerate(values)])
 
 
@@ -197,13 +216,23 @@ def to_python(type_: Type, value: Any, num_clients: int | None = None, for_body:
         parts = [to_python(part, item, num_clients, for_body) for part, item in zip(type_.parts, value, strict=True)]
         return Struct(parts, type_.names) if for_body else build(type_, parts)
     if isinstance(type_, SequenceType):
-        stream = Stream(value, lambda element, _: to_python(type_.element, element, for_body=for_body))
-        return stream if for_body else list(stream)
+        if for_body:
+            return Stream(value, lambda element, _: to_python(type_.element, element, for_body=True))
+        return [to_python(type_.element, element) for element in value]
     if isinstance(type_, FederatedType):
         if type_.per_client:
-            return [to_python(type_.member, row) for row in unpack(value, known(num_clients))]
+            return _for_each_client(type_.member, value, known(num_clients))
         return to_python(type_.member, value)
     return value.function.name if isinstance(value, Closure) else value
+
+
+def _for_each_client(member: Type, value: Any, count: int) -> list[Any]:
+    if type(value) is Stacked:
+        return list(torch.unbind_copy(value.tensor))
+    if isinstance(member, StructType) and member.parts and type(value) is tuple:
+        columns = [_for_each_client(part, item, count) for part, item in zip(member.parts, value, strict=True)]
+        return [build(member, row) for row in zip(*columns, strict=True)]
+    return [to_python(member, row) for row in unpack(value, count)]
 
 
 def known(num_clients: int | None) -> int:

@@ -8,6 +8,7 @@ pass or the caller needs it.
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,10 +18,10 @@ from fling.core import interpreter
 from fling.core.convert import Reader, known, to_python
 from fling.core.errors import CoreTypeError
 from fling.core.folds import FOLDS
-from fling.core.lanes import Closure, Rows, leaves_of, map_leaves, take, unpack
+from fling.core.lanes import LARGE_BYTES, Closure, Rows, Stacked, leaves_of, map_leaves, take, unpack
 from fling.core.program import Function, Node
 from fling.core.settings import Event, current_settings, execution
-from fling.core.types import CLIENTS, FunctionType, SequenceType, typical_bytes
+from fling.core.types import CLIENTS, FunctionType, SequenceType
 
 MAX_OPEN_SEQUENCES = 64
 """Clients in a block when they read sequences, each of which may hold a file or a DataLoader's workers open."""
@@ -51,6 +52,10 @@ def _tasks_in(value: Any) -> list[_Task]:
 
 def _computed(value: Any) -> Any:
     return map_leaves(lambda leaf: leaf.value if type(leaf) is _Task else leaf, value)
+
+
+def _compact(leaf: Any) -> Any:
+    return Stacked(leaf.tensor.contiguous()) if type(leaf) is Stacked else leaf
 
 
 class _Run:
@@ -128,8 +133,11 @@ class _Run:
         types = [
             source.type for task in tasks for source in (task.node, *task.node.inputs) if source.type.has_placement
         ]
+        if any(max(type_.tensor_bytes, default=0) >= LARGE_BYTES for type_ in types if getattr(type_, 'per_client', 0)):
+            return 1
         closures = [value for task in tasks for value in task.inputs if type(value) is Closure]
-        per_client = sum(map(typical_bytes, types)) + sum(closure.function.working_bytes for closure in closures)
+        per_client = sum(sum(type_.tensor_bytes) for type_ in types)
+        per_client += sum(closure.function.working_bytes for closure in closures)
         size = max(1, self.settings.block_bytes // max(1, per_client))
         return min(size, MAX_OPEN_SEQUENCES) if any(SequenceType in type_.kinds for type_ in types) else size
 
@@ -141,46 +149,49 @@ class _Run:
         def run_block(clients: range) -> None:
             block: dict[_Task, Any] = {}
 
-            def fetch(leaf: Any) -> Any:
+            def fetch(leaf: Any, stack: bool) -> Any:
                 if type(leaf) is _Task and leaf in block:
                     return block[leaf]
-                return take(_computed(leaf), clients)
+                value = leaf.value if type(leaf) is _Task else leaf
+                return value if type(value) is torch.Tensor else take(value, clients, stack)
 
             for task in tasks:
-                inputs = map_leaves(fetch, task.inputs)
+                inputs = map_leaves(functools.partial(fetch, stack=task not in folds), task.inputs)
                 if task in folds:
                     folds[task].add(inputs, clients)
                     continue
                 block[task] = interpreter.evaluate(task.node, list(inputs), clients, task.streamed)
-                if task in kept:
+                if task in kept and len(clients) == len(everyone):
+                    task.value = map_leaves(_compact, block[task])
+                elif task in kept:
                     kept[task] += unpack(block[task], len(clients))
 
         for start in everyone[::size]:
             run_block(everyone[start : start + size])
         for task, rows in kept.items():
-            task.value = Rows(rows)
+            if task.value is _PENDING:
+                task.value = Rows(rows)
         for task, fold in folds.items():
             self._report()
             task.value = fold.finish(_computed(task.inputs))
 
     def _report(self) -> None:
         """Show the observer each operator that has finished since the last report."""
+        if self.settings.observer is None:
+            return
         waiting, self.unreported = self.unreported, []
         for node, inputs, output in waiting:
             if any(task.value is _PENDING for task in _tasks_in((inputs, output))):
                 self.unreported.append((node, inputs, output))
-            elif self.settings.observer is not None:
+            else:
                 pairs = zip((*node.inputs, node), _computed((*inputs, output)), strict=True)
                 *seen, result = (to_python(source.type, value, self.num_clients) for source, value in pairs)
                 self.settings.observer(Event(node.op, tuple(seen), result, node.where))
 
 
 @contextlib.contextmanager
-def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+def _drawing_from(generator: torch.Generator) -> Iterator[None]:
     """Lend the generator's state to torch's global one, which is the only one that every operator can use."""
-    if generator is None or generator is torch.default_generator:
-        yield
-        return
     with torch.random.fork_rng(devices=[]), execution(generator=None):
         torch.set_rng_state(generator.get_state())
         yield
@@ -197,7 +208,10 @@ def execute(function: Function, argument: Any) -> Any:
     if signature.parameter is not None:
         name = function.arguments[0] if len(function.arguments) == 1 else 'argument'
         argument = reader.read(signature.parameter, argument, f'{function.name}: {name}')
-    with _drawing_from(settings.generator):
+    generator = settings.generator
+    with (
+        _drawing_from(generator) if generator and generator is not torch.default_generator else contextlib.nullcontext()
+    ):
         if function.local:
             result = interpreter.call(Closure(function), argument)
         else:

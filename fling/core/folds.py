@@ -11,10 +11,13 @@ from fling.aggregation.mean import Mean
 from fling.aggregation.reductions import Max, Min, Sum
 from fling.core import interpreter
 from fling.core.errors import CoreValueError
-from fling.core.lanes import Rows, Stacked, leaves_of, map_leaves, take, unpack
+from fling.core.lanes import Rows, as_stack, leaves_of, map_leaves, take, unpack
 from fling.core.program import Node
 from fling.core.types import StructType, Type, leaves
 
+_PIECE_BYTES = 2**22
+_FEWEST = 8
+"""Clients are stacked about ``_PIECE_BYTES`` at a time. If fewer than this fit, they are added one by one."""
 _RULES: dict[str, Any] = {'federated_mean': Mean, 'federated_min': Min, 'federated_max': Max}
 
 
@@ -38,6 +41,18 @@ def _fill(type_: Type, tensors: Iterator[Tensor]) -> Any:
     return tuple(_fill(part, tensors) for part in type_.parts) if isinstance(type_, StructType) else next(tensors)
 
 
+def _pieces(value: Any, everyone: range, size: int) -> Iterator[tuple[range, list[Any]]]:
+    """Runs of ``size`` clients with their leaves stacked, or single clients where that is slow or impossible."""
+    size = size if size >= _FEWEST else 1
+    for start in everyone[::size]:
+        part = everyone[start : start + size]
+        piece = leaves_of(take(value, part))
+        if Rows in map(type, piece):
+            yield from _pieces(value, part, 1)
+        else:
+            yield part, piece
+
+
 class _Entrywise(Fold):
     """Sum, minimum and maximum, through ``fling.aggregation``."""
 
@@ -50,14 +65,10 @@ class _Entrywise(Fold):
         self.rule = _RULES.get(node.op, Sum)()
 
     def stacks(self, value: Any, clients: range) -> Iterator[tuple[slice, dict[str, Tensor]]]:
-        """The block's tensors with a leading client axis: all at once if they are stacked, else client by client."""
+        """The block's tensors with a leading client axis, for some clients at a time."""
         self.empty = False
-        whole = not any(type(leaf) is Rows for leaf in leaves_of(value))
-        for part in [range(len(clients))] if whole else [range(index, index + 1) for index in range(len(clients))]:
-            stacks = {
-                path: leaf.tensor if type(leaf) is Stacked else leaf.expand(len(part), *leaf.shape)
-                for path, leaf in zip(self.leaves, leaves_of(take(value, part)), strict=True)
-            }
+        for part, piece in _pieces(value, range(len(clients)), _PIECE_BYTES // max(1, sum(self.member.tensor_bytes))):
+            stacks = {path: as_stack(leaf, len(part)) for path, leaf in zip(self.leaves, piece, strict=True)}
             for path, stack in stacks.items():
                 if self.shapes.setdefault(path, stack.shape[1:]) != stack.shape[1:]:
                     raise self.refuse(
@@ -85,12 +96,15 @@ class _Entrywise(Fold):
 class _Mean(_Entrywise):
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
         weight = inputs[1] if len(inputs) > 1 else torch.ones(())
-        if type(weight) is Rows:
-            weight = Stacked(torch.stack(list(weight.rows)))
-        weights = (weight.tensor if type(weight) is Stacked else weight).double().expand(len(clients))
+        weights = torch.stack(list(weight.rows)) if type(weight) is Rows else as_stack(weight, len(clients))
+        weights = weights.double()
         for part, stacks in self.stacks(inputs[0], clients):
-            sums = {path: torch.tensordot(weights[part], stack.double(), dims=1) for path, stack in stacks.items()}
-            self.rule.add_sum(sums, float(weights[part].sum()))
+            own = weights[part]
+            if len(own) == 1:
+                self.rule.add({path: stack[0] for path, stack in stacks.items()}, float(own))
+            else:
+                sums = {path: torch.tensordot(own, stack.double(), dims=1) for path, stack in stacks.items()}
+                self.rule.add_sum(sums, float(own.sum()))
 
 
 class _SecureSum(_Entrywise):
@@ -101,7 +115,7 @@ class _SecureSum(_Entrywise):
         self.approximate = Sum()
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
-        value, bound = inputs
+        value, bound = take(inputs, range(len(clients)))
         bounds = leaves_of(bound if type(bound) is tuple else map_leaves(lambda _: bound, value))
         for leaf, limit in zip(leaves_of(value), map(int, bounds), strict=True):
             if self.node.op == 'federated_secure_sum_bitwidth':

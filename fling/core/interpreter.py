@@ -3,15 +3,16 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from fling.core.convert import Reader, to_python
 from fling.core.errors import CoreTypeError, CoreValueError, ExecutionError, brief
 from fling.core.kernel import Kernel
-from fling.core.lanes import Closure, Rows, Stacked, join, pack, take, unpack
+from fling.core.lanes import Closure, Rows, Stacked, join, pack, take, unpack, worth_stacking
 from fling.core.program import Node
 from fling.core.rules import element_of
 from fling.core.settings import current_settings
@@ -36,11 +37,17 @@ class _InFlight:
 
 def call(closure: Closure, argument: Any, clients: Clients = NO_CLIENT) -> Any:
     function = closure.function
-    values = dict(zip(function.captures, closure.captured, strict=True))
-    if function.parameter is not None:
-        values[function.parameter] = argument
+    values = {function.parameter: argument}
+    if closure.captured:
+        values.update(zip(function.captures, closure.captured, strict=True))
     for node in function.body:
-        values[node] = evaluate(node, [values[source] for source in node.inputs], clients, node in function.streamed)
+        if type(node.attribute) is int:  # Most nodes select one field.
+            values[node] = values[node.inputs[0]][node.attribute]
+        elif node.op == 'kernel':
+            values[node] = _run_kernel(node, [values[source] for source in node.inputs], clients)
+        else:
+            inputs = [values[source] for source in node.inputs]
+            values[node] = evaluate(node, inputs, clients, node in function.streamed)
     return values[function.result]
 
 
@@ -79,9 +86,7 @@ def evaluate(node: Node, inputs: list[Any], clients: Clients = NO_CLIENT, stream
             element = element_of(node.op, node.inputs[0].type)
             return pack([_stack(element, rows) for rows in _gathered(_steps(inputs[0], len(clients)), len(clients))])
         case 'federated_select' | 'federated_secure_select':
-            keys, max_key, value, function = inputs
-            steps = _mapped(function, _keys(node, keys, int(max_key), value, clients), clients)
-            return pack(_gathered(steps, len(clients)))
+            return _selected(node, *inputs, clients=clients)
     raise CoreTypeError(f'{node.op} cannot run inside a function that was given to an operator', node.where)
 
 
@@ -95,16 +100,12 @@ def _on(client: int | str | None) -> str:
     return '' if client is None else f' on client {client}'
 
 
-@contextlib.contextmanager
-def _blaming(node: Node, client: int | str | None) -> Iterator[None]:
-    try:
-        yield
-    except FlingError:
-        raise
-    except Exception as error:
-        raise ExecutionError(
-            f'the computation defined at {node.where} failed{_on(client)}: {type(error).__name__}: {brief(error, 400)}'
-        ) from error
+def _blame(node: Node, client: int | str | None, error: Exception) -> NoReturn:
+    if isinstance(error, FlingError):
+        raise error
+    raise ExecutionError(
+        f'the computation defined at {node.where} failed{_on(client)}: {type(error).__name__}: {brief(error, 400)}'
+    ) from error
 
 
 def _run_eager(node: Node, arguments: Sequence[Any], client: int | str | None) -> Any:
@@ -112,8 +113,10 @@ def _run_eager(node: Node, arguments: Sequence[Any], client: int | str | None) -
     copies = [
         to_python(source.type, value, for_body=True) for source, value in zip(node.inputs, arguments, strict=True)
     ]
-    with _blaming(node, client):
+    try:
         result = function(*copies)
+    except Exception as error:
+        _blame(node, client, error)
     # Copied, because the function may write to the same tensors when it runs for the next client.
     path = f'result of the computation defined at {node.where}{_on(client)}'
     return Reader().read(result_type, to_python(result_type, Reader().read(result_type, result, path)), path)
@@ -121,18 +124,19 @@ def _run_eager(node: Node, arguments: Sequence[Any], client: int | str | None) -
 
 def _run_kernel(node: Node, inputs: Sequence[Any], clients: Clients) -> Any:
     kernel: Kernel = node.attribute
-    count, kinds = len(clients), set(map(type, inputs))
+    count = len(clients)
+    kinds = set(map(type, inputs)) if count > 1 else ()
     if Rows in kinds:
-        return join(
-            (
-                (group, _run_kernel(node, take(tuple(inputs), group), [clients[index] for index in group]))
-                for group in _groups([value.rows for value in inputs if type(value) is Rows])
-            ),
-            count,
-        )
+        parts = [
+            (group, _run_kernel(node, take(tuple(inputs), group), [clients[index] for index in group]))
+            for group in _groups([value.rows for value in inputs if type(value) is Rows])
+        ]
+        return join(parts, count)
     if count == 1 or kernel.reads_only_sizes or not (Stacked in kinds or kernel.random):
-        with _blaming(node, clients[0]):
+        try:
             return kernel.run(take(tuple(inputs), [0]) if Stacked in kinds else inputs)
+        except Exception as error:
+            _blame(node, clients[0], error)
     if kernel.vectorisable:
         # vmap refuses some valid code, and cannot tell whose data is bad. The loop below settles both.
         with contextlib.suppress(Exception):
@@ -147,7 +151,8 @@ def _groups(columns: list[Sequence[torch.Tensor]]) -> Iterator[list[int]]:
     for index, row in enumerate(zip(*columns, strict=True)):
         by_shape[tuple(tensor.shape for tensor in row)].append(index)
     for group in by_shape.values():
-        size = max(1, current_settings().block_bytes // max(1, *(column[group[0]].nbytes for column in columns)))
+        nbytes = max(1, *(column[group[0]].nbytes for column in columns))
+        size = current_settings().block_bytes // nbytes if worth_stacking(nbytes, 2) else 1
         yield from (group[start : start + size] for start in range(0, len(group), size))
 
 
@@ -170,7 +175,7 @@ def _steps(sequence: Any, count: int) -> Steps:
     if type(sequence) is _InFlight:
         yield from sequence.steps
     elif type(sequence) is not Rows:
-        yield from ((range(count), element) for element in sequence)
+        yield from zip(itertools.repeat(range(count)), sequence)
     else:
         readers = dict(enumerate(map(iter, sequence.rows)))
         while True:
@@ -183,11 +188,15 @@ def _steps(sequence: Any, count: int) -> Steps:
 
 def _mapped(function: Closure, steps: Steps, clients: Clients) -> Steps:
     for active, elements in steps:
-        narrowed = function if len(active) == len(clients) else take(function, active)
-        yield active, call(narrowed, elements, [clients[index] for index in active])
+        if len(active) == len(clients):
+            yield active, call(function, elements, clients)
+        else:
+            yield active, call(take(function, active), elements, [clients[index] for index in active])
 
 
 def _gathered(steps: Steps, count: int) -> list[list[Any]]:
+    if count == 1:
+        return [[element for _, element in steps]]
     sequences: list[list[Any]] = [[] for _ in range(count)]
     for active, elements in steps:
         for index, element in zip(active, unpack(elements, len(active)), strict=True):
@@ -214,6 +223,8 @@ def reduce(steps: Steps, state: Any, function: Closure | None, clients: Clients)
 def _add(first: Any, second: Any, count: int) -> Any:
     if type(first) is tuple:
         return tuple(_add(a, b, count) for a, b in zip(first, second, strict=True))
+    if count == 1:
+        return first + second
     kinds = {type(first), type(second)}
     if Rows in kinds:
         return pack([a + b for a, b in unpack((first, second), count)])
@@ -237,7 +248,22 @@ def check_range(node: Node, leaf: Any, limit: int, clients: Clients, what: str) 
                 raise CoreValueError(f'{node.op} at {node.where}: {what} {entry}{_on(client)} is outside [0, {limit}]')
 
 
-def _keys(node: Node, keys: Any, max_key: int, value: Any, clients: Clients) -> Steps:
-    check_range(node, keys, max_key, clients, 'key')
-    for column in torch.stack(list(unpack(keys, len(clients)))).unbind(1):
-        yield range(len(clients)), (value, Stacked(column) if len(clients) > 1 else column[0])
+def _selected(node: Node, keys: Any, max_key: Any, value: Any, function: Closure, *, clients: Clients) -> Any:
+    """Each client's sequence of ``function(value, key)``."""
+    check_range(node, keys, int(max_key), clients, 'key')
+    table = keys.tensor if type(keys) is Stacked else torch.stack(list(unpack(keys, len(clients))))
+    if not function.function.repeatable or not table.numel():
+        columns = (Stacked(column) if len(clients) > 1 else column[0] for column in table.unbind(1))
+        steps = ((range(len(clients)), (value, column)) for column in columns)
+        return pack(_gathered(_mapped(function, steps, clients), len(clients)))
+    rows = table.tolist()
+    askers = {key: client for row, client in zip(rows[::-1], clients[::-1], strict=True) for key in row}
+    distinct, results = list(askers), {}
+    for start in range(0, len(distinct), len(clients)):  # No more at once than a block has clients.
+        some = distinct[start : start + len(clients)]
+        column = torch.tensor(some, dtype=torch.int32)
+        answers = call(
+            function, (value, Stacked(column) if len(some) > 1 else column[0]), [askers[key] for key in some]
+        )
+        results |= dict(zip(some, unpack(answers, len(some)), strict=True))
+    return pack([[results[key] for key in row] for row in rows])

@@ -5,14 +5,18 @@ the clients share. With one client, every leaf is plain.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fling.core.program import Function
 from fling.core.settings import current_settings
+
+LARGE_BYTES = 2**20
+"""From this size on, one client's tensor pays for its own calls, and a stack of them would only leave the cache."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -35,20 +39,29 @@ class Closure:
     captured: tuple[Any, ...] = ()
 
 
+_NESTED = (tuple, Closure)
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map_leaves(function, part) for part in value)
+        return tuple([map_leaves(function, part) if type(part) in _NESTED else function(part) for part in value])
     if type(value) is Closure:
-        return Closure(value.function, map_leaves(function, value.captured))
+        return Closure(value.function, map_leaves(function, value.captured)) if value.captured else value
     return function(value)
 
 
-def leaves_of(value: Any) -> Iterator[Any]:
-    if type(value) in (tuple, Closure):
-        for part in value if type(value) is tuple else value.captured:
-            yield from leaves_of(part)
-    else:
-        yield value
+def leaves_of(value: Any) -> list[Any]:
+    if type(value) not in _NESTED:
+        return [value]
+    found = []
+    for part in value if type(value) is tuple else value.captured:
+        found += leaves_of(part) if type(part) in _NESTED else [part]
+    return found
+
+
+def worth_stacking(nbytes: int, count: int) -> bool:
+    """For ``count`` tensors of ``nbytes`` each."""
+    return nbytes < LARGE_BYTES and nbytes * count <= current_settings().block_bytes
 
 
 def pack(rows: Sequence[Any]) -> Any:
@@ -57,8 +70,8 @@ def pack(rows: Sequence[Any]) -> Any:
     if len(rows) == 1:
         return first
     if type(first) is tuple:
-        return tuple(pack(column) for column in zip(*rows, strict=True))
-    if isinstance(first, Tensor) and first.nbytes * len(rows) <= current_settings().block_bytes:
+        return tuple([pack(column) for column in zip(*rows, strict=True)])
+    if isinstance(first, Tensor) and worth_stacking(first.nbytes, len(rows)):
         shape = first.shape
         if not shape or all(row.shape == shape for row in rows):
             return Stacked(torch.stack(tuple(rows)))
@@ -74,25 +87,52 @@ def unpack(value: Any, count: int) -> Sequence[Any]:
     return value.rows if type(value) is Rows else [value] * count
 
 
-def take(value: Any, chosen: Sequence[int]) -> Any:
-    """The value for some of its clients."""
+def take(value: Any, chosen: Sequence[int], stack: bool = True) -> Any:
+    """The value for some of its clients. Without ``stack``, rows stay as they are."""
+    places: Any = None
 
     def select(leaf: Any) -> Any:
+        nonlocal places
         if type(leaf) is Rows:
-            return pack([leaf.rows[index] for index in chosen])
+            rows = [leaf.rows[index] for index in chosen]
+            return pack(rows) if stack or len(rows) == 1 else Rows(rows)
         if type(leaf) is not Stacked:
             return leaf
         if len(chosen) == 1:
             return leaf.tensor[chosen[0]]
-        return Stacked(leaf.tensor[slice(chosen.start, chosen.stop, chosen.step) if type(chosen) is range else chosen])
+        if type(chosen) is range:
+            whole = len(chosen) == leaf.tensor.shape[0]
+            return leaf if whole else Stacked(leaf.tensor[chosen.start : chosen.stop : chosen.step])
+        places = _as_index(chosen) if places is None else places
+        return Stacked(leaf.tensor[places])
 
     return map_leaves(select, value)
 
 
-def join(parts: Iterable[tuple[Sequence[int], Any]], count: int) -> Any:
+def _as_index(numbers: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(numbers, np.int64))
+
+
+def join(parts: Sequence[tuple[Sequence[int], Any]], count: int) -> Any:
     """The inverse of ``take``, given values that together cover ``count`` clients."""
-    rows: list[Any] = [None] * count
-    for chosen, value in parts:
-        for index, row in zip(chosen, unpack(value, len(chosen)), strict=True):
-            rows[index] = row
-    return pack(rows)
+    groups = [chosen for chosen, _ in parts]
+    order = _as_index([index for chosen in groups for index in chosen]).argsort()
+
+    def merge(values: Sequence[Any]) -> Any:
+        if type(values[0]) is tuple:
+            return tuple([merge(column) for column in zip(*values, strict=True)])
+        stacks = [as_stack(value, len(chosen)) for chosen, value in zip(groups, values, strict=True)]
+        shapes = {None if stack is None else stack.shape[1:] for stack in stacks}
+        if count > 1 and len(shapes) == 1 and None not in shapes and worth_stacking(stacks[0][0].nbytes, count):
+            return Stacked(torch.cat(stacks).index_select(0, order))
+        rows = [row for chosen, value in zip(groups, values, strict=True) for row in unpack(value, len(chosen))]
+        return pack([rows[place] for place in order.tolist()])
+
+    return merge([value for _, value in parts])
+
+
+def as_stack(leaf: Any, count: int) -> Any:
+    """A view whose first axis runs over ``count`` clients, or ``None`` if the leaf is not one tensor."""
+    if type(leaf) is Stacked:
+        return leaf.tensor
+    return leaf.expand(count, *leaf.shape) if isinstance(leaf, Tensor) else None

@@ -13,11 +13,11 @@ from fling.core import interpreter
 from fling.core.checks import expect, mismatch
 from fling.core.computation import Computation, captures_tensors, declared_type, function_for, trace
 from fling.core.errors import CoreTypeError, brief, is_users, line_of, user_line
-from fling.core.kernel import CUSTOM
 from fling.core.lanes import leaves_of
 from fling.core.program import Function, Node, Placeholder
 from fling.core.recorder import UNTRACEABLE, Recorder
 from fling.core.rules import state_of
+from fling.core.steps import CUSTOM
 from fling.core.structs import Struct
 from fling.core.tracing import Scope, current_scope, literal, live, select
 from fling.core.types import SequenceType, StructType, TensorType, Type

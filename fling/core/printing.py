@@ -5,8 +5,9 @@ import itertools
 from typing import Any
 
 from fling.core.errors import brief
-from fling.core.kernel import Kernel, Slot
+from fling.core.kernel import Kernel
 from fling.core.program import Function, Node
+from fling.core.steps import Slot
 from fling.core.types import field_path
 
 _INDENT = '    '

@@ -60,6 +60,13 @@ class Function:
         kernels = [node.attribute for node in self.body if node.op == 'kernel']
         self.working_bytes: int = sum(part.working_bytes for part in (*kernels, *inner))
         self.streamed = self._streamed()
+        self.repeatable: bool = (
+            not any(kernel.random for kernel in kernels)
+            and all(function.repeatable for function in inner)
+            and not any(node.op == 'eager' for node in self.body)
+            and not any(FunctionType in node.type.kinds for node in filter(None, (parameter, *self.captures)))
+        )
+        """Whether equal arguments are known to give equal results, so that one call can stand for several."""
 
     def _reachable(self) -> tuple[list[Node], list[Node]]:
         body, captures = [], []

@@ -24,11 +24,12 @@ from torch.utils._pytree import tree_map_only
 from fling.core import sizes
 from fling.core.convert import ESCAPED, infer_type
 from fling.core.errors import CoreTypeError
-from fling.core.kernel import Kernel, Slot, Step, effects, flatten, gradient_now, without_dead_steps
+from fling.core.kernel import Kernel, gradient_now
 from fling.core.program import Node
 from fling.core.stand_ins import STAND_INS, SYMBOLS
+from fling.core.steps import Slot, Step, effects, flatten, without_dead_steps
 from fling.core.tracing import current_scope, literal
-from fling.core.types import TYPICAL_SIZE, StructType, typical_bytes
+from fling.core.types import TYPICAL_SIZE, StructType
 
 aten = torch.ops.aten
 _SAME_TENSOR = (aten.alias.default, aten.detach.default, aten.detach_.default, aten.lift_fresh.default)
@@ -270,7 +271,7 @@ class Recorder:
             if output is not None and not (written and base is not None):
                 self._bind(output, Source(output, None, segment, slot, family or []))
                 if base is None and isinstance(output, Tensor):
-                    segment.working_bytes += typical_bytes(infer_type(output))
+                    segment.working_bytes += sum(infer_type(output).tensor_bytes)
 
     def finish(self) -> Node | None:
         """Complete the kernels. If the trace holds only for some sizes, the kernel that checks them."""

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from fling.core.errors import CoreTypeError
-from fling.core.kernel import Slot
+from fling.core.steps import Slot
 
 _OPERATORS = {
     'add': 'Add',

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fling.core.errors import CoreTypeError
-from fling.core.kernel import flatten
+from fling.core.steps import flatten
 
 SYMBOLS = torch.SymInt | torch.SymFloat | torch.SymBool
 

@@ -6,6 +6,9 @@ import os
 import struct
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from fling.core.checks import mismatch
 from fling.core.codec import Decoder, Encoder
 from fling.core.computation import Computation
@@ -31,9 +34,9 @@ def _check_lengths(path: Path, program: int, tensors: int) -> None:
         )
 
 
-def _decode(path: Path, program: bytes, tensors: memoryview) -> Node:
+def _decode(path: Path, program: bytes, decoder: Decoder) -> Node:
     try:
-        return Decoder(tensors).decode(json.loads(program)['nodes'])
+        return decoder.decode(json.loads(program)['nodes'])
     except RecursionError:
         raise DataError(f'{path} is not a valid computation: it nests too deeply') from None
     except _FAULTS as error:
@@ -51,14 +54,18 @@ def save(computation: Computation, path: str | os.PathLike[str]) -> None:
         raise CoreTypeError(f'{computation.__name__} captures values of an enclosing body; save the enclosing one')
     encoder.add(root)
     program = json.dumps({'nodes': encoder.nodes}, separators=(',', ':'), allow_nan=False).encode()
-    _check_lengths(path, len(program), len(encoder.tensors))
-    _decode(path, program, memoryview(encoder.tensors))  # Better to refuse now than when the defining code is gone.
+    _check_lengths(path, len(program), encoder.tensor_bytes)
+    # Better to refuse now than when the defining code is gone. The constants' values play no part in that.
+    _decode(
+        path, program, Decoder(encoder.tensor_bytes, lambda start, stop: torch.empty(stop - start, dtype=torch.uint8))
+    )
     digest = hashlib.sha256(program)
-    digest.update(encoder.tensors)
-    header = _HEADER.pack(MAGIC, VERSION, len(program), len(encoder.tensors), digest.digest())
+    for tensor in encoder.tensors:
+        digest.update(tensor)
+    header = _HEADER.pack(MAGIC, VERSION, len(program), encoder.tensor_bytes, digest.digest())
     try:
         with replacing(path) as file:
-            file.writelines([header, program, encoder.tensors])
+            file.writelines([header, program, *encoder.tensors])
     except OSError as error:
         raise DataError(f'cannot write {path}: {error.strerror}') from None
 
@@ -78,9 +85,11 @@ def load(path: str | os.PathLike[str]) -> Computation:
             expected, actual = _HEADER.size + program_bytes + tensor_bytes, os.fstat(file.fileno()).st_size
             if actual != expected:
                 raise DataError(f'{path} is damaged: it has {actual} bytes instead of {expected}; copy it again')
-            content = file.read()
+            content = np.fromfile(file, np.uint8)
     except OSError as error:
         raise DataError(f'cannot read {path}: {error.strerror}') from None
-    if hashlib.sha256(content).digest() != digest:
+    if hashlib.sha256(content.data).digest() != digest:
         raise DataError(f'{path} is damaged: its checksum does not match; copy it again')
-    return Computation(_decode(path, content[:program_bytes], memoryview(content)[program_bytes:]))
+    tensors = torch.from_numpy(content[program_bytes:])
+    decoder = Decoder(tensor_bytes, lambda start, stop: tensors[start:stop].clone())
+    return Computation(_decode(path, content[:program_bytes].tobytes(), decoder))

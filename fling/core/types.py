@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -60,6 +61,13 @@ class Type:
     def has_placement(self) -> bool:
         return FederatedType in self.kinds
 
+    @functools.cached_property
+    def tensor_bytes(self) -> list[int]:
+        """The typical size of each tensor in one client's value, or in one element of a sequence."""
+        if isinstance(self, TensorType) and self.dtype is not str:
+            return [self.dtype.itemsize * math.prod(TYPICAL_SIZE if size is None else size for size in self.shape)]
+        return [size for part in self.parts for size in part.tensor_bytes]
+
     def is_assignable_from(self, source: Any) -> bool:
         """Whether a value of type ``source`` may stand where this type is expected."""
         return first_difference(self, to_type(source)) is None
@@ -87,10 +95,14 @@ class TensorType(Type):
         return DTYPE_NAMES[self.dtype] + (f'[{sizes}]' if self.shape else '')
 
     def takes_shape(self, shape: tuple[int | None, ...]) -> bool:
-        return shape == self.shape or (
-            len(shape) == len(self.shape)
-            and all(own is None or own == size for own, size in zip(self.shape, shape, strict=True))
-        )
+        if shape == self.shape:
+            return True
+        if len(shape) != len(self.shape):
+            return False
+        for axis, own in enumerate(self.shape):  # noqa: SIM110  A generator would cost more than the test itself.
+            if own is not None and own != shape[axis]:
+                return False
+        return True
 
     @property
     def category(self) -> str:
@@ -135,6 +147,11 @@ class StructType(Type):
 
     def __getitem__(self, key: int | str) -> Type:
         return self.parts[self.names.index(key) if isinstance(key, str) else key]
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """How each field is reached, such as ``.name`` or ``[2]``."""
+        return [field_path('', name, index) for index, name in enumerate(self.names)]
 
     def with_parts(self, parts: Iterable[Type]) -> 'StructType':
         return StructType(zip(self.names, parts, strict=True), self.container)
@@ -245,17 +262,10 @@ def field_path(path: str, name: str | None, index: int) -> str:
 def leaves(type_: Type, path: str = '') -> Iterator[tuple[str, Type]]:
     """Every part of nested structs that is not itself a struct, with its path."""
     if isinstance(type_, StructType):
-        for index, (name, part) in enumerate(type_.fields):
-            yield from leaves(part, field_path(path, name, index))
+        for part, field in zip(type_.parts, type_.paths, strict=True):
+            yield from leaves(part, path + field)
     else:
         yield path, type_
-
-
-def typical_bytes(type_: Type) -> int:
-    """The size of one client's value, or of one element of a sequence."""
-    if isinstance(type_, TensorType) and type_.dtype is not str:
-        return type_.dtype.itemsize * math.prod(TYPICAL_SIZE if size is None else size for size in type_.shape)
-    return sum(map(typical_bytes, type_.parts))
 
 
 def first_difference(target: Type, source: Type, path: str = '') -> tuple[str, Type, Type] | None:
