@@ -47,8 +47,9 @@ class Compressor(ABC):
 
     def decode(self, encoded: Encoded) -> Weights:
         """What the receiver makes of it, with the names, shapes and types of the update."""
-        unpacked = self._unpack(encoded.payload, encoded.layout) if encoded.payload else None
-        return ((unpacked or encoded.layout.unflatten(torch.empty(0))) | encoded.counters).only(encoded.names)
+        layout = encoded.layout
+        floats = self._unpack(encoded.payload, layout) if encoded.payload else layout.unflatten(layout.empty())
+        return (floats | encoded.counters).only(encoded.names)
 
     def send(
         self,
@@ -151,7 +152,7 @@ class TopK(Compressor):
     def _unpack(self, payload: Weights, layout: Layout) -> Weights:
         values = payload['values']
         places = payload['indices'].long() if 'indices' in payload else _marked(payload['mask'], len(values))
-        return layout.unflatten(values.new_zeros(sum(layout.sizes)).scatter_(0, places, values))
+        return layout.unflatten(layout.empty().zero_().scatter_(0, places, values))
 
 
 @COMPRESSOR_REGISTRY.register('quantize')

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,10 +37,18 @@ class Layout:
     def sizes(self) -> list[int]:
         return [shape.numel() for shape in self.shapes.values()]
 
-    @property
+    @functools.cached_property
     def dtype(self) -> torch.dtype:
         """The narrowest type that holds all the tensors exactly."""
         return functools.reduce(torch.promote_types, self.dtypes.values()) if self.dtypes else torch.float32
+
+    def empty(self, *rows: int) -> Tensor:
+        """Room for a vector, or for rows of them."""
+        shape = (*rows, sum(self.sizes))
+        if self.device.type != 'cpu' or not all(shape):
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+        # NumPy asks Linux for huge pages, which take a fraction of the time to touch for the first time.
+        return torch.from_numpy(np.empty(shape, f'i{self.dtype.itemsize}')).view(self.dtype)
 
     def flatten(self, tensors: Mapping[str, Tensor], out: Tensor | None = None) -> Tensor:
         """A new vector, or ``out`` filled."""
@@ -49,7 +58,8 @@ class Layout:
             if tensor.shape != shape:
                 raise ValueError(f'{name} has shape {list(tensor.shape)}, not {list(shape)}')
             parts.append((tensor.detach() if tensor.requires_grad else tensor).flatten())
-        return torch.cat(parts, out=out) if parts else torch.empty(0)
+        out = self.empty() if out is None else out
+        return torch.cat(parts, out=out) if parts else out
 
     def views(self, vector: Tensor) -> Weights:
         """The vector's parts, with the original shapes."""

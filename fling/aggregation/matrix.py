@@ -13,8 +13,9 @@ from torch import Tensor
 
 BLOCK_ENTRIES = 2**21
 GRAM_TILE = 128
-NETWORK_ROWS = 64
-"""Up to this many rows, exchanging whole rows is faster than sorting each column."""
+GRAM_STRIP = 1024
+FEW_ROWS = 64
+"""Up to this many, it is faster to exchange whole rows than to sort each column, and to multiply in strips."""
 
 
 class Matrix:
@@ -23,6 +24,7 @@ class Matrix:
     def __init__(self, slabs: list[Tensor]) -> None:
         self.slabs = slabs
         self.heights = [len(slab) for slab in slabs]
+        self._buffers: dict[torch.dtype, Tensor] = {}
 
     def __len__(self) -> int:
         return sum(self.heights)
@@ -45,9 +47,10 @@ class Matrix:
         """
         count, length = len(self), self.slabs[0].shape[1]
         width = min(length, max(BLOCK_ENTRIES // count, 1))
-        buffer = self.slabs[0].new_empty(count * width, dtype=dtype)
+        if dtype not in self._buffers:
+            self._buffers[dtype] = self.slabs[0].new_empty(count * width, dtype=dtype)
         for start in range(0, length, width):
-            columns, used = slice(start, start + width), buffer[: count * min(width, length - start)]
+            columns, used = slice(start, start + width), self._buffers[dtype][: count * min(width, length - start)]
             block = used.view(-1, count).T if transposed else used.view(count, -1)
             for part, slab in zip(block.split_with_sizes(self.heights), self.slabs, strict=True):
                 part.copy_(slab[:, columns])
@@ -55,7 +58,7 @@ class Matrix:
 
     def middle_mean(self, cut: int) -> Tensor:
         """For each column, the mean of its values without the ``cut`` smallest and the ``cut`` largest."""
-        sums, middle, few = self._new_row(), slice(cut, len(self) - cut), len(self) <= NETWORK_ROWS
+        sums, middle, few = self._new_row(), slice(cut, len(self) - cut), len(self) <= FEW_ROWS
         for columns, block in self._blocks(torch.promote_types(self.slabs[0].dtype, torch.float32), not few):
             if not block.is_cpu:
                 sums[columns] = block.sort(0).values[middle].sum(0, dtype=torch.float64)
@@ -72,6 +75,10 @@ class Matrix:
         """``[updates, updates]``, from float64 dot products, where whole float32 models lose nothing that matters."""
         gram = self.slabs[0].new_zeros(len(self), len(self), dtype=torch.float64)
         for _, block in self._blocks():
+            if len(self) <= FEW_ROWS and block.shape[1] >= GRAM_STRIP:  # One long, thin product would get one core.
+                strips = block.unfold(1, GRAM_STRIP, GRAM_STRIP).transpose(0, 1)
+                gram += torch.bmm(strips, strips.mT).sum(0)
+                block = block[:, len(strips) * GRAM_STRIP :]
             for top in range(0, len(self), GRAM_TILE):  # The upper triangle is enough.
                 gram[top : top + GRAM_TILE, top:].addmm_(block[top : top + GRAM_TILE], block[top:].T)
         squares = gram.diagonal()

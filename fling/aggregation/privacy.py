@@ -15,7 +15,19 @@ from fling.utils.errors import ConfigError, need
 from fling.utils.weights import Weights
 
 Accountant = Literal['rdp', 'pld']
-_PIECE = 2**18
+_PIECE = 2**20
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    """In float64. In float32, torch's norm of ten million entries is 0.05% too small, and a square can overflow."""
+    norms, room = [], None
+    for tensor in tensors:
+        if tensor.numel() <= _PIECE:
+            norms.append(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+            continue
+        room = tensor.new_empty(_PIECE, dtype=torch.float64) if room is None else room
+        norms += [torch.linalg.vector_norm(room[: len(x)].copy_(x)) for x in tensor.detach().flatten().split(_PIECE)]
+    return torch.linalg.vector_norm(torch.stack(norms))
 
 
 def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
@@ -23,9 +35,7 @@ def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
     floats = {name: tensor for name, tensor in update.items() if tensor.is_floating_point()}
     if not floats:
         return Weights(update)
-    # In float64, where no square overflows and a long sum loses nothing; in pieces, which stay in the cache.
-    pieces = [piece for t in floats.values() for piece in (t.flatten().split(_PIECE) if t.numel() > _PIECE else [t])]
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(pieces, dtype=torch.float64)))
+    norm = _norm(list(floats.values()))
     factor = torch.where(norm <= bound, 1.0, bound / norm)
     return Weights(update) | {name: (tensor * factor).to(tensor.dtype) for name, tensor in floats.items()}
 

@@ -61,7 +61,7 @@ class RobustRule(Aggregator):
         layout, length = self._layout, sum(self._layout.sizes)
         if not self._free:
             self._free = max(1, min(SLAB_ROWS, SLAB_ENTRIES // max(1, length)))
-            self._slabs.append(torch.empty(self._free, length, dtype=layout.dtype, device=layout.device))
+            self._slabs.append(layout.empty(self._free))
         row = layout.flatten(tensors, out=self._slabs[-1][-self._free])
         self._free -= 1
         self._ends += row.aminmax() if length else row.new_zeros(2)

@@ -29,6 +29,7 @@ def combine(aggregator, rows, weights=None, dtype=torch.float64):
 def rows(monkeypatch):
     monkeypatch.setattr(matrix, 'BLOCK_ENTRIES', 50)  # Several blocks and tiles, the last ones short.
     monkeypatch.setattr(matrix, 'GRAM_TILE', 4)
+    monkeypatch.setattr(matrix, 'GRAM_STRIP', 2)
     monkeypatch.setattr(robust, 'SLAB_ROWS', 3)
     return np.random.default_rng(0).normal(size=(10, 23))
 
