@@ -15,7 +15,7 @@ from fling.core.errors import CoreValueError
 from fling.core.types import StructType, TensorType
 from fling.dataset.batches import Feed
 from fling.engine.modules import weights_of
-from fling.utils.streams import derive
+from fling.utils.streams import batch_seed
 from fling.utils.weights import Weights
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -56,7 +56,7 @@ def client_batches(
     if batch_size < 1 or epochs < 0:
         raise CoreValueError(f'batch_size must be at least 1 and epochs at least 0, got {batch_size} and {epochs}')
     return [
-        _Epochs(Feed(shards[client], batch_size, derive(seed, 'batches', client, round, 0, 0), **feed_options), epochs)
+        _Epochs(Feed(shards[client], batch_size, batch_seed(seed, client, round), **feed_options), epochs)
         for client in (range(len(shards)) if clients is None else map(int, clients))
     ]
 

@@ -16,6 +16,11 @@ def derive(seed: int, *keys: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), 'little') >> 1
 
 
+def batch_seed(seed: int, client: int, round: int, repeat: int = 0, stream: int | str = 0) -> int:
+    """The seed of a client's batches. ``repeat`` counts its trainings in the round, ``stream`` its feeds in one."""
+    return derive(seed, 'batches', client, round, repeat, stream)
+
+
 def numpy_stream(seed: int, *keys: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive(seed, *keys)))
 

@@ -18,7 +18,7 @@ from fling.utils.errors import FlingError
 from fling.utils.lazy import default_attribute
 from fling.utils.options import BaseOptions
 from fling.utils.registry_utils import is_builtin
-from fling.utils.streams import derive, numpy_stream, seeded
+from fling.utils.streams import batch_seed, numpy_stream, seeded
 from fling.utils.weights import Weights
 
 _NO_WEIGHTS = Weights()
@@ -242,7 +242,7 @@ class ClientTemplate(Scoring):
         return Feed(
             dataset,
             batch_size or (learn.batch_size if train else learn.test_batch_size),
-            derive(self.args.seed, 'batches', self.client_id, *self._moment(), stream),
+            batch_seed(self.args.seed, self.client_id, *self._moment(), stream),
             train=train,
             device=self.device,
             dtype=dtype_of(self.args),
