@@ -10,7 +10,16 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fling.model.probing import Loss, PathLike, frozen_copy, new_figure, predict, save_figure, weighted_batches
+from fling.model.probing import (
+    Loss,
+    PathLike,
+    channels_last,
+    frozen_copy,
+    new_figure,
+    predict,
+    save_figure,
+    weighted_batches,
+)
 from fling.utils.errors import ConfigError, DivergedError, need
 from fling.utils.losses import by_target
 from fling.utils.streams import torch_stream
@@ -94,6 +103,7 @@ def loss_landscape(
         raise ConfigError(f'resolution is from 2 to {MAX_RESOLUTION} and radius above 0, not {resolution} and {radius}')
     model = frozen_copy(model)
     batches = weighted_batches(model, data)
+    model = channels_last(model, batches[0][0][:2])
     parameters = dict(model.named_parameters())
     if directions is None:
         directions = [random_direction(model, torch_stream(seed, 'landscape', axis)) for axis in range(2)]

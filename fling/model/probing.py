@@ -32,6 +32,20 @@ def predict(model: nn.Module, x: Tensor) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
+@torch.no_grad()
+def channels_last(model: nn.Module, example: Tensor) -> nn.Module:
+    """A copy on which a CPU convolves and pools about twice as fast, with other rounding; or else the model itself.
+
+    Code that ``view``s its images takes only contiguous ones, which a pass over ``example`` brings out.
+    """
+    if example.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        with contextlib.suppress(RuntimeError):
+            faster = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            faster(example)
+            return faster
+    return model
+
+
 def find_layer(model: nn.Module, name: str) -> nn.Module:
     layers = dict(model.named_modules(remove_duplicate=False))
     if name not in layers:

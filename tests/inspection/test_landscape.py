@@ -62,3 +62,12 @@ def test_the_picture_survives_an_overflow_at_the_rim(tmp_path):
 def test_mistakes_name_the_option(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         loss_landscape(nn.Linear(1, 1), POINT, **options)
+
+
+def test_a_convolution_by_hand():
+    torch.manual_seed(0)
+    model, x, y = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten()), torch.randn(5, 2, 3, 3), torch.arange(5)
+    first, second = torch.randn(2, 3, 2, 2, 2)
+    losses = loss_landscape(model, (x, y), resolution=2, directions=[{'0.weight': first}, {'0.weight': second}]).losses
+    moved = F.conv2d(x, model[0].weight - first + second, model[0].bias)
+    assert losses[0, 1].item() == pytest.approx(F.cross_entropy(moved.flatten(1), y).item(), rel=1e-5)
