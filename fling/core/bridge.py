@@ -1,8 +1,10 @@
 """Fling's datasets as federated values, and modules as functions that a local computation can train."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fling.core.checks import mismatch
 from fling.core.convert import infer_type
-from fling.core.errors import CoreValueError
+from fling.core.errors import CoreValueError, brief
 from fling.core.types import StructType, TensorType
 from fling.dataset.batches import Feed
 from fling.engine.modules import weights_of
@@ -53,12 +56,23 @@ def client_batches(
     Each client gets the batches that the simulator would give it in that round of a run with that seed. ``clients``
     picks a cohort. ``feed_options`` are those of ``Feed``: ``train``, ``shuffle``, ``dtype`` and ``merge_single``.
     """
-    if batch_size < 1 or epochs < 0:
-        raise CoreValueError(f'batch_size must be at least 1 and epochs at least 0, got {batch_size} and {epochs}')
+    batch_size, epochs = _whole('batch_size', batch_size, 1), _whole('epochs', epochs)
+    seed, round = _whole('seed', seed), _whole('round', round)
+    chosen = range(len(shards)) if clients is None else [_whole('a client', client) for client in clients]
+    if chosen and max(chosen) >= len(shards):
+        raise CoreValueError(f'client_batches: there is no client {max(chosen)} among {len(shards)} shards')
     return [
         _Epochs(Feed(shards[client], batch_size, batch_seed(seed, client, round), **feed_options), epochs)
-        for client in (range(len(shards)) if clients is None else map(int, clients))
+        for client in chosen
     ]
+
+
+def _whole(name: str, value: Any, least: int = 0) -> int:
+    """Seeds come from a number's text, so 1.0 or a tensor would name another stream than 1."""
+    with contextlib.suppress(TypeError):
+        if operator.index(value) >= least:
+            return operator.index(value)
+    raise CoreValueError(f'client_batches: {name} must be a whole number, {least} or more, got {brief(repr(value))}')
 
 
 class FunctionalModel:
@@ -69,6 +83,8 @@ class FunctionalModel:
     """
 
     def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise mismatch('FunctionalModel', 'a torch module', repr(module))
         self._module = copy.deepcopy(module).cpu()
         self._trainable = [name for name, tensor in self._module.named_parameters() if tensor.requires_grad]
         self._initial = {

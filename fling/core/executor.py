@@ -208,10 +208,8 @@ def execute(function: Function, argument: Any) -> Any:
     if signature.parameter is not None:
         name = function.arguments[0] if len(function.arguments) == 1 else 'argument'
         argument = reader.read(signature.parameter, argument, f'{function.name}: {name}')
-    generator = settings.generator
-    with (
-        _drawing_from(generator) if generator and generator is not torch.default_generator else contextlib.nullcontext()
-    ):
+    own = None if settings.generator is torch.default_generator else settings.generator
+    with contextlib.nullcontext() if own is None else _drawing_from(own):
         if function.local:
             result = interpreter.call(Closure(function), argument)
         else:

@@ -100,11 +100,18 @@ class _Mean(_Entrywise):
         weights = weights.double()
         for part, stacks in self.stacks(inputs[0], clients):
             own = weights[part]
-            if len(own) == 1:
-                self.rule.add({path: stack[0] for path, stack in stacks.items()}, float(own))
-            else:
-                sums = {path: torch.tensordot(own, stack.double(), dims=1) for path, stack in stacks.items()}
+            if len(own) > 1:
+                sums = {path: _weighted_sum(own, stack) for path, stack in stacks.items()}
                 self.rule.add_sum(sums, float(own.sum()))
+            elif own:
+                self.rule.add({path: stack[0] for path, stack in stacks.items()}, float(own))
+
+
+def _weighted_sum(weights: Tensor, stack: Tensor) -> Tensor:
+    """A client of weight zero is left out, even if its value is NaN, as the mean of no samples is."""
+    if not weights.all():
+        stack = stack.index_fill(0, (weights == 0).nonzero()[:, 0], 0)
+    return torch.tensordot(weights, stack.double(), dims=1)
 
 
 class _SecureSum(_Entrywise):

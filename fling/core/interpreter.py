@@ -17,6 +17,7 @@ from fling.core.program import Node
 from fling.core.rules import element_of
 from fling.core.settings import current_settings
 from fling.core.types import StructType, Type
+from fling.core.vectorise import vectorised
 from fling.utils.errors import FlingError
 
 Clients = Sequence[int | str | None]
@@ -25,7 +26,6 @@ NO_CLIENT: Clients = (None,)
 Steps = Iterator[tuple[Sequence[int], Any]]
 """A sequence in lockstep: at each step, which of the clients still have an element, and those elements."""
 _END = object()
-_warn_of_vmap_loops = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass
@@ -140,7 +140,7 @@ def _run_kernel(node: Node, inputs: Sequence[Any], clients: Clients) -> Any:
     if kernel.vectorisable:
         # vmap refuses some valid code, and cannot tell whose data is bad. The loop below settles both.
         with contextlib.suppress(Exception):
-            return _vectorised(kernel, inputs, count)
+            return vectorised(kernel, inputs, count)
     rows = unpack(tuple(inputs), count)
     return pack([_run_kernel(node, row, [client]) for row, client in zip(rows, clients, strict=True)])
 
@@ -154,21 +154,6 @@ def _groups(columns: list[Sequence[torch.Tensor]]) -> Iterator[list[int]]:
         nbytes = max(1, *(column[group[0]].nbytes for column in columns))
         size = current_settings().block_bytes // nbytes if worth_stacking(nbytes, 2) else 1
         yield from (group[start : start + size] for start in range(0, len(group), size))
-
-
-def _vectorised(kernel: Kernel, inputs: Sequence[Any], count: int) -> tuple[Stacked, ...]:
-    tensors = [value.tensor if type(value) is Stacked else value for value in inputs]
-    axes = [0 if type(value) is Stacked else None for value in inputs]
-    for index in kernel.copied:
-        if axes[index] is None:  # Each client changes its own copy.
-            tensors[index], axes[index] = tensors[index].expand(count, *tensors[index].shape), 0
-    # The first argument tells vmap how many clients there are, even if all inputs are shared.
-    mapped = torch.vmap(lambda _, *row: kernel.run(row), in_dims=(0, *axes), randomness='different')
-    _warn_of_vmap_loops(False)  # For an operator without a batching rule, a loop is all that we could do too.
-    try:
-        return tuple(map(Stacked, mapped(torch.empty(count, 0), *tensors)))
-    finally:
-        _warn_of_vmap_loops(True)
 
 
 def _steps(sequence: Any, count: int) -> Steps:
@@ -257,13 +242,15 @@ def _selected(node: Node, keys: Any, max_key: Any, value: Any, function: Closure
         steps = ((range(len(clients)), (value, column)) for column in columns)
         return pack(_gathered(_mapped(function, steps, clients), len(clients)))
     rows = table.tolist()
-    askers = {key: client for row, client in zip(rows[::-1], clients[::-1], strict=True) for key in row}
+    askers: dict[int, Any] = {}
+    for row, client in zip(rows, clients, strict=True):
+        for key in row:
+            askers.setdefault(key, client)
     distinct, results = list(askers), {}
-    for start in range(0, len(distinct), len(clients)):  # No more at once than a block has clients.
+    for start in range(0, len(distinct), len(clients)):  # No more at once than the block has clients.
         some = distinct[start : start + len(clients)]
         column = torch.tensor(some, dtype=torch.int32)
-        answers = call(
-            function, (value, Stacked(column) if len(some) > 1 else column[0]), [askers[key] for key in some]
-        )
-        results |= dict(zip(some, unpack(answers, len(some)), strict=True))
+        argument = value, Stacked(column) if len(some) > 1 else column[0]
+        answers = call(function, argument, [askers[key] for key in some])
+        results.update(zip(some, unpack(answers, len(some)), strict=True))
     return pack([[results[key] for key in row] for row in rows])

@@ -50,15 +50,16 @@ def save(computation: Computation, path: str | os.PathLike[str]) -> None:
     if not isinstance(computation, Computation):
         raise mismatch('save', 'a computation with declared types', repr(computation))
     root, encoder, path = computation.node_for(), Encoder(), Path(path)
+    if path.is_dir():
+        raise DataError(f'cannot write {path}: it is a folder; give the name of a file')
     if root.inputs:
         raise CoreTypeError(f'{computation.__name__} captures values of an enclosing body; save the enclosing one')
     encoder.add(root)
     program = json.dumps({'nodes': encoder.nodes}, separators=(',', ':'), allow_nan=False).encode()
     _check_lengths(path, len(program), encoder.tensor_bytes)
     # Better to refuse now than when the defining code is gone. The constants' values play no part in that.
-    _decode(
-        path, program, Decoder(encoder.tensor_bytes, lambda start, stop: torch.empty(stop - start, dtype=torch.uint8))
-    )
+    blank = Decoder(encoder.tensor_bytes, lambda start, stop: torch.empty(stop - start, dtype=torch.uint8))
+    _decode(path, program, blank)
     digest = hashlib.sha256(program)
     for tensor in encoder.tensors:
         digest.update(tensor)

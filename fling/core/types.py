@@ -86,7 +86,7 @@ class TensorType(Type):
     def __init__(self, dtype: Any, shape: Iterable[int | None] = ()) -> None:
         if _as_dtype(dtype) is None:
             raise CoreTypeError(f'expected a torch or NumPy dtype among {", ".join(DTYPES)}, got {brief(repr(dtype))}')
-        if not _is_shape(shape) or any(size is not None and size < 0 for size in shape):
+        if not _is_shape(shape) or any(size is not None and not 0 <= size < 2**63 for size in shape):
             raise CoreTypeError(f'expected a list of sizes, with None for an unknown one, got {brief(repr(shape))}')
         self._build((), dtype=_as_dtype(dtype), shape=tuple(None if size is None else int(size) for size in shape))
 
@@ -126,6 +126,8 @@ class StructType(Type):
     def __init__(self, fields: Any, container: type | None = None) -> None:
         if hasattr(fields, '_asdict'):
             fields = fields._asdict()
+        if not isinstance(fields, Iterable):
+            raise CoreTypeError(f'expected the fields of a struct, as a dict or a list, got {brief(repr(fields))}')
         pairs = [
             field if _is_named(field) else (None, field)
             for field in (fields.items() if isinstance(fields, Mapping) else fields)

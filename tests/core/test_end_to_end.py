@@ -1,4 +1,4 @@
-"""The MNIST example, the tutorial, and FedAvg against the simulator."""
+"""The MNIST example, the bridge, and FedAvg against the simulator."""
 
 import math
 import re
@@ -78,12 +78,24 @@ def test_a_new_process_runs_a_saved_round_without_the_code_or_the_tracer(example
     torch.testing.assert_close(torch.load(tmp_path / 'result.pt'), programs['federated_train'](*arguments))
 
 
-def test_the_tutorial(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    page = (ROOT / 'docs' / 'core.md').read_text(encoding='utf-8')
-    Path('tutorial.py').write_text('\n'.join(re.findall(r'```python\n(.*?)```', page, re.DOTALL)), encoding='utf-8')
-    runpy.run_path('tutorial.py')
-    assert re.search(r'```text\n(.*) \(at ', page)[1] in capsys.readouterr().out
+def test_the_error_that_the_tutorial_shows():
+    shown = re.search(r'```text\n(.*) \(at ', (ROOT / 'docs' / 'core.md').read_text(encoding='utf-8'))[1]
+    with pytest.raises(TypeError, match=re.escape(shown)):
+        fc.federated_computation(fc.federated_broadcast, fc.FederatedType(torch.float32, fc.CLIENTS))
+
+
+@pytest.mark.parametrize(
+    ('options', 'message'),
+    [
+        ({'batch_size': 2.5}, 'batch_size must be a whole number, 1 or more, got 2.5'),
+        ({'round': 1.0}, 'round must be'),
+        ({'clients': [-1]}, 'a client must be'),
+        ({'clients': torch.tensor([0, 2])}, 'no client 2 among 2'),
+    ],
+)
+def test_client_batches_refuses_what_would_give_other_batches(options, message):
+    with pytest.raises(fc.CoreValueError, match=message):
+        client_batches([[], []], **{'batch_size': 2, **options})
 
 
 @pytest.mark.parametrize(

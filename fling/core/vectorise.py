@@ -1,0 +1,33 @@
+"""One kernel for many clients at once.
+
+This is ``torch.vmap`` without its handling of nested arguments, which takes longer than a small kernel does.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim  # type: ignore[attr-defined]
+from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
+
+from fling.core.kernel import Kernel
+from fling.core.lanes import Stacked, as_stack
+
+_warn_of_loops = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+
+
+def vectorised(kernel: Kernel, inputs: Sequence[Any], count: int) -> tuple[Stacked, ...]:
+    """Each input is stacked or shared. A client gets random draws of its own, and a copy of what it changes."""
+    lazy_load_decompositions()
+    _warn_of_loops(False)  # For an operator without a batching rule, a loop is all that we could do too.
+    try:
+        with vmap_increment_nesting(count, 'different') as level:
+            tensors = [
+                _add_batch_dim(as_stack(value, count), 0, level)
+                if type(value) is Stacked or index in kernel.copied
+                else value
+                for index, value in enumerate(inputs)
+            ]
+            return tuple([Stacked(_remove_batch_dim(result, level, count, 0)) for result in kernel.run(tensors)])
+    finally:
+        _warn_of_loops(True)

@@ -1,0 +1,95 @@
+"""However clients are stacked, grouped or run one by one, the results are those of a plain loop."""
+
+import math
+
+import pytest
+import torch
+from torch import float32, int32
+
+import fling.core as fc
+from fling.core import CLIENTS, SERVER, folds, interpreter, plan, steps
+from fling.core import FederatedType as F
+
+
+@pytest.fixture(params=[0, 3000, 2**26], ids=['one by one', 'several blocks', 'one block'])
+def blocks(request):
+    with fc.execution(block_bytes=request.param):
+        yield
+
+
+def test_a_client_of_weight_zero_is_left_out_of_a_mean_whatever_it_holds(blocks):
+    mean = fc.federated_computation(fc.federated_mean, F(float32, CLIENTS), F(int32, CLIENTS))
+    assert mean([math.nan, 1.0, math.inf, 4.0], [0, 2, 0, 1]) == 2
+    assert mean([math.nan, 1.0], [1, 1]).isnan()
+    with pytest.raises(fc.CoreValueError, match='total weight is zero'):
+        mean([1.0, 2.0], [0, 0])
+
+
+@pytest.mark.parametrize('width', [3, 200, 2**18], ids=['read as a column', 'stacked', 'never stacked'])
+def test_reductions_and_kept_values(blocks, monkeypatch, width):
+    monkeypatch.setattr(folds, '_PIECE_BYTES', 8 * 4 * 200)
+
+    @fc.federated_computation(F((float32, [width]), CLIENTS), F(int32, CLIENTS))
+    def program(rows, counts):
+        centred = fc.federated_map(
+            lambda row, top: {'gap': top - row}, [rows, fc.federated_broadcast(fc.federated_max(rows))]
+        )
+        return fc.federated_mean(rows, counts), fc.federated_sum(centred.gap), centred
+
+    mean, total, centred = program([torch.full([width], float(i)) for i in range(9)], [0, 1, 0, 0, 0, 0, 0, 0, 6])
+    assert mean.eq(7).all() and total.eq(36).all() and mean.shape == total.shape == (width,)
+    assert all(own['gap'].eq(8 - i).all() for i, own in enumerate(centred)) and len(centred) == 9
+
+
+def test_results_are_contiguous_and_share_no_memory():
+    turn = fc.federated_computation(lambda x: (x, fc.federated_map(torch.t, x)), F((float32, [2, 3]), CLIENTS))
+    given = list(torch.arange(18.0).view(3, 2, 3))
+    same, turned = turn(given)
+    assert all(torch.equal(a.T, b) and b.is_contiguous() for a, b in zip(given, turned, strict=True))
+    assert len({tensor.untyped_storage().data_ptr() for tensor in [given[0], *same, *turned]}) == 7
+
+
+def test_select_shares_the_work_of_a_key_but_never_a_draw(blocks):
+    @fc.federated_computation(F((int32, [2]), CLIENTS))
+    def program(keys):
+        top, base = fc.federated_value(9, SERVER), fc.federated_value(100.0, SERVER)
+        functions = lambda x, key: x + key, lambda x, key: torch.rand(())
+        return [fc.federated_select(keys, top, base, function) for function in functions]
+
+    fixed, drawn = program([[1, 1], [5, 1], [7, 8]])
+    assert fixed == [[101, 101], [105, 101], [107, 108]] and fixed[0][0] is not fixed[0][1]
+    assert len({float(draw) for own in drawn for draw in own}) == 6
+
+
+def test_clients_of_equal_shapes_share_one_call(monkeypatch):
+    """A failure to vectorise is caught and ends in a loop, so nothing else would show it."""
+    done, vectorised = [], interpreter.vectorised
+    monkeypatch.setattr(interpreter, 'vectorised', lambda *args: (vectorised(*args), done.append(args[2]))[0])
+    program = fc.federated_computation(lambda x: fc.federated_map(torch.sum, x), F((float32, [None]), CLIENTS))
+    assert program([[1.0], [1.0, 2.0], [4.0], [3.0, 4.0], [5.0]]) == [1, 3, 4, 7, 5]
+    assert done == [3, 2]
+
+
+X = torch.arange(1.0, 10).view(3, 3)
+ARGUMENTS = {
+    'add sub mul div maximum minimum': (X, X.T),
+    'pow': (X, 2),
+    'where': (X > 4, X, -X),
+    'transpose select': (X, 0, 1),
+    'addmm': (X, X, X),
+    'bmm': (X[None], X[None]),
+    'permute': (X, [1, 0]),
+    'unsqueeze': (X, 1),
+    'cat stack': ([X, -X], 1),
+    '_softmax _log_softmax': (X, 1, False),
+    'linalg_vector_norm': (X, 1, [0], True),
+    'expand': (X, [2, -1, 3]),
+}
+
+
+@pytest.mark.parametrize('op', plan.DIRECT)
+def test_direct_functions_are_their_operators(op):
+    _, name, overload = op.split('.')
+    arguments = next((given for names, given in ARGUMENTS.items() if name in names.split()), (X,))
+    for axes in ([[1], True], [[]], [None]) if overload.startswith('dim') else ([],):
+        assert torch.equal(plan.DIRECT[op](*arguments, *axes), steps.resolve(op)(*arguments, *axes))
