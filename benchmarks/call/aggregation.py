@@ -1,6 +1,7 @@
 """Rules, server optimizers, compression and privacy, against plain torch on one float32 matrix or vector."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -223,5 +224,21 @@ def accountant(rounds: int, _: Path) -> tuple[Call, Call]:
         ledger = dp_accounting.rdp.RdpAccountant().compose(event)
         spent = functools.partial(dp_accounting.rdp.compute_epsilon, ledger.orders, delta=1e-6)
         return [spent(ledger.rdp * (number + 1))[0] for number in range(rounds)]
+
+    return ours, plain
+
+
+@case('epsilon after each round, by pld', "dp-accounting's ledger, a round at a time", (2, 20), 'rounds')
+def pld_accountant(rounds: int, _: Path) -> tuple[Call, Call]:
+    import dp_accounting
+
+    def ours() -> list[float]:
+        privacy._loss_distribution.cache_clear()
+        return [privacy.epsilon(1.3, 0.02, number + 1, 1e-6, 'pld') for number in range(rounds)]
+
+    def plain() -> list[float]:
+        one = dp_accounting.pld.privacy_loss_distribution.from_gaussian_mechanism(1.3, sampling_prob=0.02)
+        ledgers = itertools.accumulate([one] * rounds, lambda ledger, more: ledger.compose(more))
+        return [ledger.get_epsilon_for_delta(1e-6) for ledger in ledgers]
 
     return ours, plain

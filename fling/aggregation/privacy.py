@@ -5,6 +5,7 @@ The noise comes from a seeded generator, as befits a simulation. Whoever knows t
 
 import functools
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -32,6 +33,8 @@ def _norm(tensors: list[Tensor]) -> Tensor:
 
 def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
     """``update * min(1, bound / ||update||)``, the norm being over all floating-point tensors as one vector."""
+    if not bound >= 0:
+        raise ConfigError(f'the bound for clipping must be 0 or more, not {bound}')
     floats = {name: tensor for name, tensor in update.items() if tensor.is_floating_point()}
     if not floats:
         return Weights(update)
@@ -42,6 +45,8 @@ def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
 
 def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Generator) -> Weights:
     """Add independent Gaussian noise to every floating-point entry. The draws are the same on every device."""
+    if not 0 <= std < math.inf:
+        raise ConfigError(f"the noise's standard deviation must be finite and 0 or more, not {std}")
 
     def noised(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -62,6 +67,7 @@ def epsilon(
     Each client must join each round independently with probability ``sample_rate``, and the sum of the clipped updates
     must get noise of ``noise_multiplier`` times the bound. Both of dp-accounting's accountants give an upper bound:
     ``rdp`` (Renyi) is quick enough to call every round, ``pld`` (privacy loss distributions) is tighter and slower.
+    Below a multiplier of 0.1, ``pld`` would take gigabytes to tighten a useless bound, and gives that of ``rdp``.
     """
     if not (noise_multiplier >= 0 and 0 <= sample_rate <= 1 and rounds >= 0 and 0 < delta < 1):
         raise ConfigError(
@@ -73,27 +79,33 @@ def epsilon(
     library = need('dp_accounting', 'privacy')
     if rounds == 0 or sample_rate == 0:
         return 0.0
-    if accountant == 'pld':
-        ledger = library.pld.PLDAccountant().compose(_one_round(noise_multiplier, sample_rate), rounds)
-        return float(ledger.get_epsilon(delta))
+    if noise_multiplier < 1e-100:
+        return math.inf
+    noise_multiplier = min(noise_multiplier, 1e100)  # The library squares it.
+    if accountant == 'pld' and noise_multiplier >= 0.1:
+        composed = _loss_distribution(noise_multiplier, sample_rate).self_compose(rounds)
+        return float(composed.get_epsilon_for_delta(delta))
     orders, divergences = _renyi_curve(noise_multiplier, sample_rate)
     return float(library.rdp.compute_epsilon(orders, divergences * rounds, delta)[0])
 
 
-def _one_round(noise_multiplier: float, sample_rate: float) -> Any:
-    library = need('dp_accounting', 'privacy')
-    return library.PoissonSampledDpEvent(sample_rate, library.GaussianDpEvent(noise_multiplier))
+@functools.lru_cache(maxsize=2)
+def _loss_distribution(noise_multiplier: float, sample_rate: float) -> Any:
+    """One round's, which takes longer to build than to compose."""
+    distributions = need('dp_accounting', 'privacy').pld.privacy_loss_distribution
+    return distributions.from_gaussian_mechanism(noise_multiplier, sampling_prob=sample_rate)
 
 
 @functools.lru_cache(maxsize=32)
 def _renyi_curve(noise_multiplier: float, sample_rate: float) -> tuple[Any, Any]:
     """One round's Renyi divergence at each order. It is the costly part, and rounds only add it up."""
-    ledger = need('dp_accounting', 'privacy').rdp.RdpAccountant()
+    library = need('dp_accounting', 'privacy')
+    ledger = library.rdp.RdpAccountant()
     # The library warns of each order whose series converges too slowly. It leaves those out; the bound holds.
     log = logging.getLogger('absl')
     was_disabled, log.disabled = log.disabled, True
     try:
-        ledger.compose(_one_round(noise_multiplier, sample_rate))
+        ledger.compose(library.PoissonSampledDpEvent(sample_rate, library.GaussianDpEvent(noise_multiplier)))
     finally:
         log.disabled = was_disabled
     return ledger.orders, ledger.rdp

@@ -162,7 +162,11 @@ class GeometricMedian(RobustRule):
     """
 
     def __init__(
-        self, iterations: Count = 300, nu: Positive = 1e-5, tolerance: NonNegative = 1e-5, weighted: bool = True
+        self,
+        iterations: Count = 300,
+        nu: Annotated[Positive, Field(ge=1e-100)] = 1e-5,
+        tolerance: NonNegative = 1e-5,
+        weighted: bool = True,
     ) -> None:
         super().__init__()
         self.iterations, self.nu, self.tolerance, self.weighted = iterations, nu, tolerance, weighted

@@ -16,6 +16,8 @@ from fling.utils.registry_utils import SERVER_OPTIMIZER_REGISTRY
 from fling.utils.weights import Weights
 
 Momentum = Annotated[NonNegative, Field(lt=1)]
+Tau = Annotated[Positive, Field(ge=1e-30, le=1e15)]
+"""Within these limits it is not zero in float32, and its square is finite."""
 
 
 class ServerOptimizer(ABC):
@@ -99,7 +101,7 @@ class AdaptiveOptimizer(ServerOptimizer):
 class ServerAdagrad(AdaptiveOptimizer):
     """FedAdagrad: v = v + D^2."""
 
-    def __init__(self, lr: Positive = 0.1, beta1: Momentum = 0.0, tau: Positive = 1e-3) -> None:
+    def __init__(self, lr: Positive = 0.1, beta1: Momentum = 0.0, tau: Tau = 1e-3) -> None:
         super().__init__(lr, beta1, tau)
 
     def _follow(self, v: Tensor, square: Tensor) -> None:
@@ -110,9 +112,7 @@ class ServerAdagrad(AdaptiveOptimizer):
 class ServerAdam(AdaptiveOptimizer):
     """FedAdam: v = beta2 v + (1 - beta2) D^2."""
 
-    def __init__(
-        self, lr: Positive = 0.01, beta1: Momentum = 0.9, beta2: Fraction = 0.99, tau: Positive = 1e-3
-    ) -> None:
+    def __init__(self, lr: Positive = 0.01, beta1: Momentum = 0.9, beta2: Fraction = 0.99, tau: Tau = 1e-3) -> None:
         super().__init__(lr, beta1, tau)
         self.beta2 = beta2
 

@@ -88,3 +88,14 @@ def test_counters_and_odd_tensors_arrive_intact(codec):
 def test_divergence_is_not_hidden(codec, bad):
     decoded = codec.decode(codec.encode({'w': torch.tensor([1, bad, 2, 3])}, torch_stream(0)))
     assert not decoded['w'].isfinite().all()
+
+
+@pytest.mark.parametrize('dtype', [torch.bfloat16, torch.float32, torch.float64])
+def test_top_k_gives_ties_to_the_first(dtype):
+    codec, update = TopK(0.5), {'w': torch.tensor([1, -2, 2, 0, 2, -3], dtype=dtype)}
+    assert codec.decode(codec.encode(update))['w'].tolist() == [0, -2, 2, 0, 0, -3]
+
+
+def test_codes_are_one_stream_with_the_lowest_bits_first():
+    encoded = Quantize(3).encode({'w': torch.tensor([7.0, 0, 7, 7])}, torch_stream(0))
+    assert encoded.payload['codes'].tolist() == [0b11_000_111, 0b111_1]

@@ -47,5 +47,20 @@ def test_subsampled_epsilon_is_the_library_s_and_prints_nothing(capfd, caplog):
 def test_epsilon_at_the_edges():
     assert epsilon(0, 0.5, 3, 1e-5) == math.inf
     assert epsilon(0, 0.5, 0, 1e-5) == 0
+    assert epsilon(1e-200, 0.5, 3, 1e-5) == math.inf
+    assert epsilon(1e200, 1, 3, 1e-5) == 0
+    assert epsilon(0.01, 1, 3, 1e-5, 'pld') > 3 / 2 / 0.01**2  # The mean privacy loss.
     with pytest.raises(ConfigError, match='delta'):
         epsilon(1, 0.5, 3, 0)
+
+
+def test_a_long_tensor_is_clipped_to_the_bound_and_not_beyond():
+    clipped = clip({'w': torch.full([3_000_000], 0.1)}, 2.0)['w']
+    assert clipped.double().norm().item() == pytest.approx(2, rel=2e-7)
+
+
+def test_negative_sizes_are_refused():
+    with pytest.raises(ConfigError, match='bound'):
+        clip({'w': torch.ones(1)}, -1)
+    with pytest.raises(ConfigError, match='deviation'):
+        add_noise({'w': torch.ones(1)}, -1, torch_stream(0))

@@ -38,9 +38,37 @@ def test_median_of_an_even_count_is_between_the_middle_two_and_ignores_weights()
     assert combine(rule('median'), [[1, 8], [2, 0], [4, 6], [100, 1]], [1, 1, 1, 1000]) == [3, 3.5]
 
 
-@pytest.mark.parametrize('count', [1, 2, 9, 10])
-def test_median_matches_numpy(rows, count):
-    assert combine(rule('median'), rows[:count]) == pytest.approx(np.median(rows[:count], axis=0))
+def test_median_and_trimmed_mean_match_numpy_for_every_count():
+    values = np.random.default_rng(0).normal(size=(matrix.FEW_ROWS + 3, 200))
+    for count in range(1, len(values) + 1):
+        assert combine(rule('median'), values[:count]) == np.median(values[:count], axis=0).tolist()
+        if count >= 5:
+            middle = np.sort(values[:count], axis=0)[count // 5 : count - count // 5]
+            np.testing.assert_allclose(combine(rule('trimmed_mean'), values[:count]), middle.mean(0), atol=1e-14)
+
+
+@pytest.mark.parametrize('name', RULES)
+@pytest.mark.parametrize('count', [10, 70])
+def test_the_bits_do_not_depend_on_the_threads(name, count):
+    values, results = np.random.default_rng(0).normal(size=(count, 400_000 // count)), []
+    for threads in (3, 1):
+        torch.set_num_threads(threads)
+        results.append(combine(rule(name), values, dtype=torch.float32))
+    assert results[0] == results[1]
+
+
+def test_updates_must_hold_the_same_tensors():
+    aggregator = rule('median')
+    aggregator.add({'a': torch.ones(1)})
+    with pytest.raises(ValueError, match='some lack b'):
+        aggregator.add({'a': torch.ones(1), 'b': torch.ones(1)})
+
+
+def test_a_rejected_update_does_not_count_batches():
+    aggregator = rule('median')
+    for value, batches in [(math.nan, 99), (1, 3), (2, 4)]:
+        aggregator.add({'w': torch.tensor(float(value)), 'n': torch.tensor(batches)})
+    assert dict(aggregator.finish()) == {'w': 1.5, 'n': 4}
 
 
 def test_trimmed_mean_trims_entries_on_both_sides():
