@@ -15,25 +15,36 @@ ERROR = 'error.txt'
 FORMAT = 1
 INCIDENTAL = (
     'launcher.',
-    'other.logging_path',
-    'other.quiet',
-    'other.print_config',
-    'learn.device',
-    'client.memory_mb',
+    'other.logging_path.',
+    'other.quiet.',
+    'other.print_config.',
+    'learn.device.',
+    'client.memory_mb.',
 )
-"""Keys that say where a run happens, not what it is."""
+"""Keys that say where a run happens, not what it is, as ``within`` takes them."""
+_FIELDS = {'source': str, 'code': str, 'files': str, 'fling': str, 'config': dict}
+
+
+def within(key: str, places: str | tuple[str, ...]) -> bool:
+    """Whether a dotted key is one of ``places``, which end in a dot, or lies below one.
+
+    ``learn.device_count`` is not within ``learn.device.``.
+    """
+    return f'{key}.'.startswith(places)
 
 
 def read_ticket(folder: Path) -> dict[str, Any]:
-    """Empty if there is none, or if a crash has cut it short."""
+    """Empty if there is none, or if it is damaged."""
     try:
         ticket = json.loads((folder / TICKET).read_bytes())
         version = int(ticket['format'])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         return {}
+    except OSError as error:
+        raise DataError(f'cannot read {folder / TICKET}: {error.strerror}') from None
     if version > FORMAT:
         raise DataError(f'{folder / TICKET} has format {version}, and this fling reads up to {FORMAT}; upgrade fling')
-    return ticket
+    return ticket if all(isinstance(ticket.get(key), kind) for key, kind in _FIELDS.items()) else {}
 
 
 def write_ticket(folder: Path, ticket: dict[str, Any]) -> None:

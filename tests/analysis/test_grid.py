@@ -1,3 +1,4 @@
+import functools
 import re
 import sys
 import types
@@ -6,12 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import tiny
+from torch import nn
 
 from fling.analysis.source import open_source
 from fling.analysis.sweep.code import code_digest
 from fling.analysis.sweep.grid import expand, parse_axis, safe_name
 from fling.analysis.sweep.ledger import orders_for
+from fling.component.client import BaseClient
+from fling.utils import BaseOptions
 from fling.utils.errors import ConfigError
+from fling.utils.registry_utils import CLIENT_REGISTRY
 
 
 def plan(grid, fixed=None, **sections):
@@ -69,6 +74,36 @@ def test_a_key_goes_only_where_it_is_taken():
     assert [(config.group.server_optimizer or {}).get('lr') for config in configs.values()] == [None, 0.5, 0.5]
 
 
+@pytest.mark.parametrize(
+    'values',
+    [
+        [nn.ReLU, nn.Tanh],
+        [nn.functional.relu, nn.functional.silu],
+        [[abs], [round]],
+        [functools.partial(round, ndigits=1), functools.partial(round, ndigits=2)],
+        [lambda x: x, lambda x: -x],
+    ],
+)
+def test_objects_that_json_cannot_tell_apart_are_runs_of_their_own(values):
+    sources = [open_source(tiny('unused'))]
+    first, second = orders_for(sources, expand(sources, {'extra.f': [*values, values[0]]}, {}, 1)[0], [0])
+    assert first.name != second.name and '0x' not in first.name and first.ticket['code'] != second.ticket['code']
+
+
+def test_an_option_is_not_taken_for_the_key_that_it_starts_with(monkeypatch):
+    class Phones(BaseClient):
+        class Options(BaseOptions):
+            device_share: float = 1
+
+    monkeypatch.setattr(CLIENT_REGISTRY, 'own', {'phones': Phones})
+    assert list(plan({'device_share': [0.1, 0.2]}, algorithm='phones')[0]) == ['device_share=0.1', 'device_share=0.2']
+
+
+def test_a_config_without_an_algorithm_is_fedavg():
+    (config,) = plan({'fedavg.lr': [0.7]})[0].values()
+    assert config.learn.optimizer.lr == 0.7
+
+
 def test_an_algorithms_alpha_is_not_the_partitions():
     skewed = dict(sample_method=dict(name='dirichlet', alpha=1))
     configs, _ = plan({'algorithm': ['fedavg', 'feddyn'], 'alpha': [0.3], 'feddyn.alpha': [0.7]}, data=skewed)
@@ -87,6 +122,7 @@ def test_an_algorithms_alpha_is_not_the_partitions():
         ({'name': ['a']}, {}, 'could be'),
         ({'lr': [1], 'optimizer.lr': [2]}, {}, 'given 2 times'),
         ({'lr': 0.1}, {}, 'list of values'),
+        ({'lr': iter([1])}, {}, 'list of values'),
         ({'lr': []}, {}, 'list of values'),
         ({'seed': [0, 1]}, {}, '-s 0,1,2'),
         ({'lr': range(1000), 'batch_size': range(1000)}, {}, 'the limit is 100,000'),
@@ -98,7 +134,7 @@ def test_mistakes_are_refused_before_anything_runs(grid, sections, words):
 
 
 CODE = """
-import functools
+import functools, types
 import torch
 from fling.utils import BaseOptions
 SCALE = 2
@@ -106,6 +142,18 @@ TABLE = {'a': torch.ones(2)}
 def helper(x, power=1):
     return x ** power * SCALE
 twice = functools.partial(helper, power=2)
+class Scaler(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+    def apply_to(self, x):
+        return x * self.factor
+class Noise:
+    def __call__(self, x):
+        return x + 0.25
+LAYER, scaled = Scaler(4), Scaler(6).apply_to
+AUGMENT = types.SimpleNamespace(steps=[Noise()])
+DATA = torch.utils.data.TensorDataset(torch.arange(7))
 def unused():
     return 1
 class Parent:
@@ -115,6 +163,8 @@ class Mine(Parent):
         mu: float = 1
     def step(self, x):
         import late_helper
+        from bare_package.inner import DEEP
+        x = AUGMENT(LAYER(scaled(x.clamp(min=0)))) + DATA[0]
         return [twice(y) + TABLE['a'] for y in super().steps(x)]
 """
 
@@ -130,15 +180,24 @@ class Mine(Parent):
         ('power=2', 'power=3', True),
         ('ones(2)', 'zeros(2)', True),
         ('rate = 0.5', 'rate = 0.6', True),
+        ('min=0', 'max=0', True),
+        ('(x, power=1)', '(power, x=1)', True),
+        ('Scaler(4)', 'Scaler(5)', True),
+        ('Scaler(6)', 'Scaler(5)', True),
+        ('0.25', '0.5', True),
+        ('arange(7)', 'arange(8)', True),
+        ('DEEP = 1', 'DEEP = 2', True),
         ('LATE = 1', 'LATE = 2', True),
         ('LATE = 1', 'LATE = 1  # A remark.', False),
     ],
 )
 def test_the_digest_follows_what_the_code_uses(old, new, matters, tmp_path, monkeypatch):
+    (tmp_path / 'bare_package').mkdir()
     monkeypatch.syspath_prepend(tmp_path)
 
     def digest(edit):
         (tmp_path / 'late_helper.py').write_text(edit('LATE = 1'))
+        (tmp_path / 'bare_package/inner.py').write_text(edit('DEEP = 1'))
         cell = types.ModuleType('notebook')
         monkeypatch.setitem(sys.modules, 'notebook', cell)
         exec(edit(CODE), vars(cell))

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -213,10 +214,10 @@ def test_the_launcher_learns_how_many_cores_a_run_takes(tmp_path, monkeypatch):
             seen.append(threads)
             return super().map(function, common, tasks, count, threads)
 
-    for module in ('fling.pipeline.session', driver.__name__):
+    for module in ('fling.pipeline.session', 'fling.analysis.sweep.dispatch'):
         monkeypatch.setattr(f'{module}.usable_cores', lambda: 4)
     (run,) = run_sweep(tiny('unused'), path=tmp_path / 'out', launcher='watching').runs
-    assert seen == [run.config.learn.threads] == [2]
+    assert seen[-1] == run.config.learn.threads == 2
 
 
 def test_folders_that_are_not_the_sweeps_own_are_safe(tmp_path):
@@ -230,14 +231,58 @@ def test_folders_that_are_not_the_sweeps_own_are_safe(tmp_path):
     assert [Run(folder).record for folder in tmp_path.glob('out/.outdated/*/config/seed_0')] == [record]
 
 
-def test_a_run_that_kills_its_workers_stops_nothing(tmp_path, monkeypatch):
+def test_a_run_that_ends_its_process_stops_nothing(tmp_path, monkeypatch):
     @CLIENT_REGISTRY.register('deadly')
     class Deadly(BaseClient):
         def before_train(self):
             os._exit(9)
 
+    @CLIENT_REGISTRY.register('quitting')
+    class Quitting(BaseClient):
+        def before_train(self):
+            raise SystemExit('enough')
+
     monkeypatch.setattr('fling.launcher.multiprocessing._ATTEMPTS', 1)
-    launcher = dict(name='multiprocessing', num_proc=1)
-    killed, spared = run_sweep(tiny('-'), {'algorithm': ['deadly', 'fedavg']}, path=tmp_path, launcher=launcher).results
-    assert (killed.status, spared.status) == ('failed', 'finished')
-    assert 'exit status 9' in (killed.path / 'error.txt').read_text()
+    grid, launcher = {'algorithm': ['deadly', 'quitting', 'fedavg']}, dict(name='auto', num_proc=1)
+    killed, gone, spared = run_sweep(tiny('-'), grid, path=tmp_path, launcher=launcher).results
+    assert (killed.status, gone.status, spared.status) == ('failed', 'failed', 'finished')
+    assert 'exit status 9' in (killed.path / 'error.txt').read_text() and 'SystemExit: enough' in gone.message
+
+
+def test_a_class_that_cannot_travel_runs_here(tmp_path, capsys):
+    @CLIENT_REGISTRY.register('locked')
+    class Locked(BaseClient):
+        lock = threading.Lock()
+
+    assert len(run_sweep(tiny('-', algorithm='locked'), path=tmp_path, launcher='auto').runs) == 1
+    assert 'Running in one process' in capsys.readouterr().err
+
+
+def test_another_sweep_or_a_copy_in_the_same_folder_is_left_alone(tmp_path):
+    (inner,) = run_sweep(tiny('-'), path=tmp_path / 'inner').runs
+    assert actions(run_sweep(tiny('-'), path=tmp_path)) == ['started']
+    shutil.copytree(tmp_path / 'config', tmp_path / 'backup')
+    assert actions(run_sweep(tiny('-'), path=tmp_path)) == ['kept']
+    assert Run(inner.path).status == Run(tmp_path / 'backup/seed_0').status == 'finished'
+
+
+def test_a_run_comes_back_to_a_place_that_is_not_empty(tmp_path):
+    (first,) = run_sweep(tiny('-'), path=tmp_path).runs
+    (tmp_path / 'config/lr=0.1/seed_0').mkdir(parents=True)
+    (tmp_path / 'config/lr=0.1/seed_0/notes.txt').write_text('mine')
+    assert actions(run_sweep(tiny('-'), {'lr': [0.1]}, path=tmp_path)) == ['kept'] and not first.path.exists()
+    assert [file.read_text() for file in tmp_path.rglob('notes.txt')] == ['mine']
+
+
+@pytest.mark.parametrize('ticket', ['', '{"format": 1}', '{"format": 1, "config": 3}', '[]'])
+def test_a_run_with_a_damaged_ticket_is_set_aside(tmp_path, ticket):
+    (first,) = run_sweep(tiny('-'), path=tmp_path).runs
+    (first.path / 'sweep.json').write_text(ticket)
+    assert actions(run_sweep(tiny('-'), path=tmp_path)) == ['redone']
+    assert len(list(tmp_path.glob('.outdated/*/config/seed_0/model.ckpt'))) == 1
+
+
+@pytest.mark.parametrize('seeds', [3, '01', range(10**9), [0.5]])
+def test_mistyped_seeds(seeds):
+    with pytest.raises(FlingError, match='^seeds?: should be'):
+        run_sweep(tiny('-'), seeds=seeds, dry_run=True)

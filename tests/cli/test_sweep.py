@@ -43,7 +43,7 @@ def test_a_stalled_run_holds_up_no_other_and_a_killed_sweep_goes_on(tmp_path, mo
     finally:
         process.kill()
         process.wait()
-    assert len(children) == 1
+    assert len(children) == 2
     psutil.wait_procs(children, timeout=1)
 
     assert main(command) == 0

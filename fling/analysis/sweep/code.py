@@ -10,12 +10,11 @@ import functools
 import hashlib
 import importlib.util
 import re
-import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,28 +23,36 @@ import torch
 
 import fling
 
-_LIBRARIES = tuple(
-    str(Path(folder).resolve()) + '/'
-    for folder in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path('stdlib'), *fling.__path__)
-)
+_LIBRARIES = [Path(folder).resolve() for folder in (sysconfig.get_path('stdlib'), *fling.__path__)]
 _WRAPPED = ('__func__', 'fget', 'func', '__wrapped__')
+_DEPTH = 4  # of the search through a library's object, which may be linked to half the process
 
 
 def code_digest(roots: Iterable[Any]) -> str:
-    """Empty if ``roots`` hold none of the user's code."""
-    own = [root for root in roots if _is_own(getattr(root, '__module__', None))]
-    if not own:
+    """Of those ``roots`` that are the user's code."""
+    return objects_digest([root for root in roots if _is_own(getattr(root, '__module__', None))])
+
+
+def objects_digest(objects: Sequence[Any]) -> str:
+    """Empty if there are none."""
+    if not objects:
         return ''
-    return hashlib.sha256('\0'.join(_Reader().words(own)).encode(errors='backslashreplace')).hexdigest()[:16]
+    return hashlib.sha256('\0'.join(_Reader().words(objects)).encode(errors='backslashreplace')).hexdigest()[:16]
+
+
+def without_addresses(value: Any) -> str:
+    return re.sub(r' at 0x[0-9a-fA-F]+', '', repr(value))
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_own_file(file: str) -> bool:
-    return not str(Path(file).resolve()).startswith(_LIBRARIES)
+    path = Path(file).resolve()
+    return not ({'site-packages', 'dist-packages'} & {*path.parts} or any(map(path.is_relative_to, _LIBRARIES)))
 
 
-def _is_own(module: str | None) -> bool:
-    if module is None or module.partition('.')[0] in ('fling', *sys.builtin_module_names):
+def _is_own(module: Any) -> bool:
+    """A module without a file is a notebook's or a prompt's, unless it is built into Python or torch."""
+    if not isinstance(module, str) or module.partition('.')[0] in ('fling', 'torch', *sys.builtin_module_names):
         return False
     file = getattr(sys.modules.get(module), '__file__', None)
     return module == '__main__' or file is None or _is_own_file(file)
@@ -53,7 +60,7 @@ def _is_own(module: str | None) -> bool:
 
 class _Reader:
     def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, tuple[int, Any]] = {}  # Holding each value keeps its id from being used again.
 
     def words(self, value: Any) -> Iterator[str]:
         if value is None or isinstance(value, int | float | complex | str | bytes):
@@ -63,10 +70,10 @@ class _Reader:
         elif isinstance(value, tuple):
             yield from self._each(value)
         elif id(value) not in self._seen:
-            self._seen[id(value)] = value
+            self._seen[id(value)] = len(self._seen), value
             yield from self._object(value)
         else:
-            yield f'again {list(self._seen).index(id(value))}'
+            yield f'again {self._seen[id(value)][0]}'
 
     def _each(self, values: Iterable[Any]) -> Iterator[str]:
         yield '('
@@ -86,6 +93,8 @@ class _Reader:
             cells = [cell.cell_contents for cell in value.__closure__ or () if 'empty' not in repr(cell)[-7:]]
             yield from self._code(value.__code__, value.__globals__)
             yield from self._each((value.__defaults__, value.__kwdefaults__, vars(value), cells))
+        elif isinstance(value, MethodType):
+            yield from self._each((value.__func__, value.__self__))
         elif isinstance(value, list | dict):
             yield from self._each(value.items() if isinstance(value, dict) else value)
         elif isinstance(value, torch.Tensor):
@@ -94,13 +103,13 @@ class _Reader:
             data = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
             yield f'{value.dtype} {value.shape} {hashlib.sha256(data).hexdigest()}'
         elif isinstance(value, torch.nn.Module):
-            yield from self._each((repr(value), value.state_dict(), [type(part) for part in value.modules()]))
-        elif inner := [getattr(value, name) for name in _WRAPPED if name in dir(value)]:
-            yield from self._each((inner[0], getattr(value, 'args', None), getattr(value, 'keywords', None)))
+            yield from self._each((value.state_dict(), *map(_settings, value.modules())))
         elif _is_own(type(value).__module__):
             yield from self._each((type(value), getattr(value, '__dict__', None)))
+        elif inner := [getattr(value, name) for name in _WRAPPED if name in dir(value)]:
+            yield from self._each((inner[0], getattr(value, 'args', None), getattr(value, 'keywords', None)))
         else:
-            yield re.sub(r'0x[0-9a-fA-F]+', '', repr(value))
+            yield from self._each((without_addresses(value), *_held_by(value, _DEPTH)))
 
     def _class(self, kind: type) -> Iterator[str]:
         """Of an ``Options`` class only the methods count, since its defaults are part of the resolved config."""
@@ -111,22 +120,41 @@ class _Reader:
         yield from self._each(kind.__bases__)
 
     def _code(self, code: CodeType, names: Mapping[str, Any]) -> Iterator[str]:
-        for instruction in dis.get_instructions(code):
+        yield from self.words((code.co_varnames, code.co_argcount, code.co_exceptiontable))
+        instructions = [x for x in dis.get_instructions(code) if x.opname != 'EXTENDED_ARG']
+        for place, instruction in enumerate(instructions):
             operation, operand = instruction.opname, instruction.argval
+            if operation == 'KW_NAMES':  # Python 3.11 does not look these up.
+                operand = code.co_consts[instruction.arg or 0]
             yield operation
             yield from self._code(operand, names) if isinstance(operand, CodeType) else self.words(operand)
             if operation in ('LOAD_GLOBAL', 'LOAD_NAME') and operand in names:
                 yield from self.words(names[operand])
             elif operation == 'IMPORT_NAME':
-                yield _imported_source(operand)
+                relative = instructions[place - 2].argval
+                yield _imported_source(names.get('__package__') or '' if relative else operand)
+
+
+def _settings(layer: torch.nn.Module) -> tuple[Any, ...]:
+    return type(layer), *(item for item in vars(layer).items() if item[0][0] != '_' and item[0] != 'training')
+
+
+def _held_by(value: Any, depth: int) -> Iterator[Any]:
+    """The arrays and the user's objects inside a library's, as in a ``TensorDataset`` or a ``Compose``."""
+    parts = value if isinstance(value, list | tuple | dict) else getattr(value, '__dict__', ())
+    for part in parts.values() if isinstance(parts, Mapping) else parts:
+        if isinstance(part, torch.Tensor | np.ndarray) or _is_own(getattr(part, '__module__', None)):
+            yield part
+        elif depth and not isinstance(part, type | ModuleType):
+            yield from _held_by(part, depth - 1)
 
 
 def _imported_source(name: str) -> str:
     """A module of the user's that is imported inside a function, and so perhaps not yet, counts as a whole."""
     top = name.partition('.')[0]
     spec = importlib.util.find_spec(top) if top and top != '__main__' and _is_own(top) else None
-    if spec is None or not spec.has_location or not _is_own_file(str(spec.origin)):
+    if spec is None:
         return ''
-    folders = spec.submodule_search_locations
-    files = sorted(Path(folders[0]).rglob('*.py')) if folders else [Path(str(spec.origin))]
+    places = [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)] if _is_own_file(place)]
+    files = [file for place in places for file in (sorted(place.rglob('*.py')) if place.is_dir() else [place])]
     return ''.join(ast.dump(ast.parse(file.read_bytes())) for file in files if file.suffix == '.py')

@@ -1,4 +1,4 @@
-"""A sweep from start to end: whole runs are the tasks of a launcher, so its workers start once."""
+"""A sweep from start to end."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,24 +17,20 @@ import torch
 
 from fling.analysis.report import Report
 from fling.analysis.source import Config, Pipeline, Source, open_source
-from fling.analysis.sweep.grid import expand
+from fling.analysis.sweep.dispatch import dispatch
+from fling.analysis.sweep.grid import MAX_RUNS, expand
 from fling.analysis.sweep.ledger import Order, arrange, orders_for, survey
-from fling.analysis.sweep.task import Reply, Result, Site, Task, pack, placed, run_task, unpack
+from fling.analysis.sweep.task import Reply, Result, Site, unpack
 from fling.analysis.text import aligned, plural
 from fling.analysis.tickets import ERROR, write_ticket
 from fling.config import schema
-from fling.dataset import ArraySource, get_dataset
-from fling.dataset.loading import data_key, lending
-from fling.engine.process import Runtime, devices_of
-from fling.launcher import Launcher, open_launcher, usable_cores
-from fling.pipeline import Run, Simulation
+from fling.engine.process import Runtime
+from fling.pipeline import Run
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError, FlingError
 from fling.utils.folders import CONFIG
 from fling.utils.options import check, check_named
-from fling.utils.registry_utils import DATASET_REGISTRY, LAUNCHER_REGISTRY, is_builtin
-
-_LOCAL = ('auto', 'serial', 'multiprocessing')
+from fling.utils.registry_utils import LAUNCHER_REGISTRY
 
 
 @dataclass(repr=False)
@@ -79,13 +75,11 @@ def run_sweep(
     ``configs`` is one config (a file, a bundled name or a dict), a list of them, or a dict from names to them. Keys
     are those of ``fling run -e``; ``fedprox.mu`` is for that algorithm alone. ``launcher`` spreads the runs, and is by
     default the first config's. Called again, it keeps what finished, resumes what did not, and redoes what is outdated.
-    A run that diverges, raises an exception or kills its workers is recorded in its ``Result`` and stops no other.
+    A run that diverges, raises an exception or crashes its process is recorded in its ``Result`` and stops no other.
     """
     say = (lambda text: None) if quiet else notice
     sources = _open_sources(configs, pipeline)
-    seeds = list(
-        dict.fromkeys(check(schema.Top, {'seed': seed}, '')['seed'] for seed in ([] if seeds is None else seeds))
-    )
+    seeds = _checked_seeds([] if seeds is None else seeds)
     cells, remarks = expand(sources, grid or {}, overrides or {}, len(seeds) or 1)
     spec = check_named(LAUNCHER_REGISTRY, launcher or cells[0].resolved.launcher, 'launcher')
     orders = orders_for(sources, cells, seeds)
@@ -107,7 +101,7 @@ def run_sweep(
         pending = [order for order in orders if results[order.name].action != 'kept']
         if pending and not dry_run:
             site, tickets = Site(root, beacon, Runtime(torch.get_num_threads())), {x.name: x.ticket for x in pending}
-            with contextlib.closing(_replies(sources, pending, site, spec, say)) as replies:
+            with contextlib.closing(dispatch(sources, pending, site, spec, say)) as replies:
                 for done, reply in enumerate(replies, len(orders) - len(pending) + 1):
                     result = _settle(results[reply.name], reply, root / reply.name, tickets[reply.name])
                     why = f': {result.message.strip().splitlines()[-1]}' if result.message else ''
@@ -116,7 +110,7 @@ def run_sweep(
 
 
 def _open_sources(configs: Any, pipeline: Pipeline) -> list[Source]:
-    if isinstance(configs, Mapping) and 'data' not in configs:
+    if isinstance(configs, Mapping) and 'data' not in configs and configs.keys() - schema.Top.model_fields.keys():
         sources = [open_source(config, pipeline, str(name)) for name, config in configs.items()]
     elif isinstance(configs, str | os.PathLike | Mapping):
         sources = [open_source(configs, pipeline)]
@@ -129,6 +123,12 @@ def _open_sources(configs: Any, pipeline: Pipeline) -> list[Source]:
         if count > 1:
             raise ConfigError(f'{count} configs are called {name!r}, so their runs would share folders; rename them')
     return sources
+
+
+def _checked_seeds(seeds: Any) -> list[int]:
+    if isinstance(seeds, str) or not isinstance(seeds, Collection) or len(seeds) > MAX_RUNS:
+        raise ConfigError(f'seeds: should be a list such as [0, 1, 2], of at most {MAX_RUNS:,}, not {seeds!r:.80}')
+    return list(dict.fromkeys(check(schema.Top, {'seed': seed}, '')['seed'] for seed in seeds))
 
 
 @contextlib.contextmanager
@@ -193,61 +193,3 @@ def _receive(archive: bytes, folder: Path, ticket: dict[str, Any]) -> None:
             (arrived / CONFIG).write_text(json.dumps(record, indent=2) + '\n')
         shutil.move(folder, Path(scratch, 'replaced'))
         shutil.move(arrived, folder)
-
-
-def _replies(
-    sources: list[Source], orders: Sequence[Order], site: Site, spec: Mapping[str, Any], say: Any
-) -> Generator[Reply, None, None]:
-    devices = _devices(orders)
-    with contextlib.closing(open_launcher(spec, devices)) as launcher:
-        launcher.ordered = False
-        launcher.if_lost = lambda task, error: Reply(task.name, 0.0, str(error), None)
-        launcher.world.put({'sources': sources})
-        data = [_share_data(launcher, sources[order.cell.source], order) for order in orders]
-        threads = _threads(sources[orders[0].cell.source], orders[0], launcher.world.codec.known.get(data[0] or ''))
-        if threads > 1 and devices == ['cpu'] and not orders[0].cell.resolved.learn.threads:
-            say(f'Each run takes {threads} cores, as `fling run` would; with -e threads=1, more run side by side.')
-
-        def task(order: Order, key: str | None) -> Task:
-            folder, cell = site.root / order.name, order.cell
-            travels = spec['name'] not in _LOCAL and (folder / CONFIG).exists()
-            own = bool(order.ticket['code'])
-            return Task(order.name, cell.source, cell.args, order.seed, key, own, pack(folder) if travels else None)
-
-        with contextlib.nullcontext() if devices == ['cpu'] else torch.cuda.device(devices[0]):
-            yield from launcher.map(run_task, site, map(task, orders, data), len(orders), threads)
-
-
-def _devices(orders: Sequence[Order]) -> list[str]:
-    """The GPUs that the configs name; ``auto`` and a bare ``cuda`` stand for all of them."""
-    names = []
-    for cell in (order.cell for order in orders if order.cell.resolved.learn.device != 'cpu'):
-        every = cell.args.get('learn', {}).get('device', 'auto') in ('auto', 'cuda')
-        names += [f'cuda:{i}' for i in range(torch.cuda.device_count())] if every else devices_of(cell.resolved)
-    return list(dict.fromkeys(names)) or ['cpu']
-
-
-def _share_data(launcher: Launcher, source: Source, order: Order) -> str | None:
-    """Load a built-in dataset that lies in memory once, for all runs and workers. Each run loads any other itself."""
-    args = order.cell.resolved
-    with source.installed():
-        kind = DATASET_REGISTRY.get(args.data.dataset)
-        if not (is_builtin(kind) and isinstance(kind, type) and issubclass(kind, ArraySource)):
-            return None
-        key = data_key(args)
-        name = f'{key} {order.cell.source}' if source.entries else key  # Its transforms may be the file's own.
-        if name not in launcher.world.codec.known:
-            launcher.world.put({name: (key, get_dataset(args, train=True), get_dataset(args, train=False))})
-    return name
-
-
-def _threads(source: Source, order: Order, splits: Any) -> int:
-    """The threads that the first run will give itself, which tells the launcher how many runs fit at once."""
-    if order.cell.resolved.learn.threads or usable_cores() < 4:  # A round of several clients has at least two tasks.
-        return order.cell.resolved.learn.threads or 1
-    with tempfile.TemporaryDirectory(prefix='fling-') as scratch, source.installed(), lending(splits):
-        try:
-            with contextlib.closing(Simulation(placed(order.cell.args, Path(scratch)), order.seed)) as trial:
-                return trial.runtime.threads
-        except Exception:  # The run itself will report this.
-            return 1

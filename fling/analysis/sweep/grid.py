@@ -6,13 +6,15 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from easydict import EasyDict
 
 from fling.analysis.source import Source
+from fling.analysis.sweep.code import without_addresses
+from fling.analysis.text import Text
 from fling.config import schema
 from fling.config.dicts import flatten, merge
 from fling.config.overrides import parse_value, resolve_key, with_overrides
@@ -44,6 +46,8 @@ def parse_axis(text: str) -> tuple[str, list[Any]]:
 
 def safe_name(value: Any) -> str:
     """A value as part of a folder's name, on any file system. What had to be changed leaves a hash behind."""
+    if not isinstance(value, str | int | float | None):  # An address would differ from one process to the next.
+        value = getattr(value, '__name__', None) or Text(without_addresses(value))
     text = value if isinstance(value, str) else repr(value)
     clean = re.sub(r'[^a-z0-9_.+-]+', '_', text.lower()).strip('_.')[:40]
     plain = text == clean == parse_value(text) if isinstance(value, str) else text.lower() == clean
@@ -80,7 +84,7 @@ def expand(
     ``hidden_units`` to LeNet. A key that none of them takes is a mistake.
     """
     for key, values in grid.items():
-        if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or not len(values):
+        if isinstance(values, str | Mapping) or not isinstance(values, Collection) or not len(values):
             raise ConfigError(f'{key}: a grid needs a list of values, not {values!r}')
         if key in fixed:
             raise ConfigError(f'{key}: it is both in the grid and an override; give it once')

@@ -12,10 +12,10 @@ from typing import Any
 
 from fling import __version__
 from fling.analysis.source import Source
-from fling.analysis.sweep.code import code_digest
+from fling.analysis.sweep.code import code_digest, objects_digest
 from fling.analysis.sweep.grid import Cell, safe_name, short_hash
-from fling.analysis.tickets import ERROR, INCIDENTAL, TICKET, read_ticket, run_folders, write_ticket
-from fling.config.dicts import as_json, flatten
+from fling.analysis.tickets import ERROR, INCIDENTAL, TICKET, read_ticket, run_folders, within, write_ticket
+from fling.config.dicts import as_json, beyond_json, flatten
 from fling.pipeline.folder import own_code
 from fling.utils.errors import ConfigError
 from fling.utils.folders import holds_run
@@ -34,6 +34,8 @@ class Order:
     name: str
     """Its folder, within the sweep's."""
     ticket: dict[str, Any]
+    code: list[Any]
+    """The user's registered classes and functions that it names."""
     found: Path | None = None
     """Where that very run lies now, perhaps under another name or among the outdated."""
     outdated: dict[Path, str] = field(default_factory=dict)
@@ -42,17 +44,18 @@ class Order:
 
 def orders_for(sources: Sequence[Source], cells: Iterable[Cell], seeds: Sequence[int] | None) -> list[Order]:
     """Seed by seed, so that a sweep cut short has tried every config. Cells that come to the same are run once."""
-    distinct: dict[str, tuple[Cell, dict[str, Any]]] = {}
+    distinct: dict[str, Order] = {}
     digests: dict[Any, str] = {}
+    names = set()
     for cell in cells:
         source = sources[cell.source]
-        config = {key: x for key, x in flatten(as_json(cell.resolved)).items() if not key.startswith(INCIDENTAL)}
+        config = {key: x for key, x in flatten(as_json(cell.resolved)).items() if not within(key, INCIDENTAL)}
         config |= {'pipeline': source.pipeline_name, 'data.transforms': list(cell.resolved.data.transforms)}
         with source.installed():
             named = tuple((kind, name) for kind, name, _ in own_code(cell.resolved))
+            code = [REGISTRIES[kind].own[name] for kind, name in named]
             if (cell.source, named) not in digests:
-                entries = [REGISTRIES[kind].own[name] for kind, name in named]
-                digests[cell.source, named] = code_digest([*entries, source.pipeline])
+                digests[cell.source, named] = code_digest([*code, source.pipeline])
         ticket: dict[str, Any] = {
             'source': source.name,
             'code': digests[cell.source, named] + _objects_digest(cell),
@@ -60,18 +63,23 @@ def orders_for(sources: Sequence[Source], cells: Iterable[Cell], seeds: Sequence
             'fling': __version__,
             'config': config,
         }
-        distinct.setdefault(_identity(ticket, with_inputs=True), (cell, ticket))
-    orders = []
-    for turn, (cell, ticket) in ((i, x) for i in range(len(seeds or [0])) for x in distinct.values()):
-        seed = seeds[turn] if seeds else sources[cell.source].seed
-        name = '/'.join(filter(None, (safe_name(ticket['source']), cell.name, f'seed_{seed}')))
-        orders.append(Order(cell, seed, name, {**ticket, 'config': {**ticket['config'], 'seed': seed}}))
-    return orders
+        if (identity := _identity(ticket, with_inputs=True)) not in distinct:
+            name = '/'.join(filter(None, (safe_name(source.name), cell.name)))
+            name += f'~{identity[:8]}' * (name in names)  # Two objects, such as lambdas, may be called the same.
+            names.add(name)
+            distinct[identity] = Order(cell, source.seed, name, ticket, code)
+    return [_seeded(x, x.seed if seed is None else seed) for seed in seeds or [None] for x in distinct.values()]
+
+
+def _seeded(order: Order, seed: int) -> Order:
+    ticket = {**order.ticket, 'config': {**order.ticket['config'], 'seed': seed}}
+    return Order(order.cell, seed, f'{order.name}/seed_{seed}', ticket, order.code)
 
 
 def _objects_digest(cell: Cell) -> str:
     """Of the functions and other objects in a config, which JSON knows only by their types."""
-    return code_digest(x for x in flatten(cell.resolved).values() if not isinstance(x, list | tuple))
+    values = flatten(cell.resolved)
+    return objects_digest([values[key] for key in beyond_json(values) if not hasattr(values[key], 'tolist')])
 
 
 def _files_digest(config: dict[str, Any], digests: dict[Any, str]) -> str:
@@ -102,8 +110,12 @@ def _change(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def survey(root: Path, orders: Sequence[Order]) -> None:
-    """Fill in each order's ``found`` and ``outdated``. Runs are known by what they were made from, not by name."""
-    current = {folder: read_ticket(folder) for folder in run_folders(root)}
+    """Fill in each order's ``found`` and ``outdated``. Runs are known by what they were made from, not by name.
+
+    Only the folders of the orders' own configs are searched: whatever else lies in ``root`` is somebody else's.
+    """
+    homes = dict.fromkeys(order.name.partition('/')[0] for order in orders)
+    current = {folder: read_ticket(folder) for home in homes for folder in run_folders(root / home)}
     shelved = {folder: read_ticket(folder) for folder in run_folders(root / OUTDATED)}
     same = {_identity(x, True): folder for folder, x in (shelved | current).items() if holds_run(folder)}
     alike: dict[str, list[Path]] = {}
@@ -141,6 +153,8 @@ def arrange(root: Path, orders: Sequence[Order]) -> Path:
     for index, order in enumerate(moving):  # in two steps, since one may lie where another belongs
         order.found = _move(order.found, shelf / 'moving' / str(index))  # type: ignore[arg-type]
     for order in moving:
+        if (root / order.name).exists():  # what a failed start, or the user, has left there
+            _move(root / order.name, shelf / 'leftovers' / order.name)
         order.found = _move(order.found, root / order.name)  # type: ignore[arg-type]
     for order in orders:
         if order.found is None:

@@ -1,11 +1,13 @@
 """One run of a sweep, in whichever process gets it."""
 
+import contextlib
 import copy
 import io
 import tempfile
 import time
 import traceback
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from fling.analysis.tickets import ERROR
 from fling.config.dicts import merge
 from fling.dataset.loading import lending
 from fling.engine.process import Runtime
-from fling.pipeline import Run
+from fling.pipeline import Run, Simulation
 from fling.pipeline.folder import RunFolder
 from fling.utils.errors import DivergedError, FlingError
 from fling.utils.folders import CONFIG, MODEL, holds_run
@@ -93,6 +95,19 @@ def run_task(codec: Codec, site: Site, task: Task) -> Reply:
     return Reply(task.name, time.perf_counter() - started, error, archive)
 
 
+def threads_of(codec: Codec, _: None, task: Task) -> int:
+    """The threads that the run will give itself."""
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix='fling-') as scratch,
+            _prepared(codec, task),
+            contextlib.closing(Simulation(_placed(task.args, Path(scratch)), task.seed)) as trial,
+        ):
+            return trial.runtime.threads
+    except (Exception, SystemExit):  # The run itself will report this.
+        return 1
+
+
 def pack(folder: Path) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, 'w', strict_timestamps=False) as archive:
@@ -105,23 +120,29 @@ def unpack(archive: bytes, folder: Path) -> None:
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
 
 
-def _attempt(codec: Codec, site: Site, task: Task, folder: Path) -> str:
+@contextlib.contextmanager
+def _prepared(codec: Codec, task: Task) -> Iterator[Source]:
+    """A block in which the task's classes are registered, and its data need not be loaded."""
     source: Source = codec.known['sources'][task.source]
+    splits = codec.known[task.data] if task.data else None
+    splits = copy.deepcopy(splits) if task.own_code else splits  # A user's client may poison its data in place.
+    with source.installed(), lending(splits):
+        yield source
+
+
+def _attempt(codec: Codec, site: Site, task: Task, folder: Path) -> str:
     (folder / ERROR).unlink(missing_ok=True)
     try:
-        args = placed(task.args, folder)
-        splits = codec.known[task.data] if task.data else None
-        splits = copy.deepcopy(splits) if task.own_code else splits  # A user's client may poison its data in place.
-        with source.installed(), site.runtime.applied('cpu'), lending(splits):
-            _start(source, args, task.seed, folder)
+        with _prepared(codec, task) as source, site.runtime.applied('cpu'):
+            _start(source, _placed(task.args, folder), task.seed, folder)
     except FlingError as error:
         return str(error)
-    except Exception:
+    except (Exception, SystemExit):
         return traceback.format_exc()
     return ''
 
 
-def placed(args: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _placed(args: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The config for this folder and this process's GPU. What a start without a record left there is cleared."""
     other: dict[str, Any] = {'logging_path': str(folder), 'quiet': True, 'print_config': False}
     if (folder / CONFIG).exists():

@@ -1,0 +1,92 @@
+"""Handing a sweep's runs to a launcher. Whole runs are its tasks, so its workers start once."""
+
+import contextlib
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fling.analysis.source import Source
+from fling.analysis.sweep.ledger import Order
+from fling.analysis.sweep.task import Reply, Site, Task, pack, run_task, threads_of
+from fling.dataset import ArraySource, get_dataset
+from fling.dataset.loading import data_key
+from fling.engine.process import devices_of
+from fling.launcher import Launcher, World, open_launcher, usable_cores
+from fling.launcher.base import NotPicklable
+from fling.utils.console import notice
+from fling.utils.folders import CONFIG
+from fling.utils.registry_utils import DATASET_REGISTRY, is_builtin
+
+_LOCAL = ('auto', 'serial', 'multiprocessing')
+
+
+def dispatch(
+    sources: list[Source], orders: Sequence[Order], site: Site, spec: Mapping[str, Any], say: Callable[[str], None]
+) -> Generator[Reply, None, None]:
+    """A reply for each order, as its run ends."""
+    world, devices = World(), _devices(orders)
+    world.put({'sources': sources, 'code': list({id(x): x for order in orders for x in order.code}.values())})
+    data = [_share_data(world, sources[order.cell.source], order) for order in orders]
+
+    def task(order: Order, key: str | None) -> Task:
+        folder, cell = site.root / order.name, order.cell
+        travels = spec['name'] not in _LOCAL and (folder / CONFIG).exists()
+        own = bool(order.ticket['code'])
+        return Task(order.name, cell.source, cell.args, order.seed, key, own, pack(folder) if travels else None)
+
+    with (
+        contextlib.closing(open_launcher(_apart(spec, world), devices)) as launcher,
+        contextlib.nullcontext() if devices == ['cpu'] else torch.cuda.device(devices[0]),
+    ):
+        launcher.world.put(world.codec.known)
+        threads = orders[0].cell.resolved.learn.threads or _threads(launcher, task(orders[0], data[0]))
+        if threads > 1 and devices == ['cpu'] and not orders[0].cell.resolved.learn.threads:
+            say(f'Each run takes {threads} cores, as `fling run` would; with -e threads=1, more run side by side.')
+        launcher.ordered = False
+        launcher.if_lost = lambda task, error: Reply(task.name, 0.0, str(error), None)
+        yield from launcher.map(run_task, site, map(task, orders, data), len(orders), threads)
+
+
+def _apart(spec: Mapping[str, Any], world: World) -> Mapping[str, Any]:
+    """``auto`` would give runs to this process too, and one that crashed the interpreter would end the sweep."""
+    if spec['name'] != 'auto':
+        return spec
+    try:
+        world.parcels()
+    except NotPicklable as error:
+        notice(f'Running in one process, because {str(error).rpartition(";")[0]}.')
+        return {'name': 'serial'}
+    return {**spec, 'name': 'multiprocessing'}
+
+
+def _devices(orders: Sequence[Order]) -> list[str]:
+    """The GPUs that the configs name; ``auto`` and a bare ``cuda`` stand for all of them."""
+    names = []
+    for cell in (order.cell for order in orders if order.cell.resolved.learn.device != 'cpu'):
+        every = cell.args.get('learn', {}).get('device', 'auto') in ('auto', 'cuda')
+        names += [f'cuda:{i}' for i in range(torch.cuda.device_count())] if every else devices_of(cell.resolved)
+    return list(dict.fromkeys(names)) or ['cpu']
+
+
+def _share_data(world: World, source: Source, order: Order) -> str | None:
+    """Load a built-in dataset that lies in memory once, for all runs and workers. Each run loads any other itself."""
+    args = order.cell.resolved
+    with source.installed():
+        kind = DATASET_REGISTRY.get(args.data.dataset)
+        if not (is_builtin(kind) and isinstance(kind, type) and issubclass(kind, ArraySource)):
+            return None
+        key = data_key(args)
+        name = f'{key} {order.cell.source}' if source.entries else key  # Its transforms may be the file's own.
+        if name not in world.codec.known:
+            world.put({name: (key, get_dataset(args, train=True), get_dataset(args, train=False))})
+    return name
+
+
+def _threads(launcher: Launcher, first: Task) -> int:
+    """The threads that the first run will give itself, which tells the launcher how many runs fit at once."""
+    if usable_cores() < 4:  # A round of several clients has at least two tasks.
+        return 1
+    launcher.if_lost = lambda task, error: 1
+    (threads,) = launcher.map(threads_of, None, [first], 1, 1)
+    return threads
