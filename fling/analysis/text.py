@@ -10,6 +10,8 @@ from typing import Any
 
 from fling.utils.errors import ConfigError
 
+_GREEK = {x: unicodedata.name(x).split()[-1].lower().replace('lamda', 'lambda') for x in 'αβγδεζηθικλμνξπρστυφχψω'}
+"""Common in the names of methods, and pdfLaTeX stops at them."""
 _LATEX = {
     **{character: f'\\{character}' for character in '&%$#_{}'},
     **{character: f'{{{character}}}' for character in '[]*'},  # after \\ they would be taken for its arguments
@@ -19,8 +21,10 @@ _LATEX = {
     '<': r'\textless{}',
     '>': r'\textgreater{}',
     '|': r'\textbar{}',
+    '`': r'\textasciigrave{}',
     '±': r'$\pm$',
     '–': '--',
+    **{letter: f'$\\{name}$' for letter, name in _GREEK.items()},
 }
 
 
@@ -32,7 +36,8 @@ class Text(str):
 
 def printable(text: object) -> str:
     """One line, with control characters spelt out."""
-    return ''.join(x if x.isprintable() else ascii(x)[1:-1] for x in str(text))
+    line = str(text)
+    return line if line.isprintable() else ''.join(x if x.isprintable() else ascii(x)[1:-1] for x in line)
 
 
 def plural(count: int, noun: str) -> str:

@@ -37,11 +37,13 @@ def main(options: argparse.Namespace) -> None:
     try:
         _report(options)
     finally:
+        gc.freeze()
         gc.enable()
 
 
 def _report(options: argparse.Namespace) -> None:
     from fling.analysis.report import Report
+    from fling.analysis.report.forks import forked_map
     from fling.analysis.text import printable
 
     chosen = {
@@ -50,6 +52,7 @@ def _report(options: argparse.Namespace) -> None:
     report = Report(options.runs, names=dict(options.name), **chosen)
     print(getattr(report, options.format)().rstrip('\n'), flush=True)
     noted = 0 if options.format == 'csv' else len(report.notes)
-    written = [str(file) for path in options.output for file in report.save(path)]
+    mapper = forked_map if sys.platform == 'linux' else map
+    written = [str(file) for path in options.output for file in report.save(path, mapper=mapper)]
     for line in (*report.notes[noted:], *([f'Wrote {", ".join(written)}'] if written else [])):
         print(printable(line), file=sys.stderr)

@@ -3,12 +3,17 @@ import io
 import json
 import os
 import shutil
+import string
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 from fling.analysis import Report
+from fling.analysis.report.forks import forked_map
+from fling.analysis.tickets import write_ticket
 from fling.utils.errors import ConfigError, DataError
 
 BROWSER = shutil.which('chromium') or shutil.which('chromium-browser')
@@ -84,6 +89,7 @@ def test_a_metric_falls_if_its_run_says_so(write_run):
         dict(client=dict(val_frac=0.1)),
         dict(other=dict(test_freq=2)),
         dict(extra=dict(anything=1)),
+        dict(learn=dict(device_share=0.5)),
         dict(record=dict(pipeline='partial_model_pipeline')),
         dict(record=dict(versions=dict(fling='0.2.0'))),
     ],
@@ -92,6 +98,18 @@ def test_runs_that_differ_in_more_than_the_seed_are_not_averaged(write_run, chan
     write_run([0.2], 0)
     write_run([0.4], 1, **change)
     assert sorted(x.rstrip('*') for x in cells(Report(write_run.root)).values()) == ['20.00 (1)', '40.00 (1)']
+
+
+def test_an_option_is_part_of_the_method_whatever_it_starts_with(write_run):
+    for weight in (1, 2):
+        write_run([0.5], 0, 'mine', learn=dict(loss_weight=weight))
+    assert [x['method'] for x in Report(write_run.root).records()] == ['mine (loss_weight=1)', 'mine (loss_weight=2)']
+
+
+def test_runs_of_one_class_with_different_objects_are_not_repeats(write_run):
+    for digest in 'bc':
+        write_ticket(write_run([0.5]), dict(source='a', code='a' * 16 + digest * 16, files='', fling='', config={}))
+    assert len(Report(write_run.root).records()) == 2
 
 
 def test_global_and_personal_scores_are_labelled_and_not_ranked_together(write_run):
@@ -192,6 +210,26 @@ def test_names_stay_text_in_files(write_run):
     assert r'\$\textbackslash{}frac\{a\$ \& 50\%\_\textbar{}{[}x{]}' in report.latex()
 
 
+@pytest.mark.skipif(shutil.which('pdflatex') is None, reason='needs pdflatex on PATH')
+def test_latex_compiles(write_run, tmp_path):
+    for name in (NAME, f'[{string.punctuation}', '*α=0.1, λ, μ, café ^^M\\input{absent}'):
+        write_run([0.5], 0, name)
+        write_run([], 1, name, status='diverged')
+    Report(write_run.root).save(tmp_path / 'table.tex')
+    document = r'\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}'
+    done = subprocess.run(['pdflatex', '-interaction=nonstopmode', document], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.skipif(sys.platform != 'linux', reason='only Linux forks safely')
+@pytest.mark.filterwarnings('error::UserWarning')  # matplotlib's, if a label leaves the panels no room
+def test_figures_drawn_side_by_side_are_the_same_files(write_run, tmp_path):
+    write_run([0.5, 0.6], 0, 'long' * 500)
+    report = Report(write_run.root)
+    files = report.save(tmp_path / 'a'), report.save(tmp_path / 'b', mapper=forked_map)
+    assert [x.read_bytes() == y.read_bytes() for x, y in zip(*files, strict=True)] == [True] * 10
+
+
 @pytest.mark.skipif(BROWSER is None, reason='needs chromium on PATH')
 def test_the_page_stands_alone_in_a_browser(write_run, tmp_path):
     write_run([0.5, 0.6], 0, NAME, clients=[[0.4, 0.6], [0.5, 0.7]])
@@ -222,6 +260,8 @@ def test_mistakes_name_their_cause(write_run, tmp_path):
     for place, options, words in [
         (tmp_path / 'absent', {}, 'is not a folder'),
         (tmp_path / 'empty', {}, 'holds no run'),
+        (folder, dict(target='0.8'), 'such as 0.8'),
+        (folder, dict(limits=0.8), 'a lower and a higher'),
         (folder, dict(metric='accc'), "did you mean 'acc'"),
         (folder, dict(columns=['alpah']), "did you mean 'alpha'"),
         (folder, dict(names={'fedavgg': 'x'}), "did you mean 'fedavg'"),

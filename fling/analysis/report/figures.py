@@ -3,6 +3,7 @@
 import math
 import os
 import textwrap
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ AXES = {'rounds': 'Round', 'bytes': 'Traffic, up and down (MB)', 'time': 'Simula
 _DASHES = ('-', '--', '-.', ':')
 _MARKERS = 'os^DvPX<>'
 _BRIEF = {'global': 'global model', 'personal': 'personal models', 'local': 'before aggregation'}
+_MAX_LABEL = 56
 _MAX_DOTS = 150  # for each method; its box describes all clients
 
 Path = str | os.PathLike[str] | None
@@ -39,7 +41,7 @@ def curves(
     """Each method's mean over seeds, in a band of one standard deviation, at the rounds that all its seeds tested."""
     panels, shown = _panels(groups), list(dict.fromkeys(group.method for group in groups))
     across, down = _grid(len(panels))
-    width, longest = (4.2, 6.75, 9.0, 11.5)[across - 1], max(len(printable(method)) for method in shown)
+    width, longest = (4.2, 6.75, 9.0, 11.5)[across - 1], max(len(_label(method)) for method in shown)
     legend_columns = max(1, min(len(shown), int(width / (0.65 + 0.07 * longest))))
     legend_rows = math.ceil(len(shown) / legend_columns)
     with drawing(width, 2.5 * down + 0.19 * legend_rows + 0.1, path) as figure:
@@ -66,7 +68,7 @@ def curves(
             axes.locator_params('x', integer=against == 'rounds', nbins=6, steps=[1, 2, 5, 10])
         lines = [Line2D([], [], **_style(methods.index(method))) for method in shown]
         columns = math.ceil(len(shown) / legend_rows)
-        figure.legend(lines, list(map(printable, shown)), loc='outside lower center', ncols=columns, handlelength=2.6)
+        figure.legend(lines, list(map(_label, shown)), loc='outside lower center', ncols=columns, handlelength=2.6)
     return figure
 
 
@@ -75,7 +77,7 @@ def clients(groups: Sequence[Group], methods: Sequence[str], metric: Metric, pat
     panels = _panels(groups)
     across, down = _grid(len(panels))
     shown = list(dict.fromkeys(group.method for group in groups))
-    margin = 0.07 * max(len(printable(method)) for method in shown)
+    margin = 0.07 * max(len(_label(method)) for method in shown)
     with drawing(margin + 0.6 + 2.8 * across, (0.3 * len(shown) + 0.85) * down, path) as figure:
         for place, (title, panel) in enumerate(panels.items()):
             axes = figure.add_subplot(down, across, place + 1, sharex=_first_alike(figure, panels, place))
@@ -84,7 +86,7 @@ def clients(groups: Sequence[Group], methods: Sequence[str], metric: Metric, pat
                 row, colour = shown.index(group.method), _style(methods.index(group.method))['color']
                 if len(values):
                     _spread(axes, values, row, colour)
-            labels = [] if place % across else list(map(printable, shown))
+            labels = [] if place % across else list(map(_label, shown))
             axes.set_yticks(range(len(labels)), labels)
             axes.tick_params('y', length=0)
             axes.grid(axis='x')
@@ -110,7 +112,7 @@ def _panels(groups: Sequence[Group]) -> dict[str, list[Group]]:
     for protocol in PROTOCOLS:
         for setting in settings_of(groups):
             panel = [group for group in groups if (group.protocol, group.setting) == (protocol, setting)]
-            lines = textwrap.wrap(printable(setting), 42)
+            lines = textwrap.wrap(_label(setting, 4 * 42), 42)
             if mixed or protocol != 'global':
                 lines.append(_BRIEF.get(protocol, 'fine-tuned'))
             if panel:
@@ -145,6 +147,12 @@ def _style(index: int) -> dict[str, Any]:
         'markersize': 3.2,
         'linewidth': 1.3,
     }
+
+
+def _label(name: str, most: int = _MAX_LABEL) -> str:
+    """A longer name would leave the panels no room. Its hash keeps it apart from others that start alike."""
+    name = printable(name)
+    return name if len(name) <= most else f'{name[: most - 8]}… {zlib.crc32(name.encode()) % 16**6:06x}'
 
 
 def _axis_words(metric: Metric) -> str:

@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fling.analysis.report.scores import Scored
-from fling.analysis.tickets import INCIDENTAL, read_ticket
+from fling.analysis.tickets import INCIDENTAL, read_ticket, within
 from fling.config.dicts import flatten
 from fling.pipeline.run import Run
 from fling.utils.errors import ConfigError, suggest
+from fling.utils.folders import CONFIG
 
-_IGNORED = (*INCIDENTAL, 'seed', 'learn.threads', 'client.name')
-_SETTING = ('data.', 'model.', 'client.', 'learn.global_eps', 'learn.loss', 'learn.metrics', 'other.resume_path')
+_IGNORED = (*INCIDENTAL, 'seed.', 'learn.threads.', 'client.name.')
+_SETTING = ('data.', 'model.', 'client.', 'learn.global_eps.', 'learn.loss.', 'learn.metrics.', 'other.resume_path.')
 _PART_OF_METHOD = ('model.fedrod_head',)
 _PLAIN_FEDAVG = {
     'group.aggregation_method': 'avg',
@@ -26,9 +27,9 @@ _PLAIN_FEDAVG = {
     'group.server_optimizer.name': None,
     'group.privacy.noise_multiplier': None,
 }
-_NAMES_FIRST = ('data.dataset', 'data.sample_method.name', 'model.name', 'data.sample_method.')
-_LAST = ('pipeline', 'other.', 'config', 'code', 'files', 'fling')
-_EFFORT = ('learn.optimizer.', 'learn.scheduler.', 'learn.local_eps', 'learn.batch_size', 'learn.patience')
+_NAMES_FIRST = ('data.dataset.', 'data.sample_method.name.', 'model.name.', 'data.sample_method.')
+_LAST = ('pipeline.', 'other.', 'config.', 'code.', 'files.', 'fling.')
+_EFFORT = ('learn.optimizer.', 'learn.scheduler.', 'learn.local_eps.', 'learn.batch_size.', 'learn.patience.')
 """Keys that every method has. If methods differ in one, the table must not keep quiet about it."""
 
 Facts = Mapping[str, Any]
@@ -57,18 +58,23 @@ def facts_of(run: Run) -> dict[str, Any]:
     """Everything that makes the run the experiment it is, without its seed."""
     config, ticket = run.record['config'], read_ticket(run.path)
     algorithm = config['client']['name'].removesuffix('_client')
-    facts = {key: value for key, value in flatten(config).items() if not key.startswith(_IGNORED)}
+    facts = {key: value for key, value in flatten(config).items() if not within(key, _IGNORED)}
     facts = {
         'algorithm': 'fedavg' if algorithm == 'base' else algorithm,
         **facts,
         'data.transforms': list(config['data']['transforms']),
         'pipeline': run.record['pipeline'],
-        'code': ticket.get('code', '')[:7] or None,
-        'files': ticket.get('files', '') or None,
+        'code': _abridged(ticket.get('code', '')),
+        'files': _abridged(ticket.get('files', '')),
         'fling': run.record['versions']['fling'],
         'config': ticket.get('source'),
     }
     return {key: value for key, value in facts.items() if value is not None}
+
+
+def _abridged(digests: str) -> str | None:
+    """A ticket joins digests of 16 digits; a label takes the start of each."""
+    return ''.join(digests[start : start + 7] for start in range(0, len(digests), 16)) or None
 
 
 def gather(runs: Iterable[Run]) -> tuple[list[Group], list[Run]]:
@@ -80,7 +86,7 @@ def gather(runs: Iterable[Run]) -> tuple[list[Group], list[Run]]:
         groups.setdefault(alike, Group(facts)).runs.append(run)
     repeats = []
     for group in groups.values():
-        ranked = sorted(group.runs, key=lambda x: (x.status == 'finished', (x.path / 'config.json').stat().st_mtime))
+        ranked = sorted(group.runs, key=lambda x: (x.status == 'finished', (x.path / CONFIG).stat().st_mtime))
         by_seed = {run.record['seed']: run for run in ranked}
         repeats += [run for run in group.runs if by_seed[run.record['seed']] is not run]
         group.runs = [by_seed[seed] for seed in sorted(by_seed)]
@@ -96,7 +102,7 @@ def name_groups(
     as_rows, as_columns = ({_find(tail, keys) for tail in tails} for tails in (rows, columns))
     if 'algorithm' in as_columns:
         raise ConfigError('columns: the algorithms are always the rows')
-    setting = [x for x in keys if x in as_columns or (x.startswith(_SETTING) and x not in {*as_rows, *_PART_OF_METHOD})]
+    setting = [x for x in keys if x in as_columns or (within(x, _SETTING) and x not in {*as_rows, *_PART_OF_METHOD})]
     column_keys = _telling([groups], setting)
     settings = _split(groups, column_keys)
     others = [key for key in keys if key not in setting and key != 'algorithm']
@@ -125,7 +131,7 @@ def name_groups(
                 f'names: no algorithm, row or column is called {old!r}; {suggest(old, filter(None, labels))}'
             )
     groups.sort(key=lambda group: (group.row_order, group.column_order))
-    effort = [x for x in others if x.startswith(_EFFORT) and x not in labelled and varies(groups, x)]
+    effort = [x for x in others if within(x, _EFFORT) and x not in labelled and varies(groups, x)]
     unequal = [key for key in effort if any(varies(column, key) for column in settings)]
     unshown |= dict.fromkeys(key for key in effort if key not in unequal)
     return [
@@ -146,8 +152,8 @@ def _alterations(facts: Facts) -> list[str]:
 
 def _rank(key: str) -> tuple[int, bool]:
     """Of two keys that vary together, the label names the first."""
-    first = next((i for i, start in enumerate(_NAMES_FIRST) if key.startswith(start)), len(_NAMES_FIRST))
-    last = next((i for i, start in enumerate(_LAST, 1) if key.startswith(start)), 0)
+    first = next((i for i, start in enumerate(_NAMES_FIRST) if within(key, start)), len(_NAMES_FIRST))
+    last = next((i for i, start in enumerate(_LAST, 1) if within(key, start)), 0)
     return first + last, not key.endswith('.name')
 
 
@@ -205,7 +211,7 @@ def _describe(facts: Facts, keys: Sequence[str], beside: Sequence[str] = ()) -> 
         value = facts.get(key)
         text = repr(value).removesuffix('.0') if isinstance(value, float) else str(value)
         if key in facts:
-            words.append(text if key in _NAMES_FIRST else f'{_short(key, [*keys, *beside])}={text}')
+            words.append(text if f'{key}.' in _NAMES_FIRST else f'{_short(key, [*keys, *beside])}={text}')
     return ', '.join(words)
 
 

@@ -1,25 +1,26 @@
 """The report itself."""
 
+import functools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fling.analysis import text
 from fling.analysis.report import page
 from fling.analysis.report.groups import Group, gather, name_groups, varies
+from fling.analysis.report.reading import capped, read_runs
 from fling.analysis.report.scores import PROTOCOLS, Metric, Scored, choose_metric, prefixes
 from fling.analysis.report.tables import Summary, Table, tabulate
-from fling.analysis.tickets import ERROR, TICKET, run_folders
+from fling.analysis.tickets import ERROR
 from fling.pipeline.run import Run
 from fling.utils.errors import ConfigError, DataError, need, suggest
-from fling.utils.folders import CONFIG
 
 Place = str | os.PathLike[str]
+Mapper = Callable[..., Iterable[Any]]
 FIGURES = ('rounds', 'bytes', 'time', 'clients')
-_MAX_NOTES = 12  # of one kind
 
 
 class Report:
@@ -50,17 +51,19 @@ class Report:
             raise ConfigError(f"select: should be 'last' or 'val', not {select!r}; a round is never chosen on test")
         if scores is not None and scores not in PROTOCOLS:
             raise ConfigError(f'scores: unknown kind {scores!r}; {suggest(scores, PROTOCOLS)}')
+        if limits is not None and not (isinstance(limits, Collection) and len(limits) == 2):
+            raise ConfigError(f'limits: should be a lower and a higher score, not {limits!r}')
         given = [runs] if isinstance(runs, str | os.PathLike | Run) else list(runs)
         places = [Path(x.path if isinstance(x, Run) else x).expanduser() for x in given]
-        found, self.notes = _read(places)
+        found, self.notes = read_runs(places)
         self.title = Path(os.path.commonpath([place.absolute() for place in places])).resolve().name or 'Report'
         self.select, self.target, self.metric = select, target, choose_metric(found, metric)
-        for key, score in (('target', target), *(('limits', limit) for limit in limits or ())):
-            if score is not None and not (math.isfinite(score) and (self.metric.scale == 1 or 0 <= score <= 1)):
-                raise ConfigError(f'{key}: should be a score such as 0.8, which is 80%, not {score}')
-        if limits is not None and (len(limits) != 2 or limits[0] >= limits[1]):
+        for key, score in (('target', target), *(('limits', limit) for limit in (() if limits is None else limits))):
+            if score is not None and not self.metric.can_be(score):
+                raise ConfigError(f'{key}: should be a score such as 0.8, which is 80%, not {score!r}')
+        if limits is not None and limits[0] >= limits[1]:
             raise ConfigError(f'limits: should be a lower and a higher score, not {limits}')
-        self.limits = limits
+        self.limits = None if limits is None else tuple(limits)
         self.groups, repeats = gather(found)
         rows, columns = ([keys] if isinstance(keys, str) else keys for keys in (rows, columns))
         self.notes += name_groups(self.groups, rows, columns, names or {})
@@ -72,11 +75,11 @@ class Report:
         if scores and not any(group.scored for group in self.groups):
             kinds = ', '.join(dict.fromkeys(kind for run in found for kind in prefixes(run))) or 'none'
             raise DataError(f'scores: no finished run has {scores} scores; these runs have {kinds}')
-        self.notes += _capped(self._left_out())
-        self.notes += _capped(
+        self.notes += capped(self._left_out())
+        self.notes += capped(
             [f'{run.path} repeats the config and seed of another run and is left out.' for run in repeats]
         )
-        self.notes += _capped(self._unshared_partitions())
+        self.notes += capped(self._unshared_partitions())
         self.tables = self._tabulate()
 
     def __repr__(self) -> str:
@@ -133,10 +136,13 @@ class Report:
 
     def html(self) -> str:
         """One self-contained page with the tables, the figures and every run."""
-        return page.page(self, {kind: figure.png() for kind, figure in self._figures().items()})
+        return page.page(self, {kind: files['png'] for kind, files in self._pictures(['png']).items()})
 
-    def save(self, path: Place) -> list[Path]:
-        """Write one file, in the format of its suffix; or, for a folder, every table and figure and the page."""
+    def save(self, path: Place, *, mapper: Mapper = map) -> list[Path]:
+        """Write one file, in the format of its suffix; or, for a folder, every table and figure and the page.
+
+        ``mapper`` is like ``map``, and may draw a folder's figures side by side.
+        """
         path = Path(path).expanduser()
         forms = {'.md': self.markdown, '.tex': self.latex, '.csv': self.csv, '.txt': self.text, '.html': self.html}
         if path.suffix.lower() in forms:
@@ -148,25 +154,30 @@ class Report:
         if path.suffix[1:].isalpha() and not path.is_dir():
             raise ConfigError(f'{path}: give a folder, or a name that ends in {", ".join(forms)}, .png, .pdf or .svg')
         written = [file for suffix in ('.md', '.tex', '.csv') for file in self.save(path / f'table{suffix}')]
-        pictures = {}
-        for kind, figure in self._figures().items():
-            pictures[kind] = figure.png()
-            text.write(path / f'{kind}.png', pictures[kind])
-            text.write(path / f'{kind}.pdf', figure.pdf())
-            written += [path / f'{kind}.png', path / f'{kind}.pdf']
-        text.write(path / 'report.html', page.page(self, pictures))
-        return [*written, path / 'report.html']
+        pictures = self._pictures(['png', 'pdf'], mapper)
+        files: dict[str, str | bytes] = {f'{kind}.{x}': data for kind in pictures for x, data in pictures[kind].items()}
+        files['report.html'] = page.page(self, {kind: pictures[kind]['png'] for kind in pictures})
+        for name, content in files.items():
+            text.write(path / name, content)
+        return [*written, *(path / name for name in files)]
 
-    def _figures(self) -> dict[str, Any]:
-        """Those that the runs have data for. A figure that would be too large leaves a note instead."""
-        figures = {}
-        for kind in filter(self._drawable, FIGURES):
-            try:
-                figures[kind] = self.figure(kind).settle()
-            except DataError as error:
-                note = f'A figure is left out, since {error}.'
-                self.notes += [note] * (note not in self.notes)
-        return figures
+    def _pictures(self, formats: Sequence[str], mapper: Mapper = map) -> dict[str, dict[str, bytes]]:
+        """By kind and format, the figures that the runs have data for. One that would be too large leaves a note."""
+        need('fling.analysis.report.figures', 'report')
+        kinds, pictures = list(filter(self._drawable, FIGURES)), {}
+        for kind, files in zip(kinds, mapper(functools.partial(self._encoded, formats), kinds), strict=True):
+            if not isinstance(files, DataError):
+                pictures[kind] = files
+            elif (note := f'A figure is left out, since {files}.') not in self.notes:
+                self.notes.append(note)
+        return pictures
+
+    def _encoded(self, formats: Sequence[str], kind: str) -> dict[str, bytes] | DataError:
+        try:
+            figure = self.figure(kind).settle()
+        except DataError as error:
+            return error
+        return {name: getattr(figure, name)() for name in formats}
 
     def _drawable(self, kind: str) -> list[Group]:
         groups = [group for group in self.groups if group.scored]
@@ -256,39 +267,3 @@ class Report:
             f'{x}{": the" if x else "The"} methods were not given the same partition for the same seed.'
             for x in unshared
         ]
-
-
-def _read(places: list[Path]) -> tuple[list[Run], list[str]]:
-    """The runs, and notes on the folders that hold none or a damaged one."""
-    folders: dict[Path, Path] = {}
-    for place in places:
-        place = place.parent if place.name == CONFIG else place
-        inside = list(run_folders(place))
-        if not inside:
-            raise DataError(f'{place} holds no run' if place.is_dir() else f'{place} is not a folder')
-        folders |= {folder.resolve(): folder for folder in inside}
-    runs, problems, waiting = [], [], 0
-    for folder in folders.values():
-        if (folder / TICKET).exists() and not (folder / CONFIG).exists():
-            if (folder / ERROR).exists():
-                problems.append(f'{folder} failed at its start; see its {ERROR}.')
-            else:
-                waiting += 1
-            continue
-        try:
-            run = Run(folder)
-            run.metrics, run.record['config']['client']['name'], run.record['versions']
-            runs.append(run)
-        except DataError as error:
-            problems.append(f'{error}.')
-        except (KeyError, TypeError, AttributeError):
-            problems.append(f'{folder} is damaged, or was not written by fling.')
-    notes = _capped(problems) + [f'The sweep has not yet started {text.plural(waiting, "run")}.'] * bool(waiting)
-    if not runs:
-        raise DataError(f'there is no run to report{": " * bool(notes)}{"".join(notes[:1])}')
-    return runs, notes
-
-
-def _capped(notes: list[str]) -> list[str]:
-    more = len(notes) - _MAX_NOTES
-    return notes if more <= 1 else [*notes[:_MAX_NOTES], f'There are {more:,} more of this kind.']

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,9 @@ class Metric:
     def words(self) -> str:
         summary = self.name.removeprefix(self.base).replace('_', ' ')
         return f'{_WORDS.get(self.base, self.base)}{summary and ","}{summary}{" (%)" * (self.scale == 100)}'
+
+    def can_be(self, score: Any) -> bool:
+        return isinstance(score, numbers.Real) and math.isfinite(score) and (self.scale == 1 or 0 <= float(score) <= 1)
 
     def merit(self, value: float) -> float:
         return value if self.rises else -value

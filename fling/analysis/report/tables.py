@@ -42,10 +42,10 @@ class Table:
 
     def text(self) -> str:
         rows = [[cell.text for cell in row] for block in self.blocks.values() for row in block]
-        head, *lines = text.aligned([self.head, *rows])
-        parts = [text.printable(self.caption), '', f'  {head}']
+        lines = iter(text.aligned([self.head, *rows]))
+        parts = [text.printable(self.caption), '', f'  {next(lines)}']
         for protocol, block in self.blocks.items():
-            parts += [protocol, *(f'  {lines.pop(0)}' for _ in block)]
+            parts += [protocol, *(f'  {next(lines)}' for _ in block)]
         return '\n'.join(parts)
 
     def markdown(self) -> str:
