@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fling.analysis.inspection import curvature_by_layer, hessian_eigenvalues
+from fling.analysis.inspection.lanczos import top_eigenpairs
 from fling.model import get_model
 from fling.utils.errors import ConfigError, DataError, DivergedError
 
@@ -93,3 +94,23 @@ def test_mistakes(net):
         hessian_eigenvalues(model, (x[:0], y[:0]))
     with pytest.raises(DivergedError):
         hessian_eigenvalues(model, (x * torch.nan, y))
+    for key, value in (('tolerance', torch.nan), ('iterations', 0), ('k', 10**6), ('k', 1.5)):
+        with pytest.raises(ConfigError, match=f'^{key}: should be'):
+            hessian_eigenvalues(model, (x, y), **{key: value})
+
+
+def test_graphs_are_kept_only_within_their_budget_and_change_nothing(net, monkeypatch):
+    model, (x, y) = net
+    batches, passes = [(x[:10], y[:10]), (x[10:], y[10:])], []
+    model.register_forward_hook(lambda *_: passes.append(None))
+    kept = hessian_eigenvalues(model, batches, 2)
+    assert len(passes) == 2
+    monkeypatch.setattr('fling.analysis.inspection.curvature.GRAPH_BYTES', 1000)
+    assert hessian_eigenvalues(model, batches, 2).values == kept.values and len(passes) > 10
+
+
+def test_float32_finds_close_eigenvalues_among_a_million():
+    diagonal = torch.cat([torch.tensor([3, 2.9]), torch.linspace(-1, 1, 10**6)])
+    values, vectors, _ = top_eigenpairs(lambda rows: rows * diagonal, torch.randn(2, len(diagonal)), 1e-4, 50)
+    assert values.tolist() == pytest.approx([3, 2.9], rel=1e-5)
+    torch.testing.assert_close(vectors[:, :2].abs(), torch.eye(2), atol=1e-2, rtol=0)

@@ -5,6 +5,7 @@ from torch import nn
 
 from fling.aggregation.privacy import add_noise, clip
 from fling.analysis.inspection import audit_client, audit_leakage, loss_gradient, psnr, reconstruct, recover_labels
+from fling.analysis.inspection.inversion import _Distance
 from fling.utils.errors import ConfigError, DataError, DivergedError
 from fling.utils.streams import torch_stream
 
@@ -50,7 +51,11 @@ def test_a_normalised_batch_is_rebuilt_paired_and_drawn(tmp_path):
     audit = audit_leakage(network(), pictures(3), [4, 0, 2], normalization={'mean': [0.5], 'std': [0.3]}, steps=200)
     assert audit.psnr.min() > 25 and audit.recovered_labels.tolist() == [4, 0, 2]
     figure = audit.plot(tmp_path / 'audit.png')
-    assert [axes.get_title()[:7] for axes in figure.axes] == ['origina'] * 3 + ['class 4', 'class 0', 'class 2']
+    assert [title.get_text()[:7] for title in figure.axes[0].texts] == ['origina'] * 3 + [
+        'class 4',
+        'class 0',
+        'class 2',
+    ]
     assert (tmp_path / 'audit.png').read_bytes().startswith(b'\x89PNG')
 
 
@@ -78,6 +83,16 @@ def test_a_client_is_audited_on_its_own_pixels_and_on_what_it_shares():
     assert audit.psnr > 25
 
 
+@pytest.mark.parametrize('length', [None, 3.0])
+def test_the_distance_and_its_written_out_derivative(length):
+    torch.manual_seed(0)
+    parts = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (4,))]
+    flat, direction = torch.cat([part.flatten() for part in parts]), F.normalize(torch.randn(10).double(), dim=0)
+    expected = (flat / length - direction).square().sum() if length else 2 - 2 * F.cosine_similarity(flat, direction, 0)
+    torch.testing.assert_close(_Distance.apply(direction, length, *parts), expected)
+    assert torch.autograd.gradcheck(lambda *each: _Distance.apply(direction, length, *each), parts)
+
+
 def test_mistakes():
     model, x = network(), pictures(1)
     with pytest.raises(DataError, match='normalization'):
@@ -90,3 +105,15 @@ def test_mistakes():
         audit_leakage(model, x, [0], shared=[])
     with pytest.raises(DivergedError, match='norm 0'):
         reconstruct(model, {'3.bias': torch.zeros(5)}, x.shape)
+    with pytest.raises(DataError, match=r'shape \[1\], not \[5\]'):
+        reconstruct(model, {'3.bias': torch.ones(1)}, x.shape)
+    for options, words in [
+        (dict(shared=['3.bias', '1.wieght']), "did you mean '1.weight'"),
+        (dict(smoothness=torch.nan), 'smoothness'),
+        (dict(steps=0.5), 'steps'),
+        (dict(normalization={'mean': [0, 0, 0], 'std': 1}), 'for 1 channel'),
+        (dict(normalization={'mean': 0, 'std': 0}), 'std above 0'),
+        (dict(normalization=(0, 1)), 'should be dict'),
+    ]:
+        with pytest.raises(ConfigError, match=words):
+            audit_leakage(model, x, [0], **options)

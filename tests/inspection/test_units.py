@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from fling.analysis.inspection import Pictures, conv_kernels, maximize_activation
+from fling.analysis.inspection.pictures import total_variation, total_variation_slope
 from fling.utils.errors import ConfigError
 
 
@@ -28,6 +29,12 @@ def test_a_linear_unit_is_excited_most_by_the_signs_of_its_weights(scale):
     model[1].weight.data = torch.randn(3, 16).sign() * scale
     found = maximize_activation(model, '1', (1, 4, 4), units=[2, 0], steps=40)
     assert torch.equal(found.images.flatten(1), (model[1].weight[[2, 0]] > 0).float())
+
+
+def test_the_slope_of_the_total_variation_is_autograd_s():
+    images = torch.rand(2, 3, 4, 5).round(decimals=1).requires_grad_()
+    (expected,) = torch.autograd.grad(total_variation(images) * 120, images)
+    torch.testing.assert_close(total_variation_slope(images.detach()), expected)
 
 
 def test_decay_balances_the_gradient():
@@ -58,3 +65,31 @@ def test_mistakes():
         conv_kernels(nn.Linear(1, 1))
     with pytest.raises(ConfigError, match='channels, height, width'):
         maximize_activation(model, 'conv1', (8, 8))
+    for key, value in (('steps', -1), ('lr', 0), ('decay', 'much')):
+        with pytest.raises(ConfigError, match=f'^{key}: should be'):
+            maximize_activation(model, 'conv1', (1, 8, 8), **{key: value})
+    with pytest.raises(ConfigError, match='give a list'):
+        conv_kernels(model, units=1)
+    with pytest.raises(ConfigError, match='columns'):
+        conv_kernels(model).plot(columns=0)
+    with pytest.raises(ConfigError, match='cannot write'):
+        conv_kernels(model).plot(f'{__file__}/sheet.png')
+
+
+class Viewing(nn.Module):
+    """It takes only contiguous images, and calls one layer twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.twice = nn.Conv2d(2, 2, 1, bias=False), nn.Linear(8, 8, bias=False)
+
+    def forward(self, x):
+        return self.twice(self.twice(self.conv(x).view(len(x), -1)))
+
+
+def test_a_model_that_views_its_images_and_the_last_call_of_a_layer():
+    torch.manual_seed(0)
+    model = Viewing()
+    slopes = torch.autograd.functional.jacobian(model, torch.zeros(1, 2, 2, 2))[0, :, 0]
+    found = maximize_activation(model, 'twice', (2, 2, 2), list(range(8)) * 9, steps=40, smoothness=0)
+    assert torch.equal(found.images, (slopes > 0).float().repeat(9, 1, 1, 1))

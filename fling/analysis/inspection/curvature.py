@@ -1,19 +1,34 @@
 """The largest eigenvalues of the loss's Hessian, from Hessian-vector products alone."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from fling.aggregation.flat import Layout
+from fling.analysis.inspection.lanczos import top_eigenpairs
 from fling.model.probing import Loss, find_layer, frozen_copy, predict, twice_differentiable, weighted_batches
-from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DivergedError
 from fling.utils.losses import by_target
+from fling.utils.options import BaseOptions, Count, NonNegative, PositiveInt, check
 from fling.utils.streams import torch_stream
 from fling.utils.weights import Weights
+
+Batches = list[tuple[Tensor, Tensor, float]]
+
+MAX_EIGENVALUES = 200
+GRAPH_BYTES = 1 << 30
+"""The most memory for the graphs that are kept from one product to the next. Results do not depend on it."""
+
+
+class _Search(BaseOptions):
+    k: Annotated[PositiveInt, Field(le=MAX_EIGENVALUES)]
+    tolerance: NonNegative
+    iterations: PositiveInt
+    seed: Count
 
 
 @dataclass(frozen=True)
@@ -41,9 +56,10 @@ def hessian_eigenvalues(
     With ``layer``, it is the Hessian for that module's parameters while all others stay fixed: the exact diagonal block
     of the whole. The search ends when every error is below ``tolerance`` times the largest magnitude found.
     """
+    search = check(_Search, dict(k=k, tolerance=tolerance, iterations=iterations, seed=seed), '')
     model = frozen_copy(model)
     inside = set(find_layer(model, layer or '').parameters())
-    return _curvature(model, inside, weighted_batches(model, data), loss, k, tolerance, iterations, seed)
+    return _curvature(model, inside, weighted_batches(model, data), loss, **search)
 
 
 def curvature_by_layer(
@@ -56,20 +72,17 @@ def curvature_by_layer(
     seed: int = 0,
 ) -> dict[str, float]:
     """For each module that has parameters of its own, the top eigenvalue of their block of the Hessian."""
+    search = check(_Search, dict(k=1, tolerance=tolerance, iterations=iterations, seed=seed), '')
     model = frozen_copy(model)
     batches = weighted_batches(model, data)
     layers = {name: set(module.parameters(recurse=False)) for name, module in model.named_modules()}
-    return {
-        name: _curvature(model, own, batches, loss, 1, tolerance, iterations, seed).values[0]
-        for name, own in layers.items()
-        if own
-    }
+    return {name: _curvature(model, own, batches, loss, **search).values[0] for name, own in layers.items() if own}
 
 
 def _curvature(
     model: nn.Module,
     chosen: set[nn.Parameter],
-    batches: list[tuple[Tensor, Tensor, float]],
+    batches: Batches,
     loss: Loss,
     k: int,
     tolerance: float,
@@ -82,69 +95,56 @@ def _curvature(
     }
     layout = Layout.of(parameters)
     size = sum(layout.sizes)
-    if not 1 <= k <= size:
+    if k > size:
         raise ConfigError(f'k: cannot find {k} eigenvalues of a Hessian over {size} parameters')
-
-    def derivative(scalar: Tensor, create_graph: bool) -> Tensor:
-        if not scalar.requires_grad:
-            return scalar.new_zeros(size)
-        parts = torch.autograd.grad(scalar, list(parameters.values()), None, True, create_graph, materialize_grads=True)
-        return torch.cat([part.reshape(-1) for part in parts])
-
-    def multiply(vectors: Tensor) -> Tensor:
-        products = torch.zeros_like(vectors)
-        with twice_differentiable(model):
-            for x, y, share in batches:
-                gradient = derivative(loss(predict(model, x), y), create_graph=True)
-                for index, vector in enumerate(vectors):
-                    products[index] += share * derivative(gradient @ vector.to(gradient), create_graph=False)
-        if not products.isfinite().all():
-            raise DivergedError('the Hessian holds NaN or infinity; check the weights and the data')
-        return products
-
-    start = torch.randn(k, size, dtype=torch.float64, generator=torch_stream(seed, 'hessian')).to(layout.device)
-    values, vectors, errors = _top_eigenpairs(multiply, start, tolerance, iterations)
+    start = torch.randn(k, size, generator=torch_stream(seed, 'hessian'))
+    start = start.to(layout.device, torch.promote_types(layout.dtype, torch.float32))
+    hessian = _Hessian(model, list(parameters.values()), batches, loss)
+    values, vectors, errors = top_eigenpairs(hessian.multiply, start, tolerance, iterations)
     return Curvature(values.tolist(), [layout.unflatten(vector) for vector in vectors], errors.tolist())
 
 
-def _top_eigenpairs(
-    multiply: Callable[[Tensor], Tensor], start: Tensor, tolerance: float, iterations: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Block Lanczos with thick restarts, for a symmetric operator on the rows of a ``[k, size]`` matrix.
+class _Hessian:
+    """Of the mean loss. A batch's gradient is differentiated once more; its graph is kept while memory allows."""
 
-    Power iteration would find the largest magnitude, which may be a negative eigenvalue, and a single Lanczos vector
-    would report a repeated eigenvalue once.
-    """
-    k = len(start)
-    keep, limit = 2 * k + 3, 4 * k + 12
-    basis = _extend(start[:0], start)
-    products = multiply(basis)
-    for iteration in range(max(iterations, 1)):
-        projected = basis @ products.T
-        values, rotation = torch.linalg.eigh((projected + projected.T) / 2)
-        values, rotation = values.flip(0), rotation.flip(1).T
-        vectors = rotation[:k] @ basis
-        residuals = rotation[:k] @ products - values[:k, None] * vectors
-        errors = residuals.norm(dim=1)
-        unsettled = errors > tolerance * values.abs().max()
-        if not unsettled.any() or len(basis) == basis.shape[1]:
-            break
-        if iteration + 1 >= iterations:
-            notice(f'The eigenvalues are still uncertain by {errors.max():.2g}; raise iterations or tolerance.')
-            break
-        if len(basis) + k > limit:
-            basis, products = rotation[:keep] @ basis, rotation[:keep] @ products
-        known, basis = len(basis), _extend(basis, residuals[unsettled])
-        products = torch.cat([products, multiply(basis[known:])])
-    return values[:k], vectors, errors
+    def __init__(self, model: nn.Module, parameters: list[nn.Parameter], batches: Batches, loss: Loss) -> None:
+        self._model, self._parameters, self._batches, self._loss = model, parameters, batches, loss
+        self._sizes = [parameter.numel() for parameter in parameters]
+        self._kept: dict[int, Sequence[Tensor | None]] = {}
+        self._room = GRAPH_BYTES
 
+    def multiply(self, vectors: Tensor) -> Tensor:
+        """The Hessian times each row of ``vectors``."""
+        products = torch.zeros_like(vectors)
+        with twice_differentiable(self._model):
+            for number, (_, _, share) in enumerate(self._batches):
+                gradient = self._kept.get(number) or self._gradient(number)
+                curved = {i: part for i, part in enumerate(gradient) if part is not None and part.requires_grad}
+                for vector, product in zip(vectors, products, strict=True) if curved else ():
+                    pieces = vector.split(self._sizes)
+                    along = [pieces[i].view_as(part).to(part.dtype) for i, part in curved.items()]
+                    parts = torch.autograd.grad([*curved.values()], self._parameters, along, True, allow_unused=True)
+                    for piece, part in zip(product.split(self._sizes), parts, strict=True):
+                        if part is not None:
+                            piece.view_as(part).add_(part, alpha=share)
+        if not products.sum().isfinite():
+            raise DivergedError('the Hessian holds NaN or infinity; check the weights and the data')
+        return products
 
-def _extend(basis: Tensor, candidates: Tensor) -> Tensor:
-    """The orthonormal rows of ``basis``, and after them whatever is new in ``candidates``."""
-    for candidate in candidates:
-        rest = candidate
-        for _ in range(2):  # One pass of Gram-Schmidt is not orthogonal enough after heavy cancellation.
-            rest = rest - (basis @ rest) @ basis
-        if rest.norm() > 1e-8 * candidate.norm():
-            basis = torch.cat([basis, (rest / rest.norm())[None]])
-    return basis
+    def _gradient(self, number: int) -> Sequence[Tensor | None]:
+        x, y, _ = self._batches[number]
+        held = {}
+
+        def weigh(tensor: Tensor) -> Tensor:
+            held[id(tensor) if tensor.is_sparse else tensor.data_ptr()] = tensor.numel() * tensor.element_size()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
+            loss = self._loss(predict(self._model, x), y)
+            if not loss.requires_grad:
+                return ()
+            gradient = torch.autograd.grad(loss, self._parameters, create_graph=True, allow_unused=True)
+        self._room -= sum(held.values())
+        if self._room >= 0:
+            self._kept[number] = gradient
+        return gradient

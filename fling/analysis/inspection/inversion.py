@@ -4,16 +4,18 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fling.analysis.inspection.pictures import Normalization, check_image_shape, normalize, total_variation
+from fling.analysis.inspection.pictures import Normalization, check_image_shape, normalizer, total_variation
+from fling.engine.optimizers import local_optimizer
 from fling.model.features import features_and_logits, head_of
 from fling.model.probing import frozen_copy, placed_for, predict, twice_differentiable
-from fling.utils.errors import ConfigError, DivergedError, suggest
+from fling.utils.errors import ConfigError, DataError, DivergedError, suggest
+from fling.utils.options import BaseOptions, Count, NonNegative, PositiveInt, check
 from fling.utils.streams import torch_stream
 from fling.utils.weights import Weights
 
@@ -23,10 +25,43 @@ Mismatch = Callable[[Tensor, Tensor], Tensor]
 TRIAL_STEPS = 12
 
 
+class _Search(BaseOptions):
+    method: Method
+    steps: PositiveInt
+    restarts: PositiveInt
+    smoothness: NonNegative
+    seed: Count
+
+
+class _Distance(torch.autograd.Function):
+    """The squared distance of a gradient, divided by ``length`` or else by its own, from a unit ``direction``.
+
+    For unit vectors that is 2 (1 - cosine), without the cosine's loss of precision near 1. Autograd would take twice
+    as many passes over the gradient for the derivative as are written out here.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, direction: Tensor, length: float | None, *parts: Tensor) -> Tensor:
+        ours = torch.cat([part.reshape(-1) for part in parts])
+        ctx.scale = 1 / (length or ours.dot(ours).sqrt().clamp_min(1e-20))
+        apart = ours.mul_(ctx.scale) - direction
+        distance = apart.dot(apart)
+        ctx.slope = apart if length else apart.addcmul_(ours, distance, value=-0.5)  # without its part along ours
+        ctx.shapes = [part.shape for part in parts]
+        return distance
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        pieces = (ctx.slope * (2 * ctx.scale * outer)).split([shape.numel() for shape in ctx.shapes])
+        return None, None, *(piece.view(shape) for piece, shape in zip(pieces, ctx.shapes, strict=True))
+
+
 def _watched_copy(model: nn.Module, names: Iterable[str] | None) -> tuple[nn.Module, dict[str, Tensor]]:
     """A copy of the model, and those of its parameters that are among ``names``, ready for differentiation."""
     model = frozen_copy(model)
-    wanted = None if names is None else set(names)
+    wanted, known = None if names is None else {names} if isinstance(names, str) else set(names), model.state_dict()
+    for name in sorted((wanted or set()) - known.keys()):  # Leaving it out would understate the leak.
+        raise ConfigError(f'shared: the model has no tensor {name!r}; {suggest(name, known)}')
     watched: dict[str, Tensor] = {
         name: parameter.requires_grad_()
         for name, parameter in model.named_parameters()
@@ -103,28 +138,25 @@ def reconstruct(
     If the gradient leaves out the head, every method searches for soft labels. Of all tries and ``restarts``, the
     one that matches the gradient best is returned.
     """
-    if method not in get_args(Method):
-        raise ConfigError(f'method: unknown method {method!r}; {suggest(method, get_args(Method))}')
-    if steps < 1 or restarts < 1:
-        raise ConfigError(f'steps and restarts should be at least 1, not {steps} and {restarts}')
+    check(_Search, dict(method=method, steps=steps, restarts=restarts, smoothness=smoothness, seed=seed), '')
     check_image_shape(shape[1:])
     model, watched = _watched_copy(model, gradient)
     target = Weights((name, placed_for(model, gradient[name]).to(watched[name].dtype)) for name in watched)
+    for name in (name for name in watched if target[name].shape != watched[name].shape):
+        raise DataError(f'gradient: {name} has shape {list(target[name].shape)}, not {list(watched[name].shape)}')
     length = float(target.map(Tensor.double).norm())
     if not 0 < length < math.inf:
         raise DivergedError(f'the gradient has norm {length}, so there is nothing to match')
 
     def mismatch(images: Tensor, labels: Tensor) -> Tensor:
         labels = labels.softmax(1) if labels.is_floating_point() else labels
-        ours = _gradient(model, watched, normalize(images, normalization), labels, create_graph=True) / length
+        ours = _gradient(model, watched, normalize(images), labels, create_graph=True).values()
         if method != 'cosine':
-            apart = ours - direction
-            return apart.dot(apart)
-        # Half the squared distance of unit vectors is 1 - cosine, without its loss of precision near zero.
-        apart = ours / ours.norm().clamp_min(1e-20) - direction
-        return apart.dot(apart) / 2 + smoothness * total_variation(images).mean()
+            return _Distance.apply(direction, length, *ours)
+        return _Distance.apply(direction, None, *ours).add(total_variation(images), alpha=2 * smoothness)
 
-    direction = target / length
+    normalize = normalizer(placed_for(model, torch.zeros(0, *shape[1:])), normalization)
+    direction = torch.cat([part.reshape(-1) for part in target.values()]) / length
     solvers: list[Callable[..., None]] = (
         [functools.partial(_adam, signed=True)]
         if method == 'cosine'
@@ -133,7 +165,7 @@ def reconstruct(
     attempts = []
     for restart, solve in itertools.product(range(restarts), solvers):
         images = placed_for(model, torch.rand(*shape, generator=torch_stream(seed, 'reconstruct', restart)))
-        probes = normalize(images, normalization)
+        probes = normalize(images)
         with twice_differentiable(model):
             labels = torch.zeros_like(predict(model, probes))
             if method != 'dlg' and f'{head_of(model)}.weight'.lstrip('.') in watched:
@@ -166,13 +198,12 @@ def _unknowns(images: Tensor, labels: Tensor) -> list[Tensor]:
 
 def _adam(mismatch: Mismatch, images: Tensor, labels: Tensor, steps: int, signed: bool) -> None:
     unknowns = _unknowns(images, labels)
-    optimizer = torch.optim.Adam(unknowns, lr=0.1, betas=(0.9, 0.99), eps=1e-12)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in range(steps):
+    optimizer = local_optimizer(unknowns, 'adam', betas=(0.9, 0.99), eps=1e-12, fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]['lr'] = 0.05 * (1 + math.cos(math.pi * step / steps))
         for unknown, slope in zip(unknowns, torch.autograd.grad(mismatch(images, labels), unknowns), strict=True):
-            unknown.grad = slope.sign() if signed else slope
+            unknown.grad = (slope.sign() if signed else slope).contiguous()  # The fused step reads raw memory.
         optimizer.step()
-        schedule.step()
         images.detach().clamp_(0, 1)
 
 

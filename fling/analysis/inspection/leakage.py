@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fling.analysis.inspection.inversion import loss_gradient, reconstruct
-from fling.analysis.inspection.pictures import Normalization, Pictures, check_image_shape, normalize, statistics
+from fling.analysis.inspection.pictures import Normalization, Pictures, check_image_shape, normalizer, statistics
 from fling.dataset.batches import Feed
 from fling.model.probing import PathLike
 from fling.utils.errors import ConfigError, DataError
@@ -62,7 +62,7 @@ def audit_leakage(
     ``shared`` names the tensors that the server sees. ``defense`` changes the gradient before it does, for instance by
     noise or compression. ``search`` are the keywords of ``reconstruct``.
     """
-    images, labels = images.detach().cpu(), torch.as_tensor(labels).cpu()
+    images, labels = torch.as_tensor(images).detach().cpu(), torch.as_tensor(labels).cpu()
     check_image_shape(images.shape[1:])
     if labels.is_floating_point() or labels.shape != images.shape[:1] or not len(labels):
         raise DataError(f'labels: give one integer class for each of the {len(images)} images, and at least one')
@@ -72,7 +72,9 @@ def audit_leakage(
             'pass them as they are before normalisation, and its mean and std as normalization'
         )
     images = images.clamp(0, 1)
-    gradient = loss_gradient(model, normalize(images, normalization), labels.long(), shared)
+    if labels.min() < 0:
+        raise DataError(f'labels: classes are counted from 0, not {labels.min()}')
+    gradient = loss_gradient(model, normalizer(images, normalization)(images), labels.long(), shared)
     seen = gradient if defense is None else defense(gradient)
     rebuilt, recovered = reconstruct(model, seen, images.shape, normalization=normalization, **search)
     order = _pair_up(images, rebuilt.to(images))

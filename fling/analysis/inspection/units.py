@@ -1,23 +1,41 @@
 """What a layer's units look for: their kernels, and the inputs that excite them most."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from fling.analysis.inspection.pictures import Normalization, Pictures, check_image_shape, normalize, total_variation
-from fling.model.probing import find_layer, frozen_copy, placed_for
+from fling.analysis.inspection.pictures import (
+    Normalization,
+    Pictures,
+    check_image_shape,
+    normalizer,
+    total_variation_slope,
+)
+from fling.engine.optimizers import local_optimizer
+from fling.model.probing import channels_last, find_layer, frozen_copy, placed_for
 from fling.utils.errors import ConfigError, suggest
+from fling.utils.options import BaseOptions, Count, NonNegative, Positive, PositiveInt, check
 from fling.utils.streams import torch_stream
 
 DEFAULT_UNITS = 64
+_UNITS_AT_ONCE = 64
+
+
+class _Search(BaseOptions):
+    steps: PositiveInt
+    lr: Positive
+    smoothness: NonNegative
+    decay: NonNegative
+    seed: Count
 
 
 def _chosen(units: Sequence[int] | None, count: int, layer: str) -> list[int]:
-    chosen = list(range(min(count, DEFAULT_UNITS)) if units is None else units)
-    if not chosen or not all(0 <= unit < count for unit in chosen):
-        raise ConfigError(f'units: {layer!r} has units 0 to {count - 1}, not {chosen}')
-    return chosen
+    chosen = range(min(count, DEFAULT_UNITS)) if units is None else units
+    if not (isinstance(chosen, Collection) and len(chosen) and all(unit in range(count) for unit in chosen)):
+        raise ConfigError(f'units: {layer!r} has units 0 to {count - 1}; give a list of them, not {chosen!r:.80}')
+    return [int(unit) for unit in chosen]
 
 
 def conv_kernels(model: nn.Module, layer: str | None = None, units: Sequence[int] | None = None) -> Pictures:
@@ -57,39 +75,64 @@ def maximize_activation(
     of a total-variation penalty, relative to the unit's own gradient, so that one value suits layers of any scale.
     ``decay`` is likewise that of an L2 penalty on a white image; it darkens the pixels that matter little.
     """
+    check(_Search, dict(steps=steps, lr=lr, smoothness=smoothness, decay=decay, seed=seed), '')
     check_image_shape(input_shape)
     model = frozen_copy(model)
-    module = find_layer(model, layer)
-    seen: list[Tensor] = []
+    blank = placed_for(model, torch.zeros(1, *input_shape))
+    normalize, model = normalizer(blank, normalization), channels_last(model, blank.repeat(2, 1, 1, 1))
+    probe = _Probe(model, layer, blank)
+    chosen = _chosen(units, probe.activations(blank).shape[1], layer)
+    found = []
+    for start in range(0, len(chosen), _UNITS_AT_ONCE):
+        some = chosen[start : start + _UNITS_AT_ONCE]
+        noise = [torch.rand(*input_shape, generator=torch_stream(seed, 'activation', unit)) for unit in some]
+        images = placed_for(model, 0.45 + torch.stack(noise) / 10).requires_grad_()
+        own = torch.tensor(some, device=images.device)[:, None]
+        optimizer = local_optimizer([images], 'adam', maximize=True, fused=True)
+        for step in range(steps):
+            with torch.enable_grad():
+                (ascent,) = torch.autograd.grad(probe.activations(normalize(images)).gather(1, own).sum(), images)
+            roughness = total_variation_slope(images.detach())
+            images.grad = _unit_length(ascent.contiguous()).sub_(_unit_length(roughness), alpha=smoothness)
+            images.grad.sub_(images.detach(), alpha=decay / blank.numel() ** 0.5)
+            optimizer.param_groups[0]['lr'] = lr * (1 - step / steps)
+            optimizer.step()
+            images.detach().clamp_(0, 1)
+        found.append(images.detach().cpu())
+    return Pictures(torch.cat(found), [f'unit {unit}' for unit in chosen])
 
-    def record(_: nn.Module, __: object, output: Tensor) -> None:
-        output = output[0] if isinstance(output, tuple) else output
-        channels_first = output.dim() == 4 and not isinstance(module, nn.Linear | nn.LayerNorm)
-        by_unit = output if channels_first else output.movedim(-1, 1)
-        seen.append(by_unit.reshape(*by_unit.shape[:2], -1).mean(2))
 
-    def activations(images: Tensor) -> Tensor:
-        seen.clear()
-        with module.register_forward_hook(record):
-            model(normalize(images, normalization))
-        if not seen:
+class _Reached(Exception):
+    """Ends a forward pass that has come far enough."""
+
+
+class _Probe:
+    """Runs a model up to the last call of one layer."""
+
+    def __init__(self, model: nn.Module, layer: str, example: Tensor) -> None:
+        self._model, self._module = model, find_layer(model, layer)
+        calls: list[None] = []
+        with self._module.register_forward_hook(lambda *_: calls.append(None)):
+            model(example)
+        if not calls:
             raise ConfigError(f'layer: the forward pass never calls {layer!r}; choose another')
-        return seen[-1]
+        self._calls = len(calls)
 
-    chosen = _chosen(units, activations(placed_for(model, torch.zeros(1, *input_shape))).shape[1], layer)
-    noise = [torch.rand(*input_shape, generator=torch_stream(seed, 'activation', unit)) for unit in chosen]
-    images = placed_for(model, 0.45 + torch.stack(noise) / 10).requires_grad_()
-    optimizer = torch.optim.Adam([images], lr, maximize=True)
-    for step in range(steps):
-        with torch.enable_grad():
-            (ascent,) = torch.autograd.grad(activations(images)[range(len(chosen)), chosen].sum(), images)
-            (roughness,) = torch.autograd.grad(total_variation(images).sum(), images)
-        images.grad = _unit_length(ascent) - smoothness * _unit_length(roughness)
-        images.grad -= decay * images.detach() / images[0].numel() ** 0.5
-        optimizer.param_groups[0]['lr'] = lr * (1 - step / steps)
-        optimizer.step()
-        images.detach().clamp_(0, 1)
-    return Pictures(images.detach().cpu(), [f'unit {unit}' for unit in chosen])
+    def activations(self, inputs: Tensor) -> Tensor:
+        """``[inputs, units]``."""
+        outputs = []
+
+        def record(_: nn.Module, __: object, output: Tensor) -> None:
+            outputs.append(output[0] if isinstance(output, tuple) else output)
+            if len(outputs) == self._calls:
+                raise _Reached
+
+        with self._module.register_forward_hook(record), contextlib.suppress(_Reached):
+            self._model(inputs)
+        output = outputs[-1]
+        channels_first = output.dim() == 4 and not isinstance(self._module, nn.Linear | nn.LayerNorm)
+        by_unit = output if channels_first else output.movedim(-1, 1)
+        return by_unit.mean(tuple(range(2, by_unit.dim()))) if by_unit.dim() > 2 else by_unit
 
 
 def _unit_length(images: Tensor) -> Tensor:
