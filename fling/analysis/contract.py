@@ -27,6 +27,7 @@ from fling.config import schema
 from fling.config.dicts import flatten, merge
 from fling.config.resolve import resolve_config
 from fling.launcher import Launcher, open_launcher
+from fling.pipeline import get_pipeline
 from fling.pipeline.asynchronous import AsynchronousSimulation
 from fling.pipeline.partial import PartialSimulation
 from fling.pipeline.personalized import PersonalizedSimulation
@@ -78,7 +79,7 @@ def findings(
     args: Mapping[str, Any], seed: int = 0, pipeline: str | None = None, workers: Launcher | None = None
 ) -> Iterator[Finding]:
     """Like ``check_algorithm``, but each finding comes as soon as it is known."""
-    simulation = _SIMULATIONS.get(pipeline or '', Simulation)
+    simulation = _SIMULATIONS.get(get_pipeline(pipeline or 'generic').__name__, Simulation)
     config = merge({}, resolve_config(merge(simulation.defaults, args), seed))
     with Trials(simulation, seed) as trials:
         if workers is None:

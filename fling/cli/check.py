@@ -19,10 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     from fling.analysis.contract import findings
     from fling.config import load_config, with_overrides
+    from fling.pipeline import PIPELINES
 
     experiment = load_config(options.config)
     args = with_overrides(experiment.args, _arguments.overrides(options))
-    pipeline = next((name for name in experiment.pipelines if isinstance(name, str)), None)
+    pipeline = next((name for name in experiment.pipelines if isinstance(name, str) and name in PIPELINES), None)
     if experiment.pipelines and pipeline is None:
         print("The file's own pipeline is not run: its algorithm is checked in the built-in round loop.")
     counts: collections.Counter[str] = collections.Counter()

@@ -34,7 +34,7 @@ def catalog(what: str | None = None) -> text.Text:
         lines = [_wrap(f'{kind}: {", ".join(names(kind))}', '', '    ') for kind in KINDS if kind != 'configs']
         lines += [f'configs: {len(names("configs"))} bundled ones', 'keys: those that every config has', '']
         return text.Text('\n'.join([*lines, 'For options and defaults: fling list algorithms, or fling list fedprox']))
-    wanted = what.strip().lower().replace('-', '_').replace(' ', '_')
+    wanted = _spelling(what)
     kind = next((x for x in (*KINDS, 'keys') if x in (wanted, f'{wanted}s', f'{wanted}es')), None)
     if kind == 'keys':
         blocks = ('\n'.join([section, *_option_lines(options, True)]) for section, options in _sections())
@@ -42,7 +42,7 @@ def catalog(what: str | None = None) -> text.Text:
     if kind:
         return text.Text('\n'.join([_heading(kind), '', *(_entry_text(x, full=False) for x in entries(kind))]))
     every = [(kind, name) for kind in KINDS for name in names(kind)]
-    found = [(kind, name) for kind, name in every if name.lower() == wanted.removesuffix('_client')]
+    found = [(kind, name) for kind, name in every if _spelling(name) in (wanted, wanted.removesuffix('_client'))]
     if not found:
         hint = suggest(what, [*KINDS, 'keys', *(name for _, name in every)])
         raise ConfigError(
@@ -69,6 +69,10 @@ def reference() -> str:
         width = 3 if about.section else 2
         parts.append(text.markdown_table([row[:width] for row in (['Name', 'What it is', 'Options'], *rows)]))
     return '\n\n'.join(parts) + '\n'
+
+
+def _spelling(name: str) -> str:
+    return name.strip().lower().replace('-', '_').replace(' ', '_')
 
 
 def _sections() -> Iterator[tuple[str, list[Option]]]:
