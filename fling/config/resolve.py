@@ -1,9 +1,11 @@
 """From the dict that a user wrote to a complete, checked config."""
 
+import contextlib
 import copy
 import difflib
 import inspect
 import re
+import weakref
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -21,7 +23,7 @@ from fling.dataset import check_data
 from fling.model import check_model
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
-from fling.utils.folders import free_folder
+from fling.utils.folders import Reservation, claim_folder
 from fling.utils.optimizer import check_optimizer
 from fling.utils.options import BaseOptions, check, check_named
 from fling.utils.registry_utils import (
@@ -40,9 +42,15 @@ from fling.utils.streams import seed_everything
 
 
 def compile_config(args: Mapping[str, Any], seed: int = 0) -> EasyDict:
-    """The start of a hand-written pipeline: ``resolve_config``, an unused log folder, and seeded global generators."""
+    """The start of a hand-written pipeline: ``resolve_config``, an unused log folder, and seeded global generators.
+
+    No other process's run goes to that folder for as long as the config is referenced.
+    """
     config = resolve_config(args, seed)
-    config.other.logging_path = str(free_folder(config.other.logging_path))
+    with contextlib.suppress(ConfigError):  # a program that logs nothing needs no folder; `Logger` tells the others
+        reservation = claim_folder(config.other.logging_path, Reservation.of)
+        config.other.logging_path = str(reservation.path)
+        weakref.finalize(config, id, reservation)  # which keeps it alive
     seed_everything(config.seed)
     return config
 

@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ from fling.utils.direction import higher_is_better
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.files import replacing
 from fling.utils.nested import flatten
-from fling.utils.registry_utils import CLIENT_REGISTRY, REGISTRIES
+from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, REGISTRIES
 
 _MAY_CHANGE = ('launcher.', 'other.', 'learn.global_eps', 'learn.device', 'client.memory_mb', 'data.data_path')
 """What a continued run may set anew."""
@@ -36,33 +35,19 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._lock = filelock.FileLock(self.path / '.lock', timeout=0, thread_local=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-            self._had_log = (self.path / 'log.txt').exists()
-        except filelock.Timeout:
-            raise
-        except OSError as error:
-            raise ConfigError(f'other.logging_path: cannot write to {path}: {error.strerror}') from None
+        self._lock = folders.lock_folder(path)
+        self._had_log = (self.path / 'log.txt').exists()
 
     @classmethod
     def claim(cls, wanted: str) -> 'RunFolder':
-        """``wanted``, or its first numbered sibling that neither holds a run nor has just been claimed for one."""
-        for path in folders.unused_folders(wanted):
-            with contextlib.suppress(filelock.Timeout):
-                folder = cls(path)
-                if not folders.holds_run(path):
-                    folders.announce_sibling(wanted, path)
-                    return folder
-                folder.release()
-        raise AssertionError('there is always another sibling')
+        """``wanted``, or its first numbered sibling that is free."""
+        return folders.claim_folder(wanted, cls)
 
     @classmethod
     def reopen(cls, path: str) -> 'RunFolder':
         try:
             return cls(Path(path))
-        except filelock.Timeout:
+        except TimeoutError:
             raise FlingError(f'{path} is in use: its run is still going in another process') from None
 
     def release(self) -> None:
@@ -72,7 +57,7 @@ class RunFolder:
         """Take back what a new run wrote before it failed to start."""
         self.cut_logs({})
         shutil.rmtree(self.path / 'checkpoint', ignore_errors=True)
-        for name in (folders.CONFIG, '.lock', *([] if self._had_log else ['log.txt'])):
+        for name in (folders.CONFIG, folders.LOCK, *([] if self._had_log else ['log.txt'])):
             (self.path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.path.rmdir()
@@ -151,8 +136,14 @@ def check_same_run(record: Mapping[str, Any], args: Mapping[str, Any], **facts: 
     """Refuse to continue a run under a config, or on data, that would make it another experiment."""
     changed = differences({**record, **record['config']}, {**record, **facts, **as_json(args)})
     for key, (before, now) in changed.items():
-        if not key.startswith(_MAY_CHANGE):
+        if not key.startswith(_MAY_CHANGE) and not _same_class(key, before, now):
             raise ConfigError(
                 f'other.resume_path: that run was made with {key}={before!r}, not {now!r}; '
                 f'to start a new run from its weights, give its {folders.MODEL}'
             )
+
+
+def _same_class(key: str, before: Any, now: Any) -> bool:
+    """Whether these are two names of one class, as ``fedavg_client`` and ``base_client`` are."""
+    registry = {'client.name': CLIENT_REGISTRY, 'group.name': GROUP_REGISTRY}.get(key)
+    return registry is not None and before in registry and registry[before] is registry[now]

@@ -1,18 +1,27 @@
-"""Recognising a run's folder, and finding one that is free."""
+"""Recognising a run's folder, and claiming one that is free."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+import os
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fling.utils.console import notice
-from fling.utils.errors import DataError
+from fling.utils.errors import ConfigError, DataError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+Held = TypeVar('Held')
 
 CONFIG = 'config.json'
 METRICS = 'metrics.jsonl'
 MODEL = 'model.ckpt'
 EVENTS = 'events.out.tfevents.*'
+LOCK = '.lock'
 FORMAT = 1
 """The version of a run folder's ``config.json`` and ``metrics.jsonl``."""
 
@@ -21,23 +30,67 @@ def holds_run(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in (CONFIG, METRICS, MODEL, EVENTS, 'checkpoint'))
 
 
-def unused_folders(wanted: str | Path) -> Iterator[Path]:
-    """Those of ``wanted``, ``wanted_2``, ``wanted_3``, ... that hold no run."""
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Around the first write into a run's folder, which is made here."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except TimeoutError:
+        raise
+    except OSError as error:
+        raise ConfigError(f'other.logging_path: cannot write to {folder}: {error.strerror}') from None
+
+
+def lock_folder(folder: Path) -> 'BaseFileLock':
+    """A lock that lasts until it is released or dropped; a ``TimeoutError`` if another run has it."""
+    from filelock import FileLock
+
+    if reservation := _reservations.pop((os.getpid(), os.path.realpath(folder)), None):
+        reservation.end()
+    lock = FileLock(folder.absolute() / LOCK, timeout=0, thread_local=False)
+    with writing_to(folder):
+        lock.acquire()
+    return lock
+
+
+def claim_folder(wanted: str, hold: Callable[[Path], Held]) -> Held:
+    """``hold`` the first of ``wanted``, ``wanted_2``, ... that neither has a run nor has just been claimed for one."""
     for number in itertools.count(1):
-        folder = Path(wanted) if number == 1 else Path(f'{Path(wanted).resolve()}_{number}')
-        if not holds_run(folder):
-            yield folder
+        folder = Path(wanted) if number == 1 else Path(f'{os.path.realpath(wanted)}_{number}')
+        with contextlib.suppress(TimeoutError):
+            held = None if holds_run(folder) else hold(folder)
+            if held is not None and not holds_run(folder):  # one may have come and gone since the first look
+                if number > 1:
+                    notice(f'{wanted} already holds a run, so this one goes to {folder}.')
+                return held
+    raise AssertionError('there is always another sibling')
 
 
-def announce_sibling(wanted: str | Path, folder: Path) -> None:
-    if folder != Path(wanted):
-        notice(f'{wanted} already holds a run, so this one goes to {folder}.')
+class Reservation:
+    """Keeps other processes' runs out of a folder while it is referenced. If nothing is written, no folder remains."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, real = path, Path(os.path.realpath(path))
+        made = [folder for folder in (real, *real.parents) if not os.path.exists(folder)]
+        self.end = weakref.finalize(self, _let_go, os.getpid(), lock_folder(path), made)
+        _reservations[os.getpid(), str(real)] = self
+
+    @classmethod
+    def of(cls, path: Path) -> 'Reservation':
+        return _reservations.get((os.getpid(), os.path.realpath(path))) or cls(path)
 
 
-def free_folder(wanted: str | Path) -> Path:
-    folder = next(unused_folders(wanted))
-    announce_sibling(wanted, folder)
-    return folder
+_reservations: weakref.WeakValueDictionary[tuple[int, str], Reservation] = weakref.WeakValueDictionary()
+
+
+def _let_go(process: int, lock: 'BaseFileLock', made: list[Path]) -> None:
+    if process == os.getpid():  # and not a fork of it
+        with contextlib.suppress(OSError):
+            os.unlink(lock.lock_file)
+            for folder in made:
+                folder.rmdir()
+        lock.release()
 
 
 def read_record(path: Path) -> dict[str, Any]:

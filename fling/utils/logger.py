@@ -13,7 +13,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fling.utils.console import notice
-from fling.utils.folders import METRICS
+from fling.utils.folders import METRICS, writing_to
 
 
 def finite(value: Any) -> float | None:
@@ -30,10 +30,10 @@ class Logger:
     def __init__(self, path: str | os.PathLike[str], quiet: bool = False) -> None:
         self.path = Path(path).absolute()
         self.quiet = quiet
-        self.path.mkdir(parents=True, exist_ok=True)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self.events_file = self.path / f'events.out.tfevents.{seconds}.{nanoseconds:09}'
-        self._write_event(Event(wall_time=time.time(), file_version='brain.Event:2'))
+        with writing_to(self.path):
+            self._write_event(Event(wall_time=time.time(), file_version='brain.Event:2'))
 
     def logging(self, text: str) -> None:
         """Show a line, and keep it in ``log.txt``."""
