@@ -31,6 +31,8 @@ class Experiment:
     """What the file would run: names of built-in pipelines, or its own functions."""
     seed: int
     path: Path
+    unknown_seed: str | None = None
+    """The file's expression for the seed, if only running it would tell the value; ``seed`` is then 0."""
 
 
 def bundled() -> dict[str, Path]:
@@ -115,11 +117,13 @@ def _load_python(path: Path) -> Experiment:
     ]
     names = dict.fromkeys(looped or map(_callee, calls))
     pipelines = [getattr(module, name) if name in defined else name for name in names]
-    return Experiment(module.exp_args, pipelines, _seed(calls, tree, module), path)
+    seed, unknown = _seed(calls, tree, module)
+    return Experiment(module.exp_args, pipelines, seed, path, unknown)
 
 
-def _seed(calls: list[ast.Call], tree: ast.Module, module: types.ModuleType) -> int:
-    """The first seed that the file passes as a number, or as a name that it gives one; otherwise 0."""
+def _seed(calls: list[ast.Call], tree: ast.Module, module: types.ModuleType) -> tuple[int, str | None]:
+    """The first seed that the file passes as a number, or as a name that it gives one; otherwise 0 and what it passes."""
+    unknown = None
     assigned = {
         ast.unparse(node.targets[0]): node.value.value
         for node in ast.walk(tree)
@@ -129,8 +133,9 @@ def _seed(calls: list[ast.Call], tree: ast.Module, module: types.ModuleType) -> 
         for node in (*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == 'seed')):
             seed = node.value if isinstance(node, ast.Constant) else (assigned | vars(module)).get(ast.unparse(node))
             if isinstance(seed, int):
-                return seed
-    return 0
+                return seed, None
+            unknown = ast.unparse(node)
+    return 0, unknown
 
 
 def _execute(path: Path) -> tuple[types.ModuleType, ast.Module]:
