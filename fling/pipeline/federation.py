@@ -1,18 +1,22 @@
 """The parts of an experiment, put together: data, clients, server and group."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from fling.component.group import get_group
 from fling.component.population import Population, Roster, States
-from fling.component.server import get_server
+from fling.component.server import BaseServer, get_server
 from fling.component.shared import Blueprint, blueprint_of, shared_names
 from fling.component.state import dump_attributes, known_parts
 from fling.dataset import data_sampling, get_dataset
 from fling.model import resolve_model
 from fling.utils.errors import ConfigError
-from fling.utils.pickling import Codec
+from fling.utils.pickling import Codec, Deferred
 from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
 from fling.utils.streams import seeded
+from fling.utils.weights import Weights
 
 
 class Federation:
@@ -82,9 +86,13 @@ class Federation:
 
     def snapshot(self, progress: dict[str, Any]) -> bytes:
         """Everything but the clients, with the pipeline's own ``progress``."""
-        self.group.server._drop_caches()
-        parts = {'group': self.group, 'server': self.group.server, 'broadcast': self.group.shared}
-        dumped = {name: dump_attributes(self._codec, vars(part), f'the {name}') for name, part in parts.items()}
+        shared, server = self.group.shared, self.group.server
+        server._drop_caches()
+        parts = {'broadcast': vars(shared), 'group': vars(self.group), 'server': vars(server)}
+        if type(server) is BaseServer and _is_within(server.glob_dict, shared.weights):  # then it is stored only once
+            sent = Deferred(Weights.only, Deferred(getattr, shared, 'weights'), list(server.glob_dict))
+            parts['server'] = vars(server) | {'glob_dict': Deferred(dict, Deferred(Weights.clone, sent))}
+        dumped = {name: dump_attributes(self._codec, state, f'the {name}') for name, state in parts.items()}
         return self._codec.dumps((dumped, progress))
 
     def restore(self, snapshot: bytes) -> dict[str, Any]:
@@ -94,3 +102,13 @@ class Federation:
         for name, state in dumped.items():
             self._codec.known[name].__dict__ = self._codec.loads(state)
         return progress
+
+
+def _is_within(tensors: Mapping[str, Any], weights: Weights) -> bool:
+    """Whether ``weights`` holds an exact copy of each of these."""
+
+    def same(ours: Any, theirs: torch.Tensor) -> bool:
+        alike = type(ours) is torch.Tensor and (ours.dtype, ours.device) == (theirs.dtype, theirs.device)
+        return alike and torch.equal(ours, theirs)
+
+    return type(tensors) is dict and all(name in weights and same(x, weights[name]) for name, x in tensors.items())

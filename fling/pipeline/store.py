@@ -15,7 +15,7 @@ from fling.utils.folders import MODEL
 FORMAT = 1
 FILE = 'checkpoint/state.sqlite'
 _RUN = -1  # the key of everything that belongs to no client
-_PART = 1 << 26  # bytes in a row; SQLite takes at most a gigabyte
+_PART = 1 << 18  # bytes in a row, few enough for SQLite's copies of them to stay in the processor's cache
 
 
 class Store:
@@ -57,6 +57,7 @@ class Store:
             if (self.path.parent.parent / MODEL).exists():  # which is written after a checkpoint, never before
                 raise DataError(f'{self.path} is damaged or missing, so this run cannot go on')
             self._db.execute('PRAGMA page_size = 32768')
+            self._db.execute('PRAGMA auto_vacuum = INCREMENTAL')
             self._db.execute('BEGIN')
             self._db.execute('CREATE TABLE state (key INTEGER, part INTEGER, data BLOB, PRIMARY KEY (key, part))')
             self._db.execute(f'PRAGMA user_version = {FORMAT}')
@@ -99,6 +100,10 @@ class Store:
         self._db.execute('COMMIT')
         self._held = 0
 
+    def compact(self) -> None:
+        """After the last checkpoint: give back the room that the one before it took."""
+        self._db.executescript('PRAGMA incremental_vacuum')
+
     def run_state(self) -> bytes | None:
         return self.get(_RUN)
 
@@ -113,11 +118,15 @@ class Store:
         self._round_spilled = False
 
     def _write(self, states: dict[int, bytes]) -> None:
+        """The old rows go last. Writing over their pages would make SQLite copy those to its journal first."""
         self._on_disk = True
         if not self._db.in_transaction:
             self._db.execute('BEGIN')
+        outdated = []
         for key, state in states.items():
-            self._db.execute('DELETE FROM state WHERE key = ?', (key,))
-            parts = ((key, start, memoryview(state)[start : start + _PART]) for start in range(0, len(state), _PART))
-            self._db.executemany('INSERT INTO state VALUES (?, ?, ?)', parts)
+            (first,) = self._db.execute('SELECT coalesce(max(part) + 1, 0) FROM state WHERE key = ?', (key,)).fetchone()
+            parts = (memoryview(state)[start : start + _PART] for start in range(0, len(state), _PART))
+            self._db.executemany('INSERT INTO state VALUES (?, ?, ?)', ((key, *row) for row in enumerate(parts, first)))
+            outdated.append((key, first))
+        self._db.executemany('DELETE FROM state WHERE key = ? AND part < ?', outdated)
         states.clear()

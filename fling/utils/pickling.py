@@ -8,6 +8,7 @@ Two tensors that are the same elements, as a parameter and its entry in ``state_
 import io
 import marshal
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any
@@ -38,6 +39,16 @@ def _view(tensor: Tensor, kind: type, requires_grad: bool) -> Tensor:
     return nn.Parameter(data, requires_grad) if kind is nn.Parameter else data.requires_grad_(requires_grad)
 
 
+class Deferred:
+    """Unpickles as ``function(*arguments)``."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, names: Mapping[int, str], buffer_callback: Any) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
@@ -48,6 +59,8 @@ class _Pickler(cloudpickle.Pickler):
         return self._names.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is OrderedDict and not value and not vars(value):  # a module has a dozen, and their way is slow
+            return OrderedDict, ()
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided or vars(value):
