@@ -1,11 +1,13 @@
 """What all clients read and none may change. A worker has its own copy, so a change would depend on the launcher."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from fling.component.population import Staggered
 from fling.component.shared import Shared
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
@@ -25,8 +27,13 @@ def check_config_kept(before: Mapping[str, Any], args: Mapping[str, Any], culpri
 
 def _writes(shared: Shared) -> dict[str, int]:
     """How often each broadcast tensor has been written to, other than through ``.data``."""
-    tensors = flatten({'global_weights': shared.weights, 'received': shared.message})
-    return {name: x._version for name, x in tensors.items() if isinstance(x, Tensor) and not x.is_inference()}
+    writes: Counter[str] = Counter()
+    for sent in {x.version: x for x in shared.starts.values()}.values() if isinstance(shared, Staggered) else [shared]:
+        tensors = flatten({'global_weights': sent.weights, 'received': sent.message})
+        writes.update(
+            {name: x._version for name, x in tensors.items() if isinstance(x, Tensor) and not x.is_inference()}
+        )
+    return writes
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,13 @@ _SAMPLES = 'samples at birth'
 _PASSING = frozenset({'_shared', '_version', '_trainings', '_model', _SAMPLES})
 
 
+@dataclass
+class Staggered(Shared):
+    """A broadcast for clients that each started from an earlier one."""
+
+    starts: dict[int, Shared] = field(default_factory=dict)
+
+
 class Roster:
     """Turns an id and stored bytes into a client, and back. Workers have one too."""
 
@@ -32,12 +39,17 @@ class Roster:
 
     def wake(self, codec: Codec, client_id: int, state: bytes | None) -> tuple[BaseClient, dict[str, Any] | None]:
         """The client, and its attributes at birth if it was made just now. ``codec`` knows the ``broadcast``."""
+        shared = codec.known.get('broadcast', self.start)
+        if isinstance(shared, Staggered):
+            shared = replace(shared.starts[client_id], round=shared.round, repeat=shared.repeat, trained=set())
         if state is not None:
-            return revive(codec, self.kind, state), None
+            client = revive(codec, self.kind, state)
+            client._shared = shared
+            return client, None
         test_set = None if self.test_sets is None else self.test_sets[client_id]
         # It is born into the initial weights, as if it had been there from the start.
         client = get_client(self.args, client_id, self.train_sets[client_id], test_set, shared=self.start)
-        client._join(codec.known.get('broadcast', self.start))
+        client._join(shared)
         client._drop_caches()
         return client, {**vars(client), _SAMPLES: _samples(client)}
 
@@ -45,7 +57,8 @@ class Roster:
         """The client's state, or ``None`` if making it afresh would give the same client."""
         client._drop_caches()
         vars(client).pop('_trainings', None)
-        if birth is not None and client._model is None and _unchanged(client, birth):
+        client._shared = codec.known.get('broadcast', self.start)
+        if birth is not None and client._model is None and birth.get('_model') is None and _unchanged(client, birth):
             return None
         return dump_state(codec, client)
 

@@ -29,8 +29,7 @@ def known_parts(blueprint: Blueprint) -> dict[str, Any]:
 
 
 def dump_state(codec: Codec, client: ClientTemplate) -> bytes:
-    client._drop_caches()
-    return dump_attributes(codec, vars(client), f'client {client.client_id}')
+    return dump_attributes(codec, client._stored_state(), f'client {client.client_id}')
 
 
 def revive(codec: Codec, kind: type[Client], state: bytes) -> Client:

@@ -5,10 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, cast
 
-from fling.aggregation import Mean
+import numpy as np
+
 from fling.component.chunks import Row
-from fling.component.exchange import Gathered
+from fling.component.exchange import Bundle, Gathered, Part, Rules
 from fling.component.group.fedbuff_group import FedBuffGroup
+from fling.component.population import Staggered
 from fling.component.shared import Shared
 from fling.utils.streams import numpy_stream
 
@@ -30,6 +32,22 @@ class Traffic:
     """The size of the latest uploads, by which the next ones are timed."""
 
 
+class _Buffer(Gathered):
+    """The mean of the arrivals' uploads, each update damped by its own staleness."""
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(replace(rules, keep_uploads=True))
+        self.damping: dict[int, float] = {}
+
+    def add(self, bundle: Bundle) -> None:
+        parts = [
+            Part(name, tensors * self.damping[upload.client_id] if name == 'update' else tensors, 1.0)
+            for upload in bundle.uploads
+            for name, tensors in upload.fields.items()
+        ]
+        super().add(replace(bundle, parts=parts, uploads=[]))
+
+
 def buffered_round(simulation: 'Simulation') -> tuple[list[Row], dict[str, float]]:
     """One server step; returns the arrivals' training rows and the round's figures.
 
@@ -41,30 +59,26 @@ def buffered_round(simulation: 'Simulation') -> tuple[list[Row], dict[str, float
     traffic = replace(before, running=list(before.running), broadcasts=broadcasts)  # a copy, in case the round fails
     arrivals = _arrivals(simulation, traffic)
 
-    batches: dict[tuple[int, int], list[int]] = {}
+    batches: dict[tuple[int, float], dict[int, int]] = {}  # those that can train together, and when each started
     seen: Counter[int] = Counter()
     for client_id, start in arrivals:  # a quick client may arrive twice
-        batches.setdefault((seen[client_id], start), []).append(client_id)
+        batches.setdefault((seen[client_id], simulation.scheduler.get_lr(start)), {})[client_id] = start
         seen[client_id] += 1
-    update, buffers, rows, uploaded = Mean(), Mean(), [], 0
-    for (repeat, start), client_ids in sorted(batches.items()):
-        gathered = Gathered(group.rules())
-        shared = replace(traffic.broadcasts[start], round=now, repeat=repeat)
-        keywords = {'lr': simulation.scheduler.get_lr(start)}
-        with simulation.undoable():
-            rows += simulation.visit(sorted(client_ids), 'train', keywords, gathered=gathered, shared=shared)['train']
-        update.add(gathered['update'] * group.damping(now - start), len(client_ids))
-        buffers.add(gathered.get('buffers', {}), len(client_ids))
-        uploaded += gathered.nbytes
+    buffer, rows = _Buffer(group.rules()), []
+    with simulation.undoable():
+        for (repeat, lr), starts in sorted(batches.items()):
+            buffer.damping = {client_id: group.damping(now - start) for client_id, start in starts.items()}
+            theirs = {client_id: traffic.broadcasts[start] for client_id, start in starts.items()}
+            shared = Staggered(**vars(replace(group.shared, round=now, repeat=repeat)), starts=theirs)
+            rows += simulation.visit(sorted(starts), 'train', {'lr': lr}, gathered=buffer, shared=shared)['train']
     download = (traffic.started - before.started) * group.download_bytes([0])
-    gathered['update'], gathered['buffers'] = update.finish(), buffers.finish()
-    group.close_round(gathered, now)
+    group.close_round(buffer, now)
 
-    traffic.upload_bytes = uploaded / len(arrivals)
+    traffic.upload_bytes = buffer.nbytes / len(arrivals)
     traffic.broadcasts = {start: traffic.broadcasts[start] for _, _, start in traffic.running}
     simulation.memo['traffic'] = traffic
     return rows, {
-        'trans_cost(MB)': uploaded / 1e6,
+        'trans_cost(MB)': buffer.nbytes / 1e6,
         'download(MB)': download / 1e6,
         'simulated_time(s)': traffic.now,
         'client_updates': (now + 1) * len(arrivals),
@@ -77,19 +91,27 @@ def _arrivals(simulation: 'Simulation', traffic: Traffic) -> list[tuple[int, int
     args, group, clock = simulation.args, cast(FedBuffGroup, simulation.group), simulation.clock
     size = group.download_bytes([0])
     upload = clock.uploading(size if traffic.upload_bytes is None else traffic.upload_bytes)
-    busy = {client_id for _, client_id, _ in traffic.running}
+    idle = np.ones(len(group.clients), bool)
+    idle[[client_id for _, client_id, _ in traffic.running]] = False
     arrivals: list[tuple[int, int]] = []
     while len(arrivals) < args.learn.buffer_size:
         simultaneous = bool(traffic.running) and traffic.running[0][0] == traffic.now
-        while not simultaneous and len(busy) < group.concurrency():
+        while not simultaneous and len(traffic.running) < group.concurrency():
             rng = numpy_stream(args.seed, 'start', traffic.started)
-            while (client_id := int(rng.integers(len(group.clients)))) in busy:
-                pass
+            client_id = _first_idle(rng, idle, len(idle) - len(traffic.running))
             seconds = float(clock.training([client_id], size, traffic.started)[0]) + upload
             heapq.heappush(traffic.running, (traffic.now + seconds, client_id, simulation.round))
-            busy.add(client_id)
+            idle[client_id] = False
             traffic.started += 1
         traffic.now, client_id, start = heapq.heappop(traffic.running)
-        busy.remove(client_id)
+        idle[client_id] = True
         arrivals.append((client_id, start))
     return arrivals
+
+
+def _first_idle(rng: np.random.Generator, idle: np.ndarray, count: int) -> int:
+    """Draw clients until one of the ``count`` idle ones comes up."""
+    while True:
+        drawn = rng.integers(len(idle), size=len(idle) // count)
+        if idle[drawn].any():
+            return int(drawn[idle[drawn].argmax()])

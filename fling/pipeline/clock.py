@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.streams import numpy_stream
 
 _SPEEDS = 4093  # distinct speeds, dealt round the population so that none is stored for each client
@@ -15,12 +16,14 @@ class Clock:
 
     def __init__(self, args: Any, sizes: np.ndarray) -> None:
         self._args, self._timing, self._sizes = args, args.client.timing, sizes
+        self._epochs = CLIENT_REGISTRY.get(args.client.name).epochs_of_work(args)
+        self.can_drop = bool(args.client.dropout_rate or self._timing.deadline)
         self._slowness = numpy_stream(args.seed, 'slowness').lognormal(0, self._timing.spread, _SPEEDS)
 
     def training(self, client_ids: Sequence[int], download: float, moment: int) -> np.ndarray:
         """Seconds until each client has downloaded that many bytes and trained. ``moment`` decides who straggles."""
         timing, ids = self._timing, np.asarray(client_ids, dtype=np.int64)
-        seconds = self._sizes[ids] * self._args.learn.local_eps * timing.sample_seconds * self._slowness[ids % _SPEEDS]
+        seconds = self._sizes[ids] * self._epochs * timing.sample_seconds * self._slowness[ids % _SPEEDS]
         if timing.straggler_rate:
             straggles = numpy_stream(self._args.seed, 'stragglers', moment).random(len(ids)) < timing.straggler_rate
             seconds = seconds * np.where(straggles, timing.straggler_slowdown, 1)

@@ -44,7 +44,7 @@ class Simulation(Session):
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         super().__init__(args, seed)
         self.scheduler = LRScheduler(self.args.learn.optimizer.lr, self.args.learn.scheduler)
-        self.clock = Clock(self.args, self.federation.roster.train_sets.sizes)
+        self.clock = Clock(self.args, self.group.trained_samples(self.federation.roster.train_sets.sizes))
         self.everyone = range(self.args.client.client_num)
         self.latest: dict[str, dict[str, float]] = {}
         """What was last logged under each prefix."""
@@ -65,6 +65,7 @@ class Simulation(Session):
                     self.play_round()
                     self.checkpoint_if_due()
                 self.checkpoint()
+                self.store.compact()
                 self.conclude()
                 self.logger.add_row({'status': 'finished', 'step': self.round - 1})
             self.progress.close()
@@ -120,29 +121,30 @@ class Simulation(Session):
             sampled = group.sample(self.round)
             download = group.download_bytes(sampled)
             cohort, waited = self.clock.reporting(sampled, download, self.round)
-            rows = self.visit(cohort, 'train', {'lr': lr}, splits, gathered)
+            shared = replace(group.shared, message=group.message_to(cohort))
+            rows = self.visit(cohort, 'train', {'lr': lr}, splits, gathered, shared)
             idle = sorted(set(self.everyone) - set(cohort)) if test_before and self.federation.personalized else []
             idle_rows = self.visit(idle, splits=splits)
         for split in splits:
             self.log_clients(f'before_aggregation_{split}', sorted(rows[split] + idle_rows[split], key=lambda x: x[0]))
-        can_drop = self.args.client.dropout_rate or self.args.client.timing.deadline
-        if not cohort and overrides(group, ParameterServerGroup, 'aggregate'):
-            upload = 0
-        elif not cohort or (can_drop and self._too_few(cohort)):
-            group.close_round(Gathered(group.rules()), self.round)
-            upload = 0 if gathered is None else gathered.nbytes
-        elif gathered is None:
-            upload = self._aggregate_by_own_rule(cohort)
-        else:
-            group.close_round(gathered, self.round)
-            upload = gathered.nbytes
+        upload = self._close_round(cohort, gathered)
         self.memo['time'] = self.memo.get('time', 0) + waited + self.clock.uploading(upload / max(len(cohort), 1))
         figures = {
             'trans_cost(MB)': upload / 1e6,
             'download(MB)': download / 1e6,
             'simulated_time(s)': self.memo['time'],
         }
-        return rows['train'], figures | ({'dropped_clients': len(sampled) - len(cohort)} if can_drop else {})
+        return rows['train'], figures | ({'dropped_clients': len(sampled) - len(cohort)} if self.clock.can_drop else {})
+
+    def _close_round(self, cohort: list[int], gathered: Gathered | None) -> int:
+        """Aggregate and broadcast; returns the bytes uploaded. Without ``gathered``, the group visits its clients."""
+        group = self.group
+        enough = bool(cohort) and not (self.clock.can_drop and self._too_few(cohort))
+        if enough and gathered is None:
+            return self._aggregate_by_own_rule(cohort)
+        if cohort or not overrides(group, ParameterServerGroup, 'aggregate'):
+            group.close_round(gathered if enough and gathered is not None else Gathered(group.rules()), self.round)
+        return 0 if gathered is None else gathered.nbytes
 
     def _too_few(self, cohort: Sequence[int]) -> bool:
         try:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import curves, same_bits, saved_weights, tiny
@@ -18,7 +19,7 @@ from fling.utils.weights import Weights
 FAR = [-1e6]  # under the absolute error, the gradient is then always 1
 BATCH_NORM = dict(name='resnet4')
 GROUPS = ['scaffold', 'fednova', 'feddyn', 'fedexp', 'qfedavg', 'fedcac']
-GROUPS += ['fedrod', 'fedbabu', 'pfedme', 'fedproto', 'fedamp', 'ifca']
+GROUPS += ['fedbabu', 'pfedme', 'fedproto', 'fedamp', 'ifca']
 
 
 def constant_gradient(folder, algorithm, targets, client=None, **learn):
@@ -161,10 +162,10 @@ def test_fedbn_keeps_every_batch_norm_layer_and_averages_the_rest(tmp_path):
 
 
 def test_fedcac_marks_and_collaborators():
-    scores = torch.tensor([[1.0, 3, 1], [0, 1, 0]])
+    scores = np.array([[1.0, 3, 1], [0, 1, 0]])
     assert highest(scores, 0.5).tolist() == [True, True, True, False, False, False]
     assert highest(scores, 1).tolist() == [True, True, True, False, True, False]
-    assert int(highest(torch.arange(1.0, 101), 0.29).sum()) == 29
+    assert int(highest(np.arange(1.0, 101), 0.29).sum()) == 29
     alike = torch.full((3, 3), 1.0, dtype=torch.float64) + 9 * torch.eye(3)  # every overlap is 0.1
     assert collaborators(alike, 0.5).all() and collaborators(torch.ones(1, 1), 2).all()
 

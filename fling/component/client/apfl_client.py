@@ -1,5 +1,7 @@
 """APFL."""
 
+from typing import Any
+
 import torch
 
 from fling.component.client import BaseClient
@@ -32,6 +34,10 @@ class APFLClient(BaseClient):
     private: Weights | None = None
     share: float | None = None
     mixture: Weights | None = None
+
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return 2 * args.learn.local_eps
 
     def context(self) -> Context:
         share = self.options.alpha if self.share is None else self.share

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fling.component.faults import fault_of, with_flipped_labels
 from fling.component.scoring import Scoring, overrides
 from fling.component.shared import Shared, blueprint_of
-from fling.dataset import subset
+from fling.dataset import Shard, subset
 from fling.dataset.batches import Feed
 from fling.engine.frozen import Frozen
 from fling.engine.modules import instantiate, live_tensors, same_structure, weights_of
@@ -52,6 +52,8 @@ class ClientTemplate(Scoring):
     """Config values that naming this client implies, such as its group or selector."""
     personalized: ClassVar[bool] = False
     """Whether the algorithm's result is a model for each client, so that every pipeline scores those."""
+    beside_global_model: ClassVar[tuple[str, ...]] = ()
+    """Keywords of private tensors that the server's prediction never reads, so that there is a global model still."""
 
     train_dataloader = _Loader()
     val_dataloader = _Loader()
@@ -78,6 +80,11 @@ class ClientTemplate(Scoring):
     @classmethod
     def check(cls, args: Any) -> None:
         """Raise a ``ConfigError`` if the resolved config makes no sense for this algorithm."""
+
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        """A round's work for the simulated clock, in plain epochs. A pass without gradients counts a third."""
+        return args.learn.local_eps
 
     @property
     def model(self) -> nn.Module:
@@ -280,8 +287,7 @@ class ClientTemplate(Scoring):
         """
         if overrides(self, ClientTemplate, 'update_model'):
             return
-        if self._model is not None and self._architecture() is not self._model and not self._holds_objects():
-            self._own = weights_of(vars(self).pop('_model'))
+        self.__dict__ = self._stored_state()
         if self._model is None:
             self._keep_private()
         else:
@@ -290,17 +296,40 @@ class ClientTemplate(Scoring):
                 tensor.data, tensor.grad = tensor.new_empty(0), None
         self._version = -2
 
-    def _holds_objects(self) -> bool:
-        return any(name not in FRAME and not isinstance(value, PLAIN) for name, value in vars(self).items())
+    def _stored_state(self) -> dict[str, Any]:
+        """The attributes to pickle. Of a module that could be built again, and that nothing refers to, the weights."""
+        self._drop_caches()
+        state, blueprint = vars(self), self._shared.blueprint
+        if self._model is None or not all(map(_is_inert, state.keys(), state.values())):
+            return state
+        weights = weights_of(self._model) if _is_like(self._model, blueprint.model) else ()
+        if len(weights) != len(blueprint.initial):  # such as after tying two tensors
+            return state
+        return {name: value for name, value in state.items() if name != '_model'} | {'_own': weights}
 
     def _drop_caches(self) -> None:
         super()._drop_caches()
         vars(self).pop('_loaders', None)
 
 
-FRAME = frozenset({'args', 'train_dataset', 'val_dataset', 'test_dataset', '_shared', '_model', '_own', '_trainings'})
-"""The attributes that fling itself keeps on a client, apart from plain values."""
+_FRAME = frozenset({'args', '_shared', '_model', '_own', '_trainings', '_fed_keys', '_residual'})
+"""The attributes that fling itself keeps on a client, apart from shards and plain values."""
 PLAIN = (int, float, str, type(None))
+
+
+def _is_inert(name: str, value: Any) -> bool:
+    """Whether an attribute is sure to hold no part of the client's module."""
+    return name in _FRAME or isinstance(value, PLAIN) or type(value) is Shard
+
+
+def _is_like(model: nn.Module, template: nn.Module) -> bool:
+    """Whether ``model`` differs from ``template`` in nothing but its weights."""
+    return same_structure(model, template) and all(
+        ours.training == theirs.training
+        and not ours._non_persistent_buffers_set
+        and not any(vars(parameter) for parameter in ours._parameters.values() if parameter is not None)
+        for ours, theirs in zip(model.modules(), template.modules(), strict=False)
+    )
 
 
 def _has_alias(tensor: Tensor) -> bool:

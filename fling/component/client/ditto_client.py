@@ -1,5 +1,7 @@
 """Ditto."""
 
+from typing import Any
+
 from fling.component.client import BaseClient, Phase, Phases
 from fling.engine.job import Step
 from fling.utils.options import BaseOptions, NonNegative, PositiveInt
@@ -25,6 +27,10 @@ class DittoClient(BaseClient):
     personalized = True
 
     personal: Weights | None = None
+
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps + args.learn.personal_eps
 
     def phases(self, lr: float) -> Phases:
         context = {'anchor': self.weights}

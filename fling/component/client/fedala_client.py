@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,6 +42,10 @@ class FedALAClient(BaseClient):
     previous: Weights | None = None
     """The top tensors of the last trained model."""
     blend: Weights | None = None
+
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps + args.learn.data_share * bool(args.learn.top_tensors)
 
     def phases(self, lr: float) -> Phases:
         self.weights, self.blend = yield from self._blended()

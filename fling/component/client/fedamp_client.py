@@ -25,7 +25,7 @@ class FedAMPClient(LocalClient):
     defaults = {'group': {'name': 'fedamp_group', 'aggregation_parameters': {'name': 'none'}}}
 
     def phases(self, lr: float) -> Phases:
-        self.weights = centre = self.received['centres'].map(lambda rows: rows[self.client_id].clone())
+        self.weights = centre = self.received['centres'][self.client_id]
         yield Phase(context={'centre': centre})
         self.send(model=self.weights.only(centre))
 

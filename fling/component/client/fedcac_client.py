@@ -10,15 +10,15 @@ from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights
 
 
-def highest(scores: Tensor, share: float) -> Tensor:
+def highest(scores: np.ndarray, share: float) -> np.ndarray:
     """A flat mask of the floor(share * size) highest scores. Of equal ones the first are taken; a zero never is."""
-    scores = scores.flatten()
+    scores = scores.ravel()
     count = int(share * len(scores) + 1e-9)  # 0.29 * 100 falls just short of 29
-    if not count:
-        return torch.zeros_like(scores, dtype=torch.bool)
-    cut = scores.kthvalue(len(scores) - count + 1).values
-    above, tied = scores > cut, scores == cut
-    return (above | (tied & (tied.cumsum(0) <= count - above.sum()))) & (scores > 0)
+    cut = np.partition(scores, -count)[-count] if count else np.inf
+    mask = scores > cut
+    if count and cut > 0:
+        mask[np.flatnonzero(scores == cut)[: count - np.count_nonzero(mask)]] = True
+    return mask
 
 
 @CLIENT_REGISTRY.register('fedcac_client')
@@ -53,5 +53,7 @@ class FedCACClient(BaseClient):
         self.weights = start = self.eval_weights()
         outcome = yield Phase()
         self.personal = trained = Weights(outcome.weights.only(x for x in self.parameter_names if x in self.fed_keys))
-        marks = ((trained - start) * trained).map(lambda change: highest(change.abs(), self.options.tau))
-        self.send(update=None, model=trained, marks=marks.map(lambda x: torch.from_numpy(np.packbits(x.cpu().numpy()))))
+        self.send(update=None, model=trained, marks=((trained - start) * trained).map(self._marks))
+
+    def _marks(self, change: Tensor) -> Tensor:
+        return torch.from_numpy(np.packbits(highest(change.abs().cpu().numpy(), self.options.tau)))

@@ -34,6 +34,10 @@ class FedMOONClient(BaseClient):
 
     previous: tuple[Weights, ...] = ()
 
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps * (1 + (1 + args.learn.queue_len) / 3)
+
     def context(self) -> Context:
         teachers = (self.weights, *self.previous) if self.previous else ()
         return {'teachers': [self.frozen(weights) for weights in teachers]}

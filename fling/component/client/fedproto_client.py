@@ -39,8 +39,9 @@ class FedProtoClient(LocalClient):
     def context(self) -> Context:
         prototypes = torch.zeros(head_shape(self), dtype=dtype_of(self.args), device=self.device)
         known = torch.zeros_like(prototypes[:, 0])
-        for label, prototype in self.received['prototypes'].items():
-            prototypes[int(label)], known[int(label)] = prototype, 1
+        if received := self.received['prototypes']:
+            labels = torch.tensor([int(label) for label in received])
+            prototypes[labels], known[labels] = torch.stack(list(received.values())), 1
         return {'prototypes': prototypes, 'known': known}
 
     def phases(self, lr: float) -> Phases:
@@ -52,11 +53,12 @@ class FedProtoClient(LocalClient):
             sums, outcome.context['sums'] = outcome.context['sums'], zeros
 
         yield Phase(context=context, after_epoch=restart)
-        held = counts.nonzero().flatten().tolist()
+        held = counts.nonzero().flatten()
+        names, sums, counts = list(map(str, held.tolist())), sums[held], counts[held]
         if self.options.by_counts:
-            self.send(prototypes={str(c): sums[c] for c in held}, counts={str(c): counts[c] for c in held})
+            self.send(prototypes=dict(zip(names, sums, strict=True)), counts=dict(zip(names, counts, strict=True)))
         else:
-            self.send(prototypes={str(c): sums[c] / counts[c] for c in held})
+            self.send(prototypes=dict(zip(names, sums / counts[:, None], strict=True)))
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         features, logits = features_and_logits(model, batch['x'])

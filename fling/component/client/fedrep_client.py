@@ -28,6 +28,10 @@ class FedRepClient(BaseClient):
     def check(cls, args: Any) -> None:
         require_selector(args, 'it needs a shared body and a private head', 'contain', 'except')
 
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps + args.learn.head_eps / 3
+
     def phases(self, lr: float) -> Phases:
         weights, body = self.weights, set(self.select(**self.args.group.aggregation_parameters))
         head = [name for name in weights if name not in body]

@@ -31,17 +31,16 @@ class FedRoDClient(BaseClient):
 
     defaults = {
         'model': {'fedrod_head': True},
-        'group': {'aggregation_parameters': {'name': 'except', 'keywords': ['fedrod_p_head']}},
+        'group': {'name': 'fedrod_group', 'aggregation_parameters': {'name': 'except', 'keywords': ['fedrod_p_head']}},
     }
     personalized = True
+    beside_global_model = ('fedrod_p_head',)
 
     @classmethod
     def check(cls, args: Any) -> None:
         if not args.model.get('fedrod_head'):
             raise ConfigError('model.fedrod_head: FedRoD needs its two heads; set this to True, or leave it out')
         require_selector(args, 'the personal head must stay private', 'contain', 'except')
-        if args.group.name == 'base_group':  # may be spelled out in a config; fedrod_group only adds the global score
-            args.group.name = 'fedrod_group'
 
     def context(self) -> Context:
         return {'prior': torch.xlogy(self.options.gamma, class_counts(self))}

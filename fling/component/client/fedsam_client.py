@@ -1,5 +1,7 @@
 """FedSAM."""
 
+from typing import Any
+
 from fling.component.client import BaseClient
 from fling.engine.job import Step
 from fling.utils.options import BaseOptions, NonNegative
@@ -20,6 +22,10 @@ class FedSAMClient(BaseClient):
     class Options(BaseOptions):
         rho: NonNegative = 0.1
         """The length of the step uphill."""
+
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return 2 * args.learn.local_eps
 
     def gradient(self, step: Step) -> Weights:
         uphill = step.grad()

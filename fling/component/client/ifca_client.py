@@ -1,6 +1,7 @@
 """IFCA's client."""
 
 from collections.abc import Generator
+from typing import Any
 
 from fling.component.client import BaseClient, Phase, Phases
 from fling.engine.job import Outcome
@@ -19,6 +20,10 @@ class IFCAClient(BaseClient):
 
     defaults = {'group': {'name': 'ifca_group'}}
     personalized = True
+
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps + args.learn.clusters / 3
 
     def phases(self, lr: float) -> Phases:
         cluster = yield from self._best_cluster()

@@ -1,5 +1,7 @@
 """Per-FedAvg."""
 
+from typing import Any
+
 from fling.component.client import BaseClient, Phase, Phases
 from fling.dataset import subset
 from fling.engine.job import Step
@@ -25,6 +27,10 @@ class PerFedAvgClient(BaseClient):
 
     defaults = {'group': {'name': 'uniform_group'}}
     personalized = True
+
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return 2 * args.learn.local_eps
 
     def phases(self, lr: float) -> Phases:
         yield Phase(second_batch=True)

@@ -41,6 +41,10 @@ class PFedMeClient(BaseClient):
                 f'learn.personal_lr: should be below 2 / lamda = {2 / args.learn.lamda:.3g}, or v diverges'
             )
 
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps * args.learn.inner_steps
+
     def context(self) -> Context:
         return {'personal': self.weights.only(self.parameter_names)}
 

@@ -32,6 +32,10 @@ class PFedSDClient(BaseClient):
 
     personal: Weights | None = None
 
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps * (1 + 1 / 3)
+
     def context(self) -> Context:
         return {'teacher': self.frozen(self.personal) if self.personal else None}
 

@@ -31,6 +31,10 @@ class QFedAvgClient(BaseClient):
         require_sgd(args, "the server's step takes 1 / lr for the loss's curvature", 'momentum')
         require_selector(args, 'some parameters must be shared', 'all', 'contain', 'except')
 
+    @classmethod
+    def epochs_of_work(cls, args: Any) -> float:
+        return args.learn.local_eps + 1 / 3
+
     def phases(self, lr: float) -> Phases:
         before = yield Phase(train=False, data=self.train_dataset, prefix=None)
         yield Phase()

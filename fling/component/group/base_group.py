@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from fling.aggregation.privacy import add_noise
@@ -14,12 +15,13 @@ from fling.component.exchange import Folder, Gathered, Rules, first_non_finite, 
 from fling.component.shared import Blueprint, Shared, blueprint_of, shared_names
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
-from fling.utils.registry_utils import GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY, is_builtin
+from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY, is_builtin
 from fling.utils.sampling import client_sampling, cohort_size
 from fling.utils.streams import numpy_stream, torch_stream
 from fling.utils.weights import Weights
 
 
+@GROUP_REGISTRY.register('fedrod_group')  # FedRoD's stored runs and sweeps go by this name
 @GROUP_REGISTRY.register('base_group')
 class ParameterServerGroup:
     """The clients and the server. Each round adds the clients' combined update to the shared parameters.
@@ -78,17 +80,27 @@ class ParameterServerGroup:
         """What every client gets along with the weights, as ``client.received``."""
         return {}
 
+    def message_to(self, client_ids: Sequence[int]) -> dict[str, Any]:
+        """As much of the message as a cohort needs to train. A built-in pipeline sends its workers only that."""
+        return self.shared.message
+
     def combine(self, gathered: Gathered) -> None:
         """Move the server's state by a round's uploads."""
         self.apply(gathered.get('update', {}), gathered.get('buffers', {}))
 
     def eval_weights(self) -> Weights | None:
         """The global model to score and save; ``None`` if some tensors are private, so that there is none."""
-        return self.shared.weights if len(self.shared.fed_keys) == len(self.shared.weights) else None
+        unread = CLIENT_REGISTRY.get(self.args.client.name).beside_global_model
+        private = self.shared.weights.keys() - set(self.shared.fed_keys)
+        return self.shared.weights if all(any(word in name for word in unread) for name in private) else None
 
     def download_bytes(self, client_ids: list[int]) -> int:
         """What these clients receive before they train."""
         return len(client_ids) * (nbytes_of(self.server.glob_dict) + nbytes_of(self.shared.message))
+
+    def trained_samples(self, sizes: np.ndarray) -> np.ndarray:
+        """How many samples each client trains on, for the simulated clock, if it holds ``sizes``."""
+        return sizes
 
     # For use in hooks.
 
@@ -143,7 +155,7 @@ class ParameterServerGroup:
         by_id = {x.client_id: x for x in self.clients} if isinstance(self.clients, list) else self.clients
         gathered = Gathered(self.rules())
         for client_id in ids:
-            folder = Folder(self.rules(), train_round)
+            folder = Folder(gathered.rules, train_round)
             folder.add([by_id[client_id]])
             gathered.add(folder.finish())
         self.close_round(gathered, train_round)

@@ -1,5 +1,7 @@
 """The server of centralized training."""
 
+import numpy as np
+
 from fling.component.exchange import Gathered
 from fling.component.group import ParameterServerGroup
 from fling.utils.registry_utils import GROUP_REGISTRY
@@ -19,6 +21,9 @@ class CentralizedGroup(ParameterServerGroup):
 
     def download_bytes(self, client_ids: list[int]) -> int:
         return 0
+
+    def trained_samples(self, sizes: np.ndarray) -> np.ndarray:
+        return sizes.sum(keepdims=True)
 
     def combine(self, gathered: Gathered) -> None:
         super().combine(gathered)

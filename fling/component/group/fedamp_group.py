@@ -1,8 +1,11 @@
 """FedAMP's server side."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fling.component.group import Gathered, ParameterServerGroup
 from fling.component.pairing import require_client
@@ -12,6 +15,23 @@ from fling.utils.registry_utils import GROUP_REGISTRY
 from fling.utils.weights import Weights
 
 MAX_CLIENTS = 1000
+_BLOCK = 2**19  # entries of all models that are in float64 at once
+
+
+@dataclass
+class Centres:
+    """Each client's u_i, by its id. Only those that are asked for are mixed."""
+
+    shares: Tensor
+    models: Weights
+
+    def of(self, client_ids: Sequence[int]) -> dict[int, Weights]:
+        shares = self.shares[list(client_ids)]
+        mixed = self.models.map(lambda rows: torch.tensordot(shares.to(rows), rows, dims=1))
+        return {client_id: mixed.map(torch.select, 0, row).clone() for row, client_id in enumerate(client_ids)}
+
+    def __getitem__(self, client_id: int) -> Weights:
+        return self.of([client_id])[client_id]
 
 
 @GROUP_REGISTRY.register('fedamp_group')
@@ -31,6 +51,8 @@ class FedAMPGroup(ParameterServerGroup):
     keep_uploads = True
     plain_update = False
 
+    _squared: Tensor | None = None
+
     @classmethod
     def check(cls, args: Any) -> None:
         require_client(args, 'fedamp')
@@ -45,33 +67,46 @@ class FedAMPGroup(ParameterServerGroup):
 
     def setup(self) -> None:
         initial = self.shared.blueprint.initial.only(self.shared.blueprint.trainable)
-        self.models = self.centres = initial.map(lambda x: x.expand(len(self.clients), *x.shape).clone())
+        self.models = initial.map(lambda x: x.expand(len(self.clients), *x.shape).clone())
+        self._squared = torch.zeros(len(self.clients), len(self.clients), dtype=torch.float64)
 
     def message(self) -> dict[str, Any]:
-        return {'centres': self.centres}
+        return {'centres': Centres(self._shares(), self.models)}
+
+    def message_to(self, client_ids: Sequence[int]) -> dict[str, Any]:
+        return self.shared.message | {'centres': Centres(self._shares(), self.models).of(client_ids)}
 
     def download_bytes(self, client_ids: list[int]) -> int:
-        return len(client_ids) * self.centres.nbytes // len(self.clients)
+        return len(client_ids) * self.models.nbytes // len(self.clients)
 
     def combine(self, gathered: Gathered) -> None:
-        learn, count = self.args.learn, len(self.clients)
-        self.models = self.models.clone()
+        squared, moved, count = self._distances(), [upload.client_id for upload in gathered.uploads], len(self.clients)
         for upload in gathered.uploads:
             for name, rows in self.models.items():
                 rows[upload.client_id] = upload['model'][name]
-        squared = _squared_distances(self.models)
-        shares = ((learn.alpha or learn.sigma / count) / learn.sigma * (-squared / learn.sigma).exp()).fill_diagonal_(0)
-        shares += (1 - shares.sum(1)).diag()
-        self.centres = self.models.map(lambda rows: torch.tensordot(shares.to(rows), rows, dims=1))
+        squared[moved] = _squared_distances(self.models, moved)
+        squared[:, moved] = squared[moved].T
         typical = float(squared.sum()) / max(count * (count - 1), 1)
-        figures = {'self_weight': float(shares.diagonal().mean()), 'squared_distance': typical}
+        figures = {'self_weight': float(self._shares().diagonal().mean()), 'squared_distance': typical}
         self.logger.add_scalars_dict('server', figures, self.shared.round)
 
+    def _distances(self) -> Tensor:
+        """``[N, N]``, squared. A round changes only its cohort's; a checkpoint need not hold any."""
+        if self._squared is None:
+            self._squared = _squared_distances(self.models, list(range(len(self.clients))))
+        return self._squared
 
-def _squared_distances(models: Weights) -> torch.Tensor:
-    """``[N, N]``. The models are centred first, so that the products lose no digits."""
-    products = torch.zeros((), dtype=torch.float64)
+    def _shares(self) -> Tensor:
+        sigma, alpha = self.args.learn.sigma, self.args.learn.alpha or self.args.learn.sigma / len(self.clients)
+        shares = (alpha / sigma * (-self._distances() / sigma).exp()).fill_diagonal_(0)
+        return shares + (1 - shares.sum(1)).diag()
+
+
+def _squared_distances(models: Weights, some: list[int]) -> Tensor:
+    """``[len(some), N]``, on the CPU. The models are centred first, so that the products lose no digits."""
+    products = norms = torch.zeros((), dtype=torch.float64)
     for rows in models.values():
-        centred = (rows - rows[0]).reshape(len(rows), -1).double()
-        products = products + centred @ centred.T
-    return (products.diagonal()[:, None] + products.diagonal() - 2 * products).clamp(min=0)
+        for block in rows.reshape(len(rows), -1).split(_BLOCK // len(rows), dim=1):
+            centred = (block - block[0]).double()
+            products, norms = products + centred[some] @ centred.T, norms + torch.linalg.vecdot(centred, centred)
+    return (norms[some, None] + norms - 2 * products).clamp(min=0).cpu()

@@ -58,4 +58,4 @@ class FedBuffGroup(ParameterServerGroup):
         return (1 + staleness) ** -self.args.learn.staleness_exponent
 
     def combine(self, gathered: Gathered) -> None:
-        self.apply(gathered['update'] * self.args.learn.server_lr, gathered['buffers'])
+        self.apply(gathered['update'] * self.args.learn.server_lr, gathered.get('buffers', {}))

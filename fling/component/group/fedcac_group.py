@@ -1,5 +1,6 @@
 """FedCAC's server side."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from fling.component.group.uploads import mean_of
 from fling.component.pairing import require_client, require_selector
 from fling.utils.options import BaseOptions, Positive
 from fling.utils.registry_utils import GROUP_REGISTRY
+
+_BLOCK = 2**14  # marks of each client that are compared at once; float32 counts that far exactly
 
 
 def collaborators(common: Tensor, progress: float) -> Tensor:
@@ -53,7 +56,8 @@ class FedCACGroup(ParameterServerGroup):
         for name, tensor in mean.items():
             bits = np.unpackbits(np.stack([x['marks'][name].cpu().numpy() for x in uploads]), 1, tensor.numel())
             marks[name] = torch.from_numpy(bits).to(tensor.device, torch.bool)
-        common = torch.stack([(rows := x.double()) @ rows.T for x in marks.values()]).sum(0).cpu()
+        blocks = (block.float() for x in marks.values() for block in x.split(_BLOCK, dim=1))
+        common = functools.reduce(torch.add, ((block @ block.T).double() for block in blocks)).cpu()
         chosen = collaborators(common, self.rounds / self.args.learn.beta).double()
         shares = chosen / chosen.sum(1, keepdim=True)
 
