@@ -138,6 +138,7 @@ def test_runs_that_did_not_finish_are_shown_but_not_counted(write_run):
     write_run([0.1], 2, status='unfinished')
     write_run([0.5], 0, 'prox')
     write_run([], 0, 'wild', status='diverged')
+    write_run([{'test_acc': 'high'}], 3, 'prox')
     (write_run([0.5], 1, 'prox') / 'config.json').write_text('{"form')
     with (write_run([0.5], 2, 'prox') / 'metrics.jsonl').open('a') as file:
         file.write('{"prefix":"tra')

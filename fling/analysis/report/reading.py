@@ -29,10 +29,7 @@ def read_runs(places: list[Path]) -> tuple[list[Run], list[str]]:
                 waiting += 1
             continue
         try:
-            run = Run(folder)
-            config = run.record['config']
-            run.metrics, run.record['versions']['fling'], config['client']['name'], config['data']['transforms']
-            runs.append(run)
+            runs.append(_whole(Run(folder)))
         except DataError as error:
             problems.append(f'{error}.')
         except OSError as error:
@@ -43,6 +40,15 @@ def read_runs(places: list[Path]) -> tuple[list[Run], list[str]]:
     if not runs:
         raise DataError(f'there is no run to report{": " * bool(notes)}{"".join(notes[:1])}')
     return runs, notes
+
+
+def _whole(run: Run) -> Run:
+    """Touch what a report needs, so that a damaged run fails here."""
+    config = run.record['config']
+    run.record['versions']['fling'], config['client']['name'], config['data']['transforms']
+    for curve in run.metrics.values():
+        sum(curve), sum(curve.values())
+    return run
 
 
 def capped(notes: list[str]) -> list[str]:
