@@ -1,4 +1,4 @@
-"""``pretrain PHOTOS WIDTH OUT``, ``join URL PHOTOS`` and ``predict ZIP PHOTO...`` in plain torch, for one perceptron."""
+"""``pretrain PHOTOS WIDTH OUT``, ``join URL PHOTOS`` and ``predict ZIP PHOTO...`` in plain torch, for an MLP."""
 
 import io
 import sys
@@ -31,10 +31,14 @@ def load(archive):
     return model
 
 
+def decode(path):
+    with Image.open(path) as file:
+        file.draft(None, (2 * SIDE, 2 * SIDE))
+        return ImageOps.exif_transpose(file).convert('RGB').resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+
+
 def pixels(paths):
-    images = [ImageOps.exif_transpose(Image.open(path)).convert('RGB') for path in paths]
-    small = np.stack([image.resize((SIDE, SIDE), Image.Resampling.BILINEAR) for image in images])
-    return torch.from_numpy(small).permute(0, 3, 1, 2).contiguous() / 255
+    return torch.from_numpy(np.stack([decode(path) for path in paths])).permute(0, 3, 1, 2).contiguous() / 255
 
 
 def labelled(folder):

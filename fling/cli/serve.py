@@ -24,7 +24,14 @@ def main(options: argparse.Namespace) -> None:
     settings = load_settings(
         options.properties, host=options.host, port=options.port, allow_anonymous=options.allow_anonymous
     )
-    server_module = need('fling.serve.server', 'serve')
+    # What is imported stays for good. Looking through it for garbage would slow the start by a tenth, and later stall
+    # every request for 100 ms.
+    gc.disable()
+    try:
+        server_module = need('fling.serve.server', 'serve')
+    finally:
+        gc.freeze()
+        gc.enable()
     import torch
 
     from fling.engine.process import keep_freed_memory
@@ -35,7 +42,6 @@ def main(options: argparse.Namespace) -> None:
     logging.getLogger('fling.serve').setLevel(logging.INFO)
     logging.getLogger('python_multipart').setLevel(logging.ERROR)  # It would repeat each refusal.
     server = server_module.RoundServer(settings)
-    gc.freeze()  # A full collection over all that torch imports would stall every request for 100 ms.
     status = server.rounds.status()
     print(
         f'Serving {settings.model_dir} at {server.url}\n'

@@ -1,6 +1,7 @@
 """Class probabilities for photos."""
 
 import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,14 +31,14 @@ class Predictor:
     def __init__(self, source: Path, config: Mapping[str, Any] | None = None) -> None:
         if source.name == folders.MODEL:
             source = source.parent
-        if (source / MODEL).is_file():
+        if os.path.isfile(source / MODEL):
             source = source / MODEL
-        if not source.is_dir():
+        if not os.path.isdir(source):
             manifest, weights = load_bundle(source)
             self._model = build_model(manifest, weights, (config or {}).get('model', {})).eval()
             self._transforms = manifest.recipe.transforms
             self._names, shape = manifest.class_names, manifest.image_shape
-        elif (source / folders.CONFIG).is_file():
+        elif os.path.isfile(source / folders.CONFIG):
             run = Run(source)
             self._model, self._transforms = run.model(), run.config.data.transforms
             data = describe(run.config)

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fling.component.shared import blueprint_of
 from fling.config import resolve_config, schema
 from fling.dataset import get_dataset
-from fling.engine.modules import weights_of
 from fling.pipeline import generic_model_pipeline
 from fling.serve.bundle import write_bundle
 from fling.serve.portable import manifest_of
 from fling.serve.store import MODEL, lock_directory
+from fling.utils import folders
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.files import replacing
 
@@ -39,7 +42,8 @@ def pretrain(
             raise ConfigError(f'--samples: the dataset has only {len(dataset):,} training samples')
         manifest = manifest_of(args)
         run = generic_model_pipeline(_central(args, directory / RUN_FOLDER, epochs, samples), seed)
-        archive = write_bundle(manifest, weights_of(run.model()))
+        trained = torch.load(run.path / folders.MODEL, weights_only=True)
+        archive = write_bundle(manifest, {name: trained[name] for name in blueprint_of(args).initial})
         try:
             with replacing(path) as file:
                 file.write(archive)

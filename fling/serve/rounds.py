@@ -191,7 +191,7 @@ class Rounds:
                 what = 'currentRound.json is missing' if current is None else 'the model or its shared layers changed'
                 raise DataError(
                     f'{self.store.updates_path} holds {len(stored)} updates, but {what} since they came; '
-                    'undo that, or delete the folder to drop them'
+                    'undo that, or delete that folder to drop them'
                 )
             if current is not None and current.step:
                 log.warning(

@@ -50,8 +50,9 @@ class ServedModel(ABC):
 
     def decode(self, upload: bytes) -> Weights:
         """An upload in the model's own dtypes, or a ``DataError`` that says what is wrong with it."""
-        # Cast first: a finite double can be an infinite float.
-        update = self.shared.map(lambda own, sent: sent.to(own.dtype), self._parse(upload))
+        sent = self._parse(upload)
+        # Cast first: a finite double can be an infinite float. An idle `to` would still hand over the interpreter lock.
+        update = self.shared.map(lambda own, new: new if new.dtype == own.dtype else new.to(own.dtype), sent)
         require_finite(update)
         return update
 

@@ -19,7 +19,7 @@ import functools
 import os
 import re
 import shutil
-import tempfile
+import uuid
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -131,7 +131,8 @@ class Incoming:
 
     def _opened(self) -> IO[bytes]:
         if self._file is None:
-            self._file = tempfile.NamedTemporaryFile(dir=self._folder, suffix='.part', delete=False)  # noqa: SIM115
+            private = functools.partial(os.open, mode=0o600)
+            self._file = open(f'{self._folder}/{uuid.uuid4().hex}.part', 'x+b', opener=private)  # noqa: SIM115
             self._file.write(self._held)
             self._held.clear()
         return self._file

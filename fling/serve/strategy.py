@@ -28,7 +28,7 @@ class Strategy:
         optimizer = settings.server_optimizer or model.group.get('server_optimizer')
         self._rule = check_named(AGGREGATOR_REGISTRY, rule, 'aggregation_method')
         self.optimizer = None
-        if optimizer and optimizer != {'name': 'none'}:
+        if optimizer and (settings.server_optimizer or {}).get('name', '').lower() != 'none':
             self.optimizer = check_named(SERVER_OPTIMIZER_REGISTRY, optimizer, 'server_optimizer')
         try:
             self._check_count(settings.min_updates)

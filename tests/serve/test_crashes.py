@@ -12,7 +12,9 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from serve.kit import Api, array_bytes, dl4j_entries, set_up, tiny_layer, unzip, wait_for, zip_bytes
+from serve.kit import Api, array_bytes, dl4j_entries, serving, set_up, tiny_layer, unzip, wait_for, zip_bytes
+
+from fling.utils.errors import FlingError
 
 # With this optimizer a repeated or forgotten step shows, where a repeated mean would not.
 MOMENTUM = {'server_optimizer': 'sgd', 'server_optimizer.lr': 0.5, 'server_optimizer.momentum': 0.5}
@@ -105,6 +107,13 @@ def small_disk(tmp_path):
         if not holder.stdout.readline():
             pytest.skip('this user may not create a mount namespace')
         yield Path(f'/proc/{holder.pid}/root{tmp_path}/disk')
+
+
+def test_a_folder_that_cannot_be_written_is_named_at_the_start(tmp_path, monkeypatch):
+    # No permission stops root, who may be running the tests.
+    monkeypatch.setattr(os, 'access', lambda path, mode: Path(path).name != 'currentRound')
+    with pytest.raises(FlingError, match='cannot use .*currentRound: it is not writable'), serving(tmp_path):
+        pass
 
 
 def fill(path):

@@ -56,6 +56,22 @@ class Talkative(BaseClient):
     def after_train(self, outcome):
         self.send(steps=outcome.steps)
 """
+OWN_MODEL = """
+import torch
+from fling.utils.registry_utils import MODEL_REGISTRY
+
+@MODEL_REGISTRY.register('squashed')
+class Squashed(torch.nn.Linear):
+    def __init__(self, squash, sizes):
+        super().__init__(*sizes + (10,))
+        self.squash = squash
+
+    def forward(self, x):
+        return self.squash(super().forward(x.flatten(1)))
+
+exp_args = dict(data=dict(dataset='digits'), model=dict(name='squashed', squash=torch.tanh, sizes=(64,)),
+                learn=dict(local_eps=1, threads=1), other=dict(quiet=True))
+"""
 TOKEN = 'correct-horse-battery'
 
 
@@ -140,7 +156,7 @@ def test_the_configs_server_rule_comes_with_the_model(tmp_path):
             next(turns)
         api.closed(2)
         torch.testing.assert_close(tensors(api.get('model').content), dict(simulated), rtol=0, atol=2e-6)
-    with serving(tmp_path, layer_index=None, server_optimizer='none') as api:
+    with serving(tmp_path, layer_index=None, server_optimizer='None', **{'server_optimizer.lr': 1}) as api:
         assert api.status()['strategy'] == 'avg'
 
 
@@ -203,6 +219,55 @@ def test_lost_answers_and_a_restart_never_count_twice(archive, tmp_path, monkeyp
     with serving(tmp_path, archive, layer_index=None, min_updates=9) as api, Remote(api.url) as link:
         assert [next(take_part(link, shard, CONFIG)).answer for shard in (0, 0, 1)] == ['repeat', 'repeat', 'taken']
         assert (uploads, api.status()['updates']) == ([200] * 5, 2)
+
+
+def test_sites_with_equally_many_samples_of_their_own_each_count(tmp_path):
+    configs = []
+    for site in range(2):
+        for label, number in itertools.product(range(2), range(5)):
+            (folder := tmp_path / f'site{site}/{label}').mkdir(parents=True, exist_ok=True)
+            Image.new('L', (2, 2), 100 * site + 10 * label + number).save(folder / f'{number}.png')
+        data = {'dataset': 'image_folder', 'data_path': folder.parent}
+        configs.append(CONFIG | {'data': data, 'client': {'client_num': 1}})
+    pretrain(configs[0], tmp_path / 'model', epochs=1)
+    with serving(tmp_path, layer_index=None, min_updates=9) as api, Remote(api.url) as link:
+        assert [next(take_part(link, 0, configs[site])).answer for site in (0, 1, 1)] == ['taken', 'taken', 'repeat']
+
+
+def test_a_users_model_keeps_the_options_that_json_cannot_hold(tmp_path, spawn):
+    (tmp_path / 'own.py').write_text(OWN_MODEL)
+    Image.new('L', (8, 8)).save(tmp_path / 'black.png')
+    spawn('pretrain', '-c', 'own.py', '-o', 'model', '--epochs', 1, '--samples', 64).finish()
+    shares = tensors((tmp_path / 'model/model.zip').read_bytes())['bias'].tanh().softmax(0)
+    found = json.loads(spawn('predict', 'model', 'black.png', '-c', 'own.py', '--json').finish())['classes']
+    assert found == pytest.approx({str(int(k)): float(shares[k]) for k in shares.topk(3).indices})
+    with serving(tmp_path, layer_index=None) as api:
+        assert ': sent.' in spawn('join', api.url, '-c', 'own.py', '--shard', 0, '--rounds', 1).finish()
+
+
+@pytest.mark.parametrize(
+    ('options', 'cause'),
+    [
+        (('--patience', 'nan'), '--patience: should be 0 or more'),
+        (('--save', 'nowhere/own.zip'), '--save: nowhere is not a folder'),
+        (('--ca-cert', __file__), 'not a PEM certificate'),
+    ],
+)
+def test_a_mistyped_option_of_join_is_named_before_any_training(archive, photos, tmp_path, capsys, options, cause):
+    with serving(tmp_path, archive, layer_index=None) as api:
+        assert fling('join', api.url, '--images', photos, '--rounds', 1, *options) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_a_client_that_expects_tls_never_goes_without(tmp_path, certificate):
+    with serving(tmp_path) as api:
+        with pytest.raises(ConfigError, match='is not encrypted'):
+            Remote(api.url, TOKEN, certificate['tls_cert'])
+        with (
+            Remote(api.url.replace('http', 'https'), patience=1) as link,
+            pytest.raises(FlingError, match='not use TLS'),
+        ):
+            link.open_round()
 
 
 def test_an_update_that_missed_an_empty_round_is_sent_again_without_new_training(archive, tmp_path):
@@ -279,6 +344,20 @@ def test_a_dl4j_model_is_served_but_not_run(tmp_path, photos, capsys):
     with serving(tmp_path) as api:
         assert fling('join', api.url, '--images', photos) == fling('predict', tmp_path / 'model', 'a.png') == 2
     assert capsys.readouterr().err.count('can serve a DL4J model') == 2
+
+
+def test_each_of_many_photos_gets_its_own_answer(home, archive, digits, tmp_path, capsys):
+    paths = [tmp_path / f'{number}.png' for number in range(70)]
+    readable = [number for number in range(70) if number not in (5, 31, 32)]
+    for number in readable:
+        Image.fromarray(digits[0][number, 0].numpy()).save(paths[number])
+    assert fling('predict', home / 'model', *paths, '--json', '-k', 1) == 2
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    shares, classes = logits(archive, digits[0]).softmax(1).max(1)
+    assert lines == [
+        {'image': str(paths[k]), 'classes': {str(int(classes[k])): pytest.approx(float(shares[k]), abs=1e-6)}}
+        for k in readable
+    ]
 
 
 @pytest.mark.parametrize('source', ['model', 'model/model.zip', 'model/pretraining', 'model/pretraining/model.ckpt'])

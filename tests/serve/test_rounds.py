@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -170,6 +171,18 @@ def test_fedadam_keeps_its_moments_across_restarts(tmp_path):
             api.upload(target)
             api.closed(number)
             assert api.layer() == pytest.approx(weights, rel=1e-6)
+
+
+def test_a_cut_optimizer_state_is_named_at_the_start(tmp_path):
+    with serving(tmp_path, min_updates=1, server_optimizer='adam') as api:
+        api.upload([1, 2])
+        api.closed(1)
+    os.truncate(tmp_path / 'model/.server/optimizer-1.safetensors', 20)
+    with (
+        pytest.raises(DataError, match='optimizer-1.safetensors: .*delete it'),
+        serving(tmp_path, server_optimizer='adam'),
+    ):
+        pass
 
 
 def test_an_overflow_spoils_neither_the_model_nor_the_optimizer(tmp_path):

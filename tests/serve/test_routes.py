@@ -1,12 +1,26 @@
 import random
 import re
+import select
 import socket
 import ssl
 
 import httpx
 import pytest
 from serve.fuzz import mutate, peak_bytes
-from serve.kit import DIALECTS, MULTIPART, PREFIX, Api, Clock, app_body, array_bytes, serving, set_up, wait_for
+from serve.kit import (
+    DIALECTS,
+    MULTIPART,
+    PREFIX,
+    Api,
+    Clock,
+    app_body,
+    array_bytes,
+    dl4j_entries,
+    serving,
+    set_up,
+    wait_for,
+    zip_bytes,
+)
 
 from fling.serve import app, upload
 from fling.utils.errors import ConfigError, FlingError
@@ -105,6 +119,36 @@ def test_uploads_in_progress_are_limited_and_leave_nothing_behind(idle, monkeypa
     with begin_upload(idle) as stalled:
         assert stalled.recv(12) == b'HTTP/1.1 408'
     assert not list(folder.iterdir())
+
+
+def test_a_trickling_upload_loses_its_place(idle, monkeypatch):
+    monkeypatch.setattr(upload, 'IDLE_SECONDS', 0.2)
+    monkeypatch.setattr(upload, 'MIN_BYTES_A_SECOND', 10**7)
+    with begin_upload(idle) as trickling:
+        for _ in range(500):
+            trickling.send(b'\0')
+            if select.select([trickling], [], [], 0.01)[0]:
+                break
+        assert trickling.recv(12, socket.MSG_DONTWAIT) == b'HTTP/1.1 408'
+
+
+@pytest.mark.parametrize('sent', [b'', b'GET / HT'])
+def test_a_connection_without_a_request_is_ended(idle, monkeypatch, sent):
+    monkeypatch.setattr(upload, 'IDLE_SECONDS', 0.1)
+    with socket.create_connection(('127.0.0.1', httpx.URL(idle.url).port), timeout=30) as connection:
+        connection.sendall(sent)
+        assert connection.recv(1) == b''
+
+
+@pytest.mark.parametrize('size', [2**16 - 100, 2**16, 300_000])
+def test_large_uploads_and_downloads_arrive_whole(tmp_path, size):
+    archive = zip_bytes(dl4j_entries([{'dense': {'nin': size - 1, 'nout': 1}}], [0] * size))
+    with serving(tmp_path, archive, layer_index=0, min_updates=1) as api:
+        assert api.get('shared').content == array_bytes([0] * size)
+        api.upload(array_bytes(range(size)))
+        api.closed(1)
+        assert api.get('shared').content == array_bytes(range(size))
+        assert api.get('model').content == (tmp_path / 'model/model.zip').read_bytes()
 
 
 def test_fuzzed_uploads(tmp_path):
