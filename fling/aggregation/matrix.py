@@ -31,7 +31,8 @@ class Matrix:
 
     def only(self, kept: list[bool]) -> 'Matrix':
         """The rows that are marked, as views."""
-        marks, slabs = iter(kept), []
+        marks = iter(kept)
+        slabs: list[Tensor] = []
         for slab in self.slabs:
             runs = [(mark, len(list(run))) for mark, run in itertools.groupby(itertools.islice(marks, len(slab)))]
             slabs += itertools.compress(slab.split([length for _, length in runs]), (mark for mark, _ in runs))
@@ -89,16 +90,26 @@ class Matrix:
         """sum(shares * rows)."""
         point = self._new_row()
         for columns, block in self._blocks():
-            torch.mv(block.T, shares, out=point[columns])
+            _weighted_sum(block, shares, point[columns])
         return point
 
     def blend_and_distances(self, shares: Tensor) -> tuple[Tensor, Tensor]:
         """``blend`` and each row's distance from it, in one pass."""
         point, squares = self._new_row(), torch.zeros_like(shares)
         for columns, block in self._blocks():
-            block -= torch.mv(block.T, shares, out=point[columns])
+            block -= _weighted_sum(block, shares, point[columns])
             squares += torch.linalg.vector_norm(block, dim=1).square_()
         return point, squares.sqrt_()
+
+
+def _weighted_sum(block: Tensor, shares: Tensor, out: Tensor) -> Tensor:
+    """In groups of rows, which stay with the cores that wrote them. The groups do not depend on the threads."""
+    groups = 2 if len(block) <= FEW_ROWS else 8
+    whole = len(block) - len(block) % groups
+    shape = groups, whole // groups
+    parts = torch.bmm(shares[:whole].view(shape)[:, None], block[:whole].unflatten(0, shape))
+    torch.sum(parts[:, 0], 0, out=out)
+    return out.addmv_(block[whole:].T, shares[whole:]) if whole < len(block) else out
 
 
 @functools.cache

@@ -27,7 +27,10 @@ def _norm(tensors: list[Tensor]) -> Tensor:
             norms.append(torch.linalg.vector_norm(tensor, dtype=torch.float64))
             continue
         room = tensor.new_empty(_PIECE, dtype=torch.float64) if room is None else room
-        norms += [torch.linalg.vector_norm(room[: len(x)].copy_(x)) for x in tensor.detach().flatten().split(_PIECE)]
+        for piece in tensor.detach().flatten().split(_PIECE):
+            room[: len(piece)], room[len(piece) :] = piece, 0
+            rows = torch.linalg.vector_norm(room.view(64, -1), dim=1)  # One long row would get one core.
+            norms.append(torch.linalg.vector_norm(rows))
     return torch.linalg.vector_norm(torch.stack(norms))
 
 

@@ -117,7 +117,7 @@ def _read_column(type_: TensorType, values: Sequence[Any], path: str) -> Tensor 
         return None
     if set(map(operator.attrgetter('dtype'), values)) != {type_.dtype} or values[0].shape != type_.shape:
         return None
-    return torch.stack(values).detach().cpu()
+    return torch.stack(tuple(values)).detach().cpu()
 
 
 def _read_fields(type_: StructType, value: Any, path: str) -> Sequence[Any]:
@@ -228,7 +228,7 @@ def to_python(type_: Type, value: Any, num_clients: int | None = None, for_body:
 
 def _for_each_client(member: Type, value: Any, count: int) -> list[Any]:
     if type(value) is Stacked:
-        return list(torch.unbind_copy(value.tensor))
+        return list(torch.unbind_copy(value.tensor))  # type: ignore[call-overload, func-returns-value]
     if isinstance(member, StructType) and member.parts and type(value) is tuple:
         columns = [_for_each_client(part, item, count) for part, item in zip(member.parts, value, strict=True)]
         return [build(member, row) for row in zip(*columns, strict=True)]

@@ -246,7 +246,7 @@ def _selected(node: Node, keys: Any, max_key: Any, value: Any, function: Closure
     for row, client in zip(rows, clients, strict=True):
         for key in row:
             askers.setdefault(key, client)
-    distinct, results = list(askers), {}
+    distinct, results = list(askers), dict[int, Any]()
     for start in range(0, len(distinct), len(clients)):  # No more at once than the block has clients.
         some = distinct[start : start + len(clients)]
         column = torch.tensor(some, dtype=torch.int32)

@@ -116,6 +116,12 @@ def test_geometric_median_follows_the_weights_unless_told_not_to():
     assert combine(rule('geometric_median', weighted=False), [0, 1, 10], [1, 1, 5]) == pytest.approx([1], abs=1e-3)
 
 
+@pytest.mark.parametrize('count', [1, 3, 77])
+def test_geometric_median_starts_from_the_mean_of_any_number_of_updates(count):
+    start = combine(rule('geometric_median', iterations=0), [[x, -x] for x in range(count)])
+    assert start == pytest.approx([(count - 1) / 2, (1 - count) / 2])
+
+
 def test_one_weiszfeld_step_by_hand():
     # From the mean 3 the distances are 3, 2 and 5.
     assert combine(rule('geometric_median', iterations=1), [0, 1, 8]) == pytest.approx([(1 / 2 + 8 / 5) / (31 / 30)])
