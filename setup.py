@@ -7,13 +7,13 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 
 EXTRAS = {
-    'serve': ['starlette', 'uvicorn', 'python-multipart', 'httpx'],
-    'ray': ['ray'],
-    'report': ['matplotlib'],
-    'table': ['pyarrow'],
-    'svhn': ['scipy'],
-    'hub': ['datasets'],
-    'privacy': ['dp-accounting'],
+    'serve': ['starlette>=1.5.1', 'uvicorn>=0.34', 'h11>=0.16', 'python-multipart>=0.0.32', 'httpx>=0.28.1'],
+    'ray': ['ray>=2.56'],
+    'report': ['matplotlib>=3.10'],
+    'table': ['pyarrow>=19'],
+    'svhn': ['scipy>=1.15'],
+    'hub': ['datasets>=3.2'],
+    'privacy': ['dp-accounting>=0.5'],
 }
 EXTRAS['all'] = sorted({package for extra in EXTRAS.values() for package in extra})
 EXTRAS['dev'] = [*EXTRAS['all'], 'pytest', 'hypothesis', 'playwright', 'ruff', 'mypy', 'import-linter']
@@ -44,7 +44,7 @@ setup(
         'psutil>=5.9.8',
         'pillow>=10.3',
         'numba>=0.60',
-        'sympy',
+        'sympy>=1.13.3',
     ],
     extras_require=EXTRAS,
     entry_points={'console_scripts': ['fling = fling.cli:main']},
