@@ -44,7 +44,8 @@ def perform(
     outcome: Any = None
     for turn in itertools.count():
         try:
-            with own_randomness(client, 'phases', *client._moment(), turn):
+            own = not is_builtin(type(client)) and client._has_own_phases()
+            with own_randomness(client, 'phases', *client._moment(), turn) if own else contextlib.nullcontext():
                 phase = phases.send(outcome)
         except StopIteration:
             break

@@ -1,5 +1,6 @@
 """Clients: one module for each algorithm."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from fling.component.client.base_client import BaseClient
@@ -21,7 +22,7 @@ def get_client(
     client.args, client.client_id = args, client_id
     if shared is not None:
         client._shared = shared
-    with own_randomness(client, 'client'):
+    with nullcontext() if kind.__init__ is ClientTemplate.__init__ else own_randomness(client, 'client'):
         client.__init__(args=args, client_id=client_id, train_dataset=train_dataset, test_dataset=test_dataset)
     return client
 

@@ -141,6 +141,11 @@ class BaseClient(ClientTemplate):
                 return self.test() or {}
         return work.finish(self._testing(work.just(Phase(weights=weights, train=False))))
 
+    def _has_own_phases(self) -> bool:
+        """Whether going through the phases may run a subclass's code."""
+        hooks = 'phases', 'before_train', 'context', 'after_train', 'test_phases', 'find_weights', 'eval_weights'
+        return overrides(self, BaseClient, *hooks)
+
     def _free_steps(self, train_step: str) -> dict[bool, str | None]:
         """For training and for evaluation: the free method that each batch must go through, if any."""
         return {
