@@ -1,6 +1,7 @@
 """Reading a CSV or Parquet file, through pyarrow, into numeric and text columns. No row is dropped or retyped."""
 
 import io
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
@@ -34,7 +35,7 @@ class Text:
     def of(cls, codes: np.ndarray, values: Collection[str | None]) -> 'Text':
         tidy = np.array([unicodedata.normalize('NFC', (value or '').strip()) for value in values], dtype=object)
         distinct, ranks = np.unique(tidy, return_inverse=True)
-        return cls(ranks[codes], distinct)
+        return cls(ranks.take(codes), distinct)
 
 
 class Table:
@@ -52,6 +53,7 @@ class Table:
             table = self._parquet() if path.suffix.lower() in ('.parquet', '.pq') else self._csv()
         self.names = {fold(name): name for name in table.column_names}
         self._columns = dict(zip(self.names, table.columns, strict=True))
+        self._encodings: dict[str, tuple[np.ndarray, Any]] = {}
         self._drop_blanks()
         if not self.rows:
             raise DataError(f'{path}: there are no rows below the header')
@@ -83,8 +85,8 @@ class Table:
         if layout.title:
             notice(f'{where}: skipped the text above the header, from {layout.title!r:.60} on.')
         names = self._checked(layout.names)
-        numeric = [place for place, name in enumerate(names) if fold(name) not in self._not_numbers]
-        cells = (row[place] for row in layout.sample if len(row) == len(names) for place in numeric)
+        sampled = zip(*(row for row in layout.sample if len(row) == len(names)), strict=True)
+        cells = itertools.chain(*itertools.compress(sampled, (fold(name) not in self._not_numbers for name in names)))
         self.decimal = self.decimal or find_decimal(cells, layout.delimiter, where)
         ragged = []
 
@@ -186,7 +188,12 @@ class Table:
         )
 
     def _encoded(self, key: str) -> tuple[np.ndarray, Any]:
-        """The column's distinct texts, trimmed, and each row's place among them."""
+        """Each row's place among the column's distinct texts, and those, trimmed."""
+        if key not in self._encodings:
+            self._encodings[key] = self._encode(key)
+        return self._encodings[key]
+
+    def _encode(self, key: str) -> tuple[np.ndarray, Any]:
         try:
             strings = self._columns[key].cast(self._arrow.large_string()).fill_null('')
         except self._arrow.ArrowException:
@@ -228,11 +235,11 @@ class Table:
         if (valid | missing).all():
             plain = compute.if_else(valid, compute.replace_substring(plain, mark, '.'), None)
             return plain.cast(self._arrow.float64()).to_numpy(zero_copy_only=False)[codes]
-        dates = self._matches(values, _LOOKS_LIKE_DATE)[codes]
-        filled = np.count_nonzero(~missing[codes])
-        if 2 * np.count_nonzero(dates) >= filled:
-            raise self.fault(key, dates, f'is a date; turn it into a number, or {way_out}')
-        if required or 2 * np.count_nonzero(self._matches(values, _LOOKS_NUMERIC)[codes]) >= filled:
+        counts, dates = np.bincount(codes, minlength=len(values)), self._matches(values, _LOOKS_LIKE_DATE)
+        filled = counts[~missing].sum()
+        if 2 * counts[dates].sum() >= filled:
+            raise self.fault(key, dates[codes], f'is a date; turn it into a number, or {way_out}')
+        if required or 2 * counts[self._matches(values, _LOOKS_NUMERIC)].sum() >= filled:
             problem = f'is not a plain number with the decimal mark {mark!r} (data.decimal); mend it, or {way_out}'
             raise self.fault(key, ~(valid | missing)[codes], problem)
         return None

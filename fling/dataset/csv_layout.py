@@ -39,7 +39,7 @@ def _rows(head: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(head, newline=''), delimiter=delimiter)
     try:
         for row in reader:
-            yield reader.line_num, [cell.strip() for cell in row]
+            yield reader.line_num, row
     except csv.Error:  # Another delimiter's quotes can swallow the rest of the text.
         return
 
@@ -47,38 +47,40 @@ def _rows(head: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 def find_layout(head: str, label: str, delimiter: str | None, where: str) -> Layout:
     """The header is the line that names the ``label`` column among the most others."""
     lines = [
-        (sum(map(bool, row)), -line, each, row)
+        (sum(map(bool, cells := [cell.strip() for cell in row])), -line, each, cells)
         for each in delimiter or _DELIMITERS
+        if each in head or each == (delimiter or ',')
         for line, row in itertools.islice(_rows(head, each), _MAX_TITLE_LINES)
     ]
     if not any(filled for filled, *_ in lines):
         raise DataError(f'{where}: the file is empty')
-    headers = [line for line in lines if line[0] > 1 and fold(label) in map(fold, line[3])]
-    if not headers:
-        filled, _, _, widest = max(lines)
+    lines.sort(reverse=True)
+    header = next((line for line in lines if line[0] > 1 and fold(label) in map(fold, line[3])), None)
+    if header is None:
+        filled, _, _, widest = lines[0]
         if filled < 2:
             raise DataError(
                 f'{where}: found only one column; if its delimiter is not one of , ; | or tab, set data.delimiter'
             )
         raise DataError(f'data.label_column: {where} has no column {label!r}; {suggest(label, widest[:30])}')
-    _, line, delimiter, names = max(headers)
+    _, line, delimiter, names = header
     rows = list(_rows(head, delimiter))
-    title = next((cell for number, row in rows if number < -line for cell in row if cell), '')
+    title = next((cell.strip() for number, row in rows if number < -line for cell in row if cell.strip()), '')
     return Layout(delimiter, names, -line, title, [row for number, row in rows if number > -line])
 
 
 def find_decimal(cells: Iterable[str], delimiter: str, where: str) -> str | None:
     """The decimal mark that ``cells`` prove, or ``None``. One that could as well separate thousands is refused."""
-    votes, doubtful = dict.fromkeys(_DECIMAL, 0), None
-    for cell in cells:
-        if either := _EITHER.fullmatch(cell):
-            if either[1] == ',' or delimiter == ';':
-                doubtful = cell
-        elif ',' in cell or '.' in cell:
-            for mark, pattern in _DECIMAL.items():
-                votes[mark] += bool(pattern.fullmatch(cell))
+    cells = list(cells)
+    text = ''.join(cells)
+    marks = [mark for mark in _DECIMAL if mark in text]
+    votes = {}
+    for mark in marks:
+        proofs = itertools.filterfalse(_EITHER.fullmatch, filter(_DECIMAL[mark].fullmatch, map(str.strip, cells)))
+        votes[mark] = len(list(itertools.islice(proofs, None if len(marks) > 1 else 1)))
     if any(votes.values()):
         return max(votes, key=votes.__getitem__)
-    if doubtful:
-        raise DataError(f"{where}: {doubtful!r} may have decimals or thousands; set data.decimal to '.' or ','")
+    for cell in filter(_EITHER.fullmatch, map(str.strip, cells) if marks else ()):
+        if ',' in cell or delimiter == ';':
+            raise DataError(f"{where}: {cell!r} may have decimals or thousands; set data.decimal to '.' or ','")
     return None

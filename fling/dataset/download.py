@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import http.client
+import os
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,7 +55,7 @@ def _fetch(url: str, path: Path) -> str:
 
 
 @contextlib.contextmanager
-def reading(path: Path, way_out: str = 'delete it, and fling downloads it again') -> Iterator[None]:
+def reading(path: str | os.PathLike[str], way_out: str = 'delete it, and fling downloads it again') -> Iterator[None]:
     """Turn whatever a library raises on a damaged file into one line that names the file."""
     try:
         yield

@@ -1,5 +1,6 @@
 """Image files: decoding one, finding them in folders, and datasets that stream them."""
 
+import contextlib
 import math
 import os
 import unicodedata
@@ -10,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from fling.dataset.base import ArraySource
@@ -23,8 +24,28 @@ SUFFIXES = ('.jpg', '.jpeg', '.jfif', '.png', '.bmp', '.gif', '.tif', '.tiff', '
 _FORMATS = ('JPEG', 'PNG', 'BMP', 'GIF', 'TIFF', 'WEBP', 'PPM', 'AVIF')
 _LITTER = ('thumbs.db', 'desktop.ini', '__macosx')
 _RESIDENT_BYTES = 2**28
+_FILES_AT_ONCE = 32
 
 File = str | os.PathLike[str] | IO[bytes]
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[Image.Image]:
+    name = file if isinstance(file, str | os.PathLike) else 'the image'
+    with reading(name, 'replace or remove it'), Image.open(file, formats=_FORMATS) as stored:
+        yield stored
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode in ('1', 'L', 'LA') or image.mode.startswith('I')
+
+
+def shape_of(file: File) -> tuple[int, int, int]:
+    """The (channels, height, width) that ``open_image`` would give, where possible from the file's header."""
+    with _opened(file) as stored:
+        turned = stored.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        upright = ImageOps.exif_transpose(stored) if turned else stored
+        return 1 if _is_grey(stored) else 3, upright.height, upright.width
 
 
 def open_image(file: File, shape: Sequence[int] = ()) -> Image.Image:
@@ -32,20 +53,19 @@ def open_image(file: File, shape: Sequence[int] = ()) -> Image.Image:
 
     ``shape`` may give the channels, or (channels, height, width) to stretch it to.
     """
-    name = Path(file if isinstance(file, str | os.PathLike) else 'the image')
-    with reading(name, 'replace or remove it'), Image.open(file, formats=_FORMATS) as stored:
+    with _opened(file) as image:
         if len(shape) == 3:
-            stored.draft(None, (2 * max(shape[1:]),) * 2)  # JPEG can decode a large photo at a fraction of its size.
-        image = ImageOps.exif_transpose(stored)
+            image.draft(None, (2 * max(shape[1:]),) * 2)  # JPEG can decode a large photo at a fraction of its size.
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode == 'F':
             raise ValueError('its pixels are floating-point, with no fixed range')
+        mode = 'L' if (shape[0] == 1 if shape else _is_grey(image)) else 'RGB'
         if image.mode.startswith('I'):
             image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-        grey = shape[0] == 1 if shape else image.mode in ('1', 'L', 'LA')
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new('RGBA', image.size, 'white'), image.convert('RGBA'))
-        image = image.convert('L' if grey else 'RGB')
-    return image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR) if len(shape) == 3 else image
+        image = image if image.mode == mode else image.convert(mode)
+        return image.resize((shape[2], shape[1]) if len(shape) == 3 else image.size, Image.Resampling.BILINEAR)
 
 
 def prepare_image(file: File, transforms: Mapping[str, Any] | None, image_shape: Sequence[int]) -> Tensor:
@@ -107,9 +127,13 @@ class FileSource(ArraySource):
         self.streams = len(shape) != 3 or len(paths) * math.prod(shape) > _RESIDENT_BYTES
         if not self.streams:
             inputs = np.empty((len(paths), *shape), np.uint8)
-            with ThreadPoolExecutor(4) as pool:
-                for row, pixels in enumerate(pool.map(self._decode, range(len(paths)))):
-                    inputs[row] = pixels
+
+            def fill(start: int) -> None:
+                for row in range(start, min(start + _FILES_AT_ONCE, len(inputs))):
+                    inputs[row] = self._decode(row)
+
+            with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+                list(pool.map(fill, range(0, len(inputs), _FILES_AT_ONCE)))
             self.hold(inputs, self.targets)
 
     def _decode(self, row: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from fling.dataset.arrays import distinct
 from fling.dataset.splits import HoldOutOptions
 from fling.utils.console import notice
 from fling.utils.errors import DataError
@@ -21,13 +22,13 @@ def is_regression(values: np.ndarray, task: str, where: str) -> bool:
     """Whether the numeric labels ``[n]`` are values to predict. It refuses to guess where both readings are likely."""
     if task != 'auto':
         return task == 'regression'
-    if (values != np.rint(values)).any():
+    if values.dtype.kind == 'f' and (values != np.rint(values)).any():
         return True
-    distinct = np.unique(values)
-    consecutive = distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct)
-    if len(distinct) > (_MOST_GUESSED_CLASSES if consecutive else 20) or len(distinct) > max(3, len(values) // 2):
+    kinds = distinct(values)
+    consecutive = kinds[0] in (0, 1) and kinds[-1] - kinds[0] + 1 == len(kinds)
+    if len(kinds) > (_MOST_GUESSED_CLASSES if consecutive else 20) or len(kinds) > max(3, len(values) // 2):
         raise DataError(
-            f'{where}: {len(distinct):,} different whole numbers may be classes or amounts; '
+            f'{where}: {len(kinds):,} different whole numbers may be classes or amounts; '
             "set data.task to 'classification' or 'regression'"
         )
     return False
@@ -35,9 +36,9 @@ def is_regression(values: np.ndarray, task: str, where: str) -> bool:
 
 def number_classes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each label's rank among the distinct ones, and those as text."""
-    distinct = np.unique(values)
-    whole = distinct.dtype.kind == 'f' and (distinct == np.rint(distinct)).all()
-    return np.searchsorted(distinct, values), (distinct.astype(np.int64) if whole else distinct).astype(str)
+    kinds = distinct(values)
+    whole = kinds.dtype.kind == 'f' and (kinds == np.rint(kinds)).all()
+    return np.searchsorted(kinds, values), (kinds.astype(np.int64) if whole else kinds).astype(str)
 
 
 def check_classes(train: np.ndarray, names: Sequence[str] | np.ndarray, where: str) -> None:

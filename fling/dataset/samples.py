@@ -85,7 +85,7 @@ def outline(dataset: Any) -> tuple[int, bool]:
 
 
 def _first_sample(dataset: Any) -> Mapping[str, Any]:
-    """It is read twice, since each process has its own copy of a dataset: one that reading changes, they change apart."""
+    """It is read twice, to find a dataset that reading changes: each process would change its copy differently."""
 
     def bits(sample: Mapping[str, Any]) -> Any:
         return content([sample['input'], sample['class_id']])
@@ -100,8 +100,8 @@ def _first_sample(dataset: Any) -> Mapping[str, Any]:
     if again != before and type(dataset) not in _unsteady:
         _unsteady.add(type(dataset))
         notice(
-            f'{name}.__getitem__ gives two results from one seed, so reruns may differ. Draw from the global generators '
-            'of Python, NumPy or torch, and do not write into data that it keeps.'
+            f'{name}.__getitem__ gives two results from one seed, so reruns may differ. Draw from the global '
+            'generators of Python, NumPy or torch, and do not write into data that it keeps.'
         )
     return first
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field
 
+from fling.dataset.arrays import narrowed
 from fling.dataset.base import ArraySource, Source
 from fling.dataset.download import reading
 from fling.utils.errors import ConfigError
@@ -53,23 +54,28 @@ def hold_out(count: int, options: dict[str, Any], *groups: np.ndarray | None) ->
     """A mask of test rows: ``test_frac`` of each group (such as class, then client), but never a whole one."""
     fraction = 0.2 if options['test_frac'] is None else options['test_frac']
     order = numpy_stream(options['split_seed'], 'hold out').permutation(count)
-    # Narrow integers let NumPy sort by radix.
-    codes = [group.astype(np.min_scalar_type(group.max(initial=0))) for group in groups if group is not None]
+    codes = [narrowed(group) for group in groups if group is not None]
     for group in codes:
         order = order[np.argsort(group[order], kind='stable')]
     test = np.zeros(count, bool)
     test[order[((np.arange(round(count * fraction)) + 0.5) / fraction).astype(np.int64).clip(max=count - 1)]] = True
     for group in codes:
-        for lost in np.flatnonzero((np.bincount(group, ~test) == 0) & (np.bincount(group) > 0)):
-            test[np.argmax(group == lost)] = False
+        sizes = np.bincount(group)
+        lost = np.flatnonzero((np.bincount(group[test], minlength=len(sizes)) == sizes)[group])
+        test[lost[np.unique(group[lost], return_index=True)[1]]] = False
     return test
 
 
 def divide(test: np.ndarray, **columns: np.ndarray | None) -> Arrays:
     """``name_train`` and ``name_test`` for each column that is there."""
-    splits = {'train': np.flatnonzero(~test), 'test': np.flatnonzero(test)}
     present = {name: column for name, column in columns.items() if column is not None}
-    return {f'{name}_{split}': present[name].take(rows, axis=0) for name in present for split, rows in splits.items()}
+    count = len(test) - np.count_nonzero(test)
+    if test[count:].all():  # The splits lie end to end, so nothing is copied.
+        parts = {name: np.split(column, [count]) for name, column in present.items()}
+    else:
+        rows = np.flatnonzero(~test), np.flatnonzero(test)
+        parts = {name: [column.take(own, axis=0) for own in rows] for name, column in present.items()}
+    return {f'{name}_{split}': both[split == 'test'] for name, both in parts.items() for split in ('train', 'test')}
 
 
 def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
@@ -81,8 +87,9 @@ class SplitSource(ArraySource):
 
     def __init__(self, cfg: Any, train: bool) -> None:
         super().__init__(cfg, train)
+        self.population = cfg.get('client', {}).get('client_num')
         files = [self.path, Path(self.options.get('test_path') or self.path).expanduser()]
-        key = repr((id(type(self)), os.path.abspath(self.path), self.options, _stamps(files)))
+        key = repr((id(type(self)), os.path.abspath(self.path), self.options, _stamps(files), self.population))
         arrays = None if train else _waiting.get(key)
         _waiting.clear()
         arrays = arrays or self.load()

@@ -1,6 +1,8 @@
 """Models that read token ids ``[batch, length]`` and give one row of logits for each sequence."""
 
+import functools
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,20 +31,12 @@ def _at_last_token(states: Tensor, tokens: Tensor) -> Tensor:
     return states.take_along_dim(last[:, None, None], 1).squeeze(1)
 
 
-def _blocks(count: int, width: int, n_head: int, ffn_dim: int, dropout: float, gpt: bool) -> nn.ModuleList:
-    """Transformer layers, initialised independently (``nn.TransformerEncoder`` would copy one)."""
-    if width % n_head:
-        raise ConfigError(f'model.n_head: should divide hidden_dim ({width}), not {n_head}')
-    activation = 'gelu' if gpt else 'relu'
-    return nn.ModuleList(
-        nn.TransformerEncoderLayer(width, n_head, ffn_dim, dropout, activation, batch_first=True, norm_first=gpt)
-        for _ in range(count)
-    )
+class Transformer(Classifier):
+    """An embedding with positions, and layers that are initialised apart (``nn.TransformerEncoder`` would copy one)."""
 
-
-@MODEL_REGISTRY.register('transformer_classifier')
-class TransformerClassifier(Classifier):
-    """A Transformer encoder and the mean over the tokens that are not padding. The head is called ``classifier``."""
+    pre_norm: ClassVar[bool]
+    """GPT's kind of layer, with GELU and a final norm, rather than the original one."""
+    head_name: ClassVar[str]
 
     def __init__(
         self,
@@ -56,46 +50,48 @@ class TransformerClassifier(Classifier):
         fedrod_head: bool = False,
     ) -> None:
         super().__init__()
+        if hidden_dim % n_head:
+            raise ConfigError(f'model.n_head: should divide hidden_dim ({hidden_dim}), not {n_head}')
         self.embedding = nn.Embedding(vocab_size, hidden_dim, PADDING)
         self.dropout = nn.Dropout(dropout)
-        self.layers = _blocks(n_layers, hidden_dim, n_head, ffn_dim, dropout, gpt=False)
-        self.add_head(hidden_dim, class_number, fedrod_head=fedrod_head, name='classifier')
+        sizes, activation = (hidden_dim, n_head, ffn_dim, dropout), 'gelu' if self.pre_norm else 'relu'
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(*sizes, activation, batch_first=True, norm_first=self.pre_norm)
+            for _ in range(n_layers)
+        )
+        if self.pre_norm:
+            self.norm = nn.LayerNorm(hidden_dim)
+        self.add_head(hidden_dim, class_number, fedrod_head=fedrod_head, name=self.head_name)
+
+    def embed(self, x: Tensor) -> Tensor:
+        states = self.embedding(x)
+        return self.dropout(states + _positions(states))
+
+
+@MODEL_REGISTRY.register('transformer_classifier')
+class TransformerClassifier(Transformer):
+    """A Transformer encoder and the mean over the tokens that are not padding. The head is called ``classifier``."""
+
+    pre_norm, head_name = False, 'classifier'
 
     def encode(self, x: Tensor) -> Tensor:
         # The first position always counts, so that an empty text has something to attend to and to average.
         hidden = (x == PADDING) & (torch.arange(x.shape[1], device=x.device) > 0)
-        states = self.embedding(x)
-        states = self.dropout(states + _positions(states))
+        states = self.embed(x)
         for layer in self.layers:
             states = layer(states, src_key_padding_mask=hidden)
         return states.masked_fill(hidden[..., None], 0).sum(1) / (~hidden).sum(1, keepdim=True)
 
 
 @MODEL_REGISTRY.register('gpt')
-class GPT(Classifier):
+class GPT(Transformer):
     """A causal, pre-norm Transformer read at its last token: it predicts the next token, or the class of the text."""
 
-    def __init__(
-        self,
-        vocab_size: PositiveInt,
-        class_number: PositiveInt,
-        hidden_dim: PositiveInt = 128,
-        n_head: PositiveInt = 4,
-        ffn_dim: PositiveInt = 512,
-        n_layers: PositiveInt = 4,
-        dropout: Fraction = 0.1,
-        fedrod_head: bool = False,
-    ) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(vocab_size, hidden_dim, PADDING)
-        self.dropout = nn.Dropout(dropout)
-        self.layers = _blocks(n_layers, hidden_dim, n_head, ffn_dim, dropout, gpt=True)
-        self.norm = nn.LayerNorm(hidden_dim)
-        self.add_head(hidden_dim, class_number, fedrod_head=fedrod_head)
+    pre_norm, head_name = True, 'fc'
+    __init__ = functools.partialmethod(Transformer.__init__, hidden_dim=128, n_head=4, ffn_dim=512)  # type: ignore[assignment]
 
     def encode(self, x: Tensor) -> Tensor:
-        states = self.embedding(x)
-        states = self.dropout(states + _positions(states))
+        states = self.embed(x)
         future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
         for layer in self.layers:
             states = layer(states, future, is_causal=True)

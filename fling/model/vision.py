@@ -1,5 +1,6 @@
 """Models whose body comes from torchvision, which is imported only when one of them is asked for."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from fling.utils.options import Fraction, PositiveInt
 from fling.utils.registry_utils import MODEL_REGISTRY
 
 
+@functools.cache
 def torchvision_names() -> list[str]:
     """The names of torchvision's image classifiers."""
     from torchvision import models

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fling.dataset.arrays import distinct, runs
 from fling.dataset.draws import child
 from fling.dataset.partitions.iid import Dealt
 from fling.dataset.partitions.plans import Listed
@@ -29,8 +30,7 @@ class _Owned(Listed):
     def __init__(self, pool: Pool, owners: np.ndarray, limit: int, test_num: int) -> None:
         order, starts, sizes = pool.grouped(_client_ids(pool), owners)
         sizes = np.minimum(sizes, limit) if limit else sizes
-        positions = np.arange(sizes.sum()) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)
-        super().__init__(pool, order[positions], sizes, test_num)
+        super().__init__(pool, order if sizes.sum() == len(order) else order[runs(starts, sizes)], sizes, test_num)
         self.owners = owners
 
     def for_test(self, pool: Pool) -> Plan:
@@ -42,7 +42,7 @@ class _Owned(Listed):
 @PARTITION_REGISTRY.register('natural')
 def natural(pool: Pool, train_num: Count = 0, test_num: Count = 0) -> Plan:
     """One client for each of the data's own client ids, with at most ``train_num`` of its samples (0: all)."""
-    owners = np.unique(_client_ids(pool))
+    owners = distinct(_client_ids(pool))
     if pool.clients > len(owners):
         raise ConfigError(f'client.client_num: the data has {len(owners)} clients, not {pool.clients}; set it to that')
     if pool.clients < len(owners):

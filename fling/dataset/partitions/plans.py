@@ -1,10 +1,12 @@
 """The two general plans: every index written down, or a class mix for each client worked out on demand."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from fling.dataset.arrays import distinct, narrowed, runs
 from fling.dataset.draws import child, children
 from fling.dataset.partitions.pool import Plan, Pool, apportion, equal_sizes, stride
 from fling.utils.errors import ConfigError
@@ -20,8 +22,15 @@ class Listed(Plan):
     def __init__(self, pool: Pool, order: np.ndarray, sizes: np.ndarray, test_num: int = 0) -> None:
         self.order, self.sizes, self.test_num = order, sizes, test_num
         self.bounds = np.concatenate([[0], np.cumsum(sizes)])
-        self.distinct = int(np.count_nonzero(np.bincount(order)))
-        self.classes, self._held = np.unique(pool.labels[order], return_inverse=True)
+        self._labels = pool.labels
+
+    @functools.cached_property
+    def distinct(self) -> int:  # type: ignore[override]
+        return int(np.count_nonzero(np.bincount(self.order)))
+
+    @functools.cached_property
+    def classes(self) -> np.ndarray:
+        return distinct(self._labels[self.order])
 
     @classmethod
     def of(cls, pool: Pool, lists: Iterable[Iterable[int]], test_num: int = 0) -> 'Listed':
@@ -39,7 +48,7 @@ class Listed(Plan):
         """Disjoint shards, from ``[classes, clients]`` counts that ask for no more than each class has."""
         order, starts, _ = pool.grouped(pool.labels, classes)
         taken = np.concatenate([order[start : start + row.sum()] for start, row in zip(starts, counts, strict=True)])
-        owners = np.concatenate([np.repeat(np.arange(pool.clients), row) for row in counts])
+        owners = np.concatenate([narrowed(np.arange(pool.clients)).repeat(row) for row in counts])
         return cls(pool, taken[np.argsort(owners, kind='stable')], counts.sum(0), test_num)
 
     def indices(self, client: int) -> np.ndarray:
@@ -51,7 +60,7 @@ class Listed(Plan):
     def mix(self, start: int, stop: int) -> np.ndarray:
         width = len(self.classes)
         cells = np.repeat(np.arange(stop - start) * width, self.sizes[start:stop])
-        cells += self._held[self.bounds[start] : self.bounds[stop]]
+        cells += self.classes.searchsorted(self._labels[self.order[self.bounds[start] : self.bounds[stop]]])
         return np.bincount(cells, minlength=(stop - start) * width).reshape(-1, width)
 
     def for_test(self, pool: Pool) -> Plan:
@@ -99,13 +108,14 @@ class Mixed(Plan):
         if client + 1 < len(self.taken):
             first, step = self.taken[client], 1
             counts = self.taken[client + 1] - first
+            if (first + counts <= self.stock).all():
+                return self.order[runs(self.starts + first, counts)]
         else:
             key = child(self.key, client)
             first, step = children(key, len(self.classes)).view(np.int64) >> 2, stride(key, self.modulus)
             counts = self._counts(client, client + 1)[0]
-        held = np.arange(len(counts)).repeat(counts)
-        ranks = np.arange(len(held)) - (counts.cumsum() - counts)[held]
-        return self.order[self.starts[held] + (first[held] + ranks * step) % self.stock[held]]
+        places = first.repeat(counts) + runs(0, counts) * step
+        return self.order[self.starts.repeat(counts) + places % self.stock.repeat(counts)]
 
     def arrays(self) -> list[np.ndarray]:
         return [self.order, self.stock, self.taken[-1]]

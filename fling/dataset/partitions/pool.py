@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator
 
+from fling.dataset.arrays import distinct, narrowed
 from fling.dataset.shard import labels_of
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.options import Count
@@ -57,15 +58,16 @@ class Pool:
                 'data.sample_method.name: this partition needs one class for each sample; '
                 'for regression choose iid, uniform, quantity or natural'
             )
-        return np.unique(self.labels)
+        return distinct(self.labels)
 
     def grouped(self, groups: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The samples sorted by group, in random order within each; where each wanted group starts; and its size."""
         order = self.rng.permutation(self.size)
-        order = order[np.argsort(groups[order], kind='stable')]
-        ranked = groups[order]
+        shuffled = narrowed(groups)[order]
+        ranks = np.argsort(shuffled, kind='stable')
+        ranked = shuffled[ranks]
         starts = np.searchsorted(ranked, wanted)
-        return order, starts, np.searchsorted(ranked, wanted, side='right') - starts
+        return order[ranks], starts, np.searchsorted(ranked, wanted, side='right') - starts
 
 
 class Plan(ABC):

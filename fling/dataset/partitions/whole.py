@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from fling.dataset.arrays import runs
 from fling.dataset.partitions.plans import Listed
-from fling.dataset.partitions.pool import Everything, Plan, Pool, apportion
+from fling.dataset.partitions.pool import Everything, Plan, Pool, apportion, equal_sizes
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.options import Count, Positive, PositiveInt
@@ -77,9 +78,10 @@ def shards(pool: Pool, alpha: PositiveInt = 2, train_num: Everything = 0, test_n
     """Sort by class, cut into equal pieces and give each client ``alpha`` of them, as in the FedAvg paper."""
     order, _, _ = pool.grouped(pool.labels, pool.classes())
     _require(pool, alpha, 'alpha')
-    pieces = np.array_split(order, pool.clients * alpha)
-    hands = pool.rng.permutation(len(pieces)).reshape(pool.clients, alpha)
-    return Listed.of(pool, (np.concatenate([pieces[piece] for piece in hand]) for hand in hands), test_num)
+    sizes = equal_sizes(pool.size, pool.clients * alpha, 0)
+    dealt = pool.rng.permutation(len(sizes))
+    order = order[runs((sizes.cumsum() - sizes)[dealt], sizes[dealt])]
+    return Listed(pool, order, sizes[dealt].reshape(-1, alpha).sum(1), test_num)
 
 
 @PARTITION_REGISTRY.register('quantity')

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fling.dataset.images import FileSource, class_folders, open_image, scan, visible
+from fling.dataset.images import FileSource, class_folders, scan, shape_of, visible
 from fling.dataset.labels import check_classes
 from fling.dataset.splits import HoldOutOptions, hold_out, refuse_hold_out
 from fling.dataset.transforms.geometry import Size, height_width
@@ -61,12 +61,11 @@ class ImageFolder(FileSource):
         size, channels = self.options['image_size'], self.options['channels']
         if size and channels:
             return channels, *height_width(size)
-        sampled = map(open_image, paths[:: -(-len(paths) // _SAMPLED)])
-        kinds = [(image.mode, (image.height, image.width)) for image in sampled]
-        sizes = collections.Counter(own for _, own in kinds)
+        shapes = list(map(shape_of, paths[:: -(-len(paths) // _SAMPLED)]))
+        sizes = collections.Counter(shape[1:] for shape in shapes)
         if size is None:
             common = sizes.most_common(1)[0][0]
             size = [max(1, round(side * min(1, _LONGEST_SIDE / max(common)))) for side in common]
             if self.train and (len(sizes) > 1 or tuple(size) != common):
                 notice(f'{self.path}: images are resized to {size[0]} x {size[1]}; data.image_size changes that.')
-        return channels or (1 if all(mode == 'L' for mode, _ in kinds) else 3), *height_width(size)
+        return channels or max(shapes)[0], *height_width(size)

@@ -4,12 +4,12 @@ They are read from LEAF's own ``train/*.json`` and ``test/*.json`` if ``data_pat
 Labs' copies on the Hugging Face Hub, of which a tenth of each owner's samples is held out.
 """
 
-import json
 import string
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 from tqdm import tqdm
 
 from fling.dataset.download import reading
@@ -41,13 +41,14 @@ class _Leaf(SplitSource):
     def _from_json(self, train: list[Path], test: list[Path]) -> Arrays:
         parts, users = [], []
         for path in train + test:
+            tested = path in test
             with reading(path, "make it again with LEAF's preprocess.sh"):
-                for user, own in json.loads(path.read_bytes())['user_data'].items():
+                for user, own in from_json(path.read_bytes(), cache_strings=False)['user_data'].items():
                     if len(own['x']) != len(own['y']):
                         raise ValueError(f'{user} has {len(own["x"])} inputs but {len(own["y"])} labels')
                     if own['y']:
                         parts.append(self.convert(own['x'], own['y']))
-                        users.append((user, path in test))
+                        users.append((user, tested))
         if not parts:
             raise DataError(f"{self.path}: LEAF's files hold no samples; run its preprocess.sh with a larger fraction")
         x, y = map(np.concatenate, zip(*parts, strict=True))
@@ -82,7 +83,7 @@ class FEMNIST(_Leaf):
 
 
 _ALPHABET = '\n !"&\'(),-.' + string.digits + ':;>?' + string.ascii_uppercase + '[]' + string.ascii_lowercase + '}'
-_PLACES = np.array([_ALPHABET.index(chr(code) if chr(code) in _ALPHABET else ' ') for code in range(256)], np.int8)
+_IDS = bytes(1 + _ALPHABET.index(chr(code) if chr(code) in _ALPHABET else ' ') for code in range(256))
 _WINDOW = 80
 
 
@@ -98,9 +99,9 @@ class Shakespeare(_Leaf):
         if set(map(len, x)) != {_WINDOW} or set(map(len, y)) != {1}:
             raise ValueError(f'a sample should be {_WINDOW} characters and the next one')
         inputs, labels = (
-            _PLACES[np.frombuffer(''.join(text).encode('latin-1', 'replace'), np.uint8)] for text in (x, y)
+            np.frombuffer(''.join(text).encode('latin-1', 'replace').translate(_IDS), np.int8) for text in (x, y)
         )
-        return inputs.reshape(-1, _WINDOW) + np.int8(1), labels
+        return inputs.reshape(-1, _WINDOW), labels - np.int8(1)
 
     def split(self, x: np.ndarray, y: np.ndarray, owners: np.ndarray) -> Arrays:
         """The end of each role is for testing, less the windows that overlap its training text."""

@@ -81,7 +81,7 @@ class Npz(SplitSource):
                 row = np.argwhere(~np.isfinite(array))[0, 0]
                 raise DataError(f'{self.path}: {name}[{row}] holds NaN or infinity; fill it in or remove the sample')
             parts.append(array)
-        return np.concatenate(parts)
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
     def _labels(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Class numbers and names, or regression targets and ``None``."""

@@ -1,11 +1,10 @@
 """FedProx's Synthetic(alpha, beta)."""
 
 import string
-from typing import Any
 
 import numpy as np
 
-from fling.dataset.base import ArraySource
+from fling.dataset.splits import Arrays, SplitSource
 from fling.utils.errors import ConfigError
 from fling.utils.options import Count, NonNegative, PositiveInt
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -15,7 +14,7 @@ _FEATURES, _CLASSES, _MAX_DEVICES = 60, 10, 10_000
 
 
 @DATASET_REGISTRY.register('synthetic')
-class Synthetic(ArraySource):
+class Synthetic(SplitSource):
     """Each device labels its own Gaussian inputs with its own linear model (arXiv 1812.06127, section 5.1).
 
     Device k draws u ~ N(0, alpha) and B ~ N(0, beta); then W, b ~ N(u, 1) and v ~ N(B, 1). Its samples are
@@ -23,7 +22,7 @@ class Synthetic(ArraySource):
     deviations, a device has 50 + lognormal(4, 2) samples, and a tenth of them are for testing.
     """
 
-    class Options(ArraySource.Options):
+    class Options(SplitSource.Options):
         alpha: NonNegative = 1.0
         """The spread of the models' means. As published, u adds the same to every logit, so no label depends on it."""
         beta: NonNegative = 1.0
@@ -37,16 +36,19 @@ class Synthetic(ArraySource):
 
     class_names = tuple(string.digits)
 
-    def __init__(self, cfg: Any, train: bool) -> None:
-        super().__init__(cfg, train)
-        devices = self.options['devices'] or cfg['client']['client_num']
+    def load(self) -> Arrays:
+        devices = self.options['devices'] or self.population
         if devices > _MAX_DEVICES:
             raise ConfigError(f'data.devices: at most {_MAX_DEVICES:,} are generated, not {devices:,}; set it lower')
-        inputs, labels = zip(*(self._device(device) for device in range(devices)), strict=True)
-        self.hold(np.concatenate(inputs), np.concatenate(labels))
-        self.client_ids = np.repeat(np.arange(devices), [len(own) for own in labels])
+        made = [self._device(device) for device in range(devices)]
+        arrays = {}
+        for split, parts in zip(('train', 'test'), zip(*made, strict=True), strict=True):
+            arrays[f'x_{split}'], arrays[f'y_{split}'] = map(np.concatenate, zip(*parts, strict=True))
+            arrays[f'client_{split}'] = np.repeat(np.arange(devices), [len(labels) for _, labels in parts])
+        return arrays
 
-    def _device(self, device: int) -> tuple[np.ndarray, np.ndarray]:
+    def _device(self, device: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Its inputs and labels for training, and those for testing."""
         seed, iid = self.options['data_seed'], self.options['iid']
         rng = numpy_stream(seed, 'synthetic', device)
         count = 50 + int(rng.lognormal(4, 2))
@@ -55,6 +57,8 @@ class Synthetic(ArraySource):
         centre = rng.normal(input_mean, 1, _FEATURES)
         if iid:
             model, centre = numpy_stream(seed, 'synthetic').normal(size=model.shape), np.zeros(_FEATURES)
-        x = rng.normal(centre, np.arange(1, _FEATURES + 1) ** -0.6, (count, _FEATURES))
-        x = x[: count * 9 // 10] if self.train else x[count * 9 // 10 :]
-        return x.astype(np.float32), (x @ model[:-1] + model[-1]).argmax(1)
+        x = rng.standard_normal((count, _FEATURES))
+        x *= np.arange(1, _FEATURES + 1) ** -0.6
+        x += centre
+        parts = x[: count * 9 // 10], x[count * 9 // 10 :]
+        return [(part.astype(np.float32), (part @ model[:-1] + model[-1]).argmax(1)) for part in parts]

@@ -1,7 +1,10 @@
 """A user's CSV or Parquet table."""
 
 import codecs
+import os
 import unicodedata
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +20,8 @@ from fling.utils.registry_utils import DATASET_REGISTRY
 
 _MAX_CATEGORIES = 1000
 _MAX_BYTES = 2**33
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 2**14
+_MAX_THREADS = 4
 _NOT_A_FEATURE = 'list the column in data.ignore_columns or data.categorical_columns'
 
 
@@ -90,7 +94,7 @@ class TableSource(SplitSource):
         training = np.flatnonzero(~test)
         arrays = self._features(tables, numeric, training, np.flatnonzero(test))
         if class_names is None:
-            y = (_standardized(y, training) if options['standardize_label'] else y)[:, None]
+            y = (_standardize(y.copy(), training) if options['standardize_label'] else y)[:, None]
         elif options['standardize_label']:
             raise ConfigError(
                 "data.standardize_label: the labels are classes; set data.task='regression' or leave it out"
@@ -130,15 +134,15 @@ class TableSource(SplitSource):
         )
         rows, order = len(training), np.concatenate([training, test])
         names: list[str] = []
-        scaled: dict[int, np.ndarray] = {}
+        numbers: dict[int, np.ndarray] = {}
         hot: list[np.ndarray] = []
         for key, first in numeric.items():
             name = tables[0].names[key]
             if first is not None:
-                values = _numbers(tables, key, first, _NOT_A_FEATURE, refusal)[order]
-                if np.isnan(values[0]) and np.isnan(values[:rows]).all():
+                values = _numbers(tables, key, first, _NOT_A_FEATURE, refusal)
+                if np.isnan(values[training[0]]) and np.isnan(values[training]).all():
                     raise DataError(f'{self.path}: column {name!r} is empty; list it in data.ignore_columns')
-                scaled[len(names)] = _standardized(values, slice(rows)).astype(np.float32)
+                numbers[len(names)] = values
                 names.append(name)
                 continue
             text = _text(tables, key, refusal)
@@ -157,16 +161,38 @@ class TableSource(SplitSource):
                 f'{self.path}: {len(order):,} rows x {len(names):,} features need more than {_MAX_BYTES >> 30} GiB; '
                 'list some columns in data.ignore_columns'
             )
-        x = np.zeros((len(order), len(names)), np.float32)
-        for start in range(0, len(x), _ROWS_AT_ONCE):  # Whole columns at once would miss the cache on every row.
-            for place, values in scaled.items():
-                x[start : start + _ROWS_AT_ONCE, place] = values[start : start + _ROWS_AT_ONCE]
-        for places in hot:
-            x[np.flatnonzero(places >= 0), places[places >= 0]] = 1
+        x = _matrix(numbers, hot, len(names), order, rows)
         if hot:
             texts = ', '.join(repr(tables[0].names[key]) for key, first in numeric.items() if first is None)
             notice(f'{self.path}: read as categories: {texts}.')
         return {'x_train': x[:rows], 'x_test': x[rows:], 'feature_names': np.array(names)}
+
+
+def _matrix(
+    numbers: dict[int, np.ndarray], hot: list[np.ndarray], width: int, order: np.ndarray, rows: int
+) -> np.ndarray:
+    """The features of the rows ``order``, of which the first ``rows`` are for training.
+
+    ``numbers`` are whole columns by their place. Each of ``hot`` gives the place of a one in each row, or -1.
+    """
+    x, scaled = np.zeros((len(order), width), np.float32), np.empty((len(numbers), len(order)), np.float32)
+    places = list(numbers)
+
+    def scale(column: int) -> None:
+        scaled[column] = _standardize(numbers[places[column]].take(order), slice(rows))
+
+    def fill(start: int) -> None:  # Whole columns at once would miss the cache on every row.
+        part = slice(start, start + _ROWS_AT_ONCE)
+        x[part, places] = scaled[:, part].T
+        for ones in hot:
+            filled = np.flatnonzero(ones[part] >= 0)
+            x[part][filled, ones[part][filled]] = 1
+
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        each: Callable[..., Iterable[None]] = pool.map if len(order) > _ROWS_AT_ONCE else map
+        list(each(scale, range(len(places))))
+        list(each(fill, range(0, len(order), _ROWS_AT_ONCE)))
+    return x
 
 
 def _numbers(tables: list[Table], key: str, first: np.ndarray, way_out: str, refusal: str | None) -> np.ndarray:
@@ -180,14 +206,14 @@ def _numbers(tables: list[Table], key: str, first: np.ndarray, way_out: str, ref
 
 def _text(tables: list[Table], key: str, refusal: str | None) -> Text:
     """A text column of all the files. ``refusal`` is what to say about a missing value."""
-    codes, values = [], list[str]()
-    for table in tables:
-        part = table.text(key)
+    parts = [table.text(key) for table in tables]
+    for table, part in zip(tables, parts, strict=True):
         if refusal and part.values[0] == '':
             raise table.fault(key, part.codes == 0, refusal)
-        codes.append(part.codes + len(values))
-        values += part.values.tolist()
-    return _settle_spellings(Text.of(np.concatenate(codes), values), tables[0], key)
+    text = parts[0]
+    for part in parts[1:]:
+        text = Text.of(np.concatenate([text.codes, part.codes + len(text.values)]), [*text.values, *part.values])
+    return _settle_spellings(text, tables[0], key)
 
 
 def _settle_spellings(text: Text, table: Table, key: str) -> Text:
@@ -205,14 +231,15 @@ def _settle_spellings(text: Text, table: Table, key: str) -> Text:
                 f'{table.path}: column {table.names[key]!r} has both {merged[place]!r:.60} and {value!r:.60}; '
                 "spell them alike, or set data.spellings to 'merge' or 'keep'"
             )
-    return Text.of(text.codes, merged)
+    return text if len(commonest) == len(merged) else Text.of(text.codes, merged)
 
 
-def _standardized(values: np.ndarray, training: np.ndarray | slice) -> np.ndarray:
-    """Zero mean and unit variance over the ``training`` rows. NaN becomes that mean; a constant is only shifted."""
+def _standardize(values: np.ndarray, training: np.ndarray | slice) -> np.ndarray:
+    """In place: zero mean and unit variance over ``training``. NaN becomes that mean; a constant is only shifted."""
     known, gaps = values[training], np.isnan(values)
     known = known[~gaps[training]] if gaps.any() else known
-    scaled = values - known.mean()
-    scaled /= known.std() if known.min() < known.max() else 1
-    scaled[gaps] = 0
-    return scaled
+    mean, deviation = known.mean(), known.std() if known.min() < known.max() else 1
+    values -= mean
+    values /= deviation
+    values[gaps] = 0
+    return values
