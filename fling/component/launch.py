@@ -1,5 +1,6 @@
 """The launcher of hand-written pipelines: tasks on client objects that the caller holds."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,12 +30,16 @@ def _run_chunk(
     codec: Codec, call: _Call, chunk: list[tuple[type[BaseClient], bytes]]
 ) -> list[tuple[Any, bytes | None]]:
     codec = codec.knowing(call.broadcasts)
-    clients = [revive(codec, *entry) for entry in chunk]
-    first = clients[0]
+    replies: list[tuple[Any, bytes | None]] = []
+    waiting = (revive(codec, *entry) for entry in chunk)
+    first = next(waiting)
+    everyone = itertools.chain([first], waiting)
     with call.runtime.applied(device_of(first.args)), read_only(type(first), first.args, first._shared):
-        results = run_task(clients, call.task_name, call.keywords, call.plan)
-    states = [dump_state(codec, client) if call.task_name == 'train' else None for client in clients]
-    return list(zip(results, states, strict=True))
+        for clients in [list(everyone)] if call.plan.engine == 'cohort' else ([client] for client in everyone):
+            results = run_task(clients, call.task_name, call.keywords, call.plan)
+            states = [dump_state(codec, client) if call.task_name == 'train' else None for client in clients]
+            replies += zip(results, states, strict=True)
+    return replies
 
 
 class ClientLauncher:

@@ -122,7 +122,7 @@ def _load_python(path: Path) -> Experiment:
 
 
 def _seed(calls: list[ast.Call], tree: ast.Module, module: types.ModuleType) -> tuple[int, str | None]:
-    """The first seed that the file passes as a number, or as a name that it gives one; otherwise 0 and what it passes."""
+    """The first seed that the file passes as a number, or as a name that it gives one; else 0 and what it passes."""
     unknown = None
     assigned = {
         ast.unparse(node.targets[0]): node.value.value
