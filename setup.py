@@ -43,7 +43,7 @@ setup(
         'loky>=3.4.1',
         'psutil>=5.9.8',
         'pillow>=10.3',
-        'numba>=0.60',
+        'llvmlite>=0.45',
         'sympy>=1.13.3',
     ],
     extras_require=EXTRAS,

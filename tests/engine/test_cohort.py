@@ -12,11 +12,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fling import jit
 from fling.dataset.base import ArraySource
 from fling.dataset.batches import Feed
 from fling.dataset.shard import Shard
 from fling.engine import cohort, loop
-from fling.engine.cohort import engine, lockstep, pooled
+from fling.engine.cohort import engine, lockstep, narrow
 from fling.engine.cohort.lowrank import History, Span
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.frozen import Frozen
@@ -281,13 +282,19 @@ def test_optimizers_agree(optimizer):
     assert_agree(make_jobs(lenet(), (1, 16, 16), (8, 4), optimizer=optimizer))
 
 
-def test_pooled_convolutions_take_the_fused_loops():
+@pytest.mark.skipif(not jit.supports(torch.float64, torch.device('cpu')), reason='the kernels are for x86')
+def test_pooled_convolutions_take_the_fused_kernels():
     graph = Repertoire(make_jobs(lenet(), (1, 16, 16)), frozenset()).first.graph
-    assert [node.op for node in graph.nodes if 'conv' in str(node.op)] == [
-        pooled.convolve_and_pool,
-        torch.ops.aten.convolution.default,
-        *[pooled.unpool_and_convolve] * 2,
-    ]
+    convolutions = [node.op for node in graph.nodes if 'conv' in str(node.op)]
+    assert convolutions == [narrow.convolve_and_pool] * 2 + [narrow.unpool_and_convolve] * 2
+
+
+@pytest.mark.parametrize('name', MODELS)
+def test_models_agree_on_the_kernels_for_large_stacks(name, monkeypatch):
+    monkeypatch.setattr('fling.engine.cohort.linear._MIN_KERNEL_WORK', 1)
+    monkeypatch.setattr('fling.engine.cohort.images._MIN_KERNEL_ENTRIES', 1)
+    build, shape = MODELS[name]
+    assert_agree(make_jobs(build(), shape, optimizer=MOMENTUM))
 
 
 def test_momentum_by_hand():

@@ -1,41 +1,44 @@
 """The kernels against torch's own convolution in float64."""
 
+import copy
 import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from fling.engine.kernels import FastConvolutions, fast_builtin_models, hold_constant, suits
 from fling.engine.kernels.convolution import conv2d
-from fling.engine.kernels.products import float32_products
 from fling.model import get_model
 
 pytestmark = pytest.mark.skipif(not suits([torch.empty(64, 64, 3, 3)]), reason='the kernels are for x86')
 
 GEOMETRIES = {
-    'stem': ((8, 3, 12, 12), (6, 3, 7, 7), {'stride': 2, 'padding': 3}),
+    'stem': ((8, 3, 12, 12), (32, 3, 7, 7), {'stride': 2, 'padding': 3}),
     'one channel': ((8, 1, 6, 6), (1, 1, 3, 3), {}),
-    'short rows': ((8, 64, 4, 4), (6, 64, 3, 3), {'stride': 2, 'padding': 1}),
-    'short rows, odd batch': ((9, 64, 4, 4), (6, 64, 3, 3), {'stride': 2, 'padding': 1}),
-    'unequal sides': ((10, 64, 3, 4), (6, 64, 2, 3), {'stride': (1, 2), 'padding': (0, 1)}),
-    'kernel larger than the map': ((8, 64, 1, 2), (4, 64, 5, 3), {'padding': (2, 1)}),
+    'short rows': ((8, 64, 4, 4), (35, 64, 3, 3), {'stride': 2, 'padding': 1}),
+    'short rows, odd batch': ((9, 64, 4, 4), (35, 64, 3, 3), {'stride': 2, 'padding': 1}),
+    'unequal sides': ((10, 64, 3, 4), (35, 64, 2, 3), {'stride': (1, 2), 'padding': (0, 1)}),
+    'kernel larger than the map': ((8, 64, 1, 2), (32, 64, 5, 3), {'padding': (2, 1)}),
     'long rows': ((8, 2, 3, 20), (4, 2, 3, 3), {}),
-    'small batch': ((1, 64, 2, 2), (6, 64, 3, 3), {'padding': 1}),
-    'winograd 2': ((9, 64, 2, 2), (65, 64, 3, 3), {'padding': 1}),
+    'small batch': ((1, 64, 2, 2), (35, 64, 3, 3), {'padding': 1}),
+    'blocks of pixels': ((40, 80, 9, 9), (64, 80, 2, 2), {}),
+    'winograd in bands': ((48, 32, 9, 13), (33, 32, 3, 3), {'padding': 1}),
+    'winograd 2': ((17, 64, 2, 2), (65, 64, 3, 3), {'padding': 1}),
     'winograd 4': ((48, 65, 4, 4), (64, 65, 3, 3), {'padding': 1}),
     'winograd 7': ((12, 64, 7, 7), (66, 64, 3, 3), {'padding': 1}),
     'winograd 8': ((13, 64, 8, 8), (64, 64, 3, 3), {'padding': 1}),
-    'one pixel': ((8, 64, 1, 1), (6, 64, 3, 3), {'padding': 1}),
-    'one position': ((8, 64, 2, 2), (6, 64, 3, 3), {'stride': 2, 'padding': 1}),
-    'pixels left over': ((8, 64, 5, 3), (6, 64, 3, 3), {'stride': 3}),
-    'shortcut': ((8, 64, 5, 4), (6, 64, 1, 1), {'stride': 2}),
-    'padded shortcut': ((8, 64, 2, 2), (6, 64, 1, 1), {'stride': 2, 'padding': 1}),
-    'groups': ((8, 64, 2, 2), (6, 32, 3, 3), {'padding': 1, 'groups': 2}),
-    'dilation': ((8, 64, 2, 2), (6, 64, 3, 3), {'padding': 2, 'dilation': 2}),
-    'same': ((8, 64, 2, 2), (6, 64, 3, 3), {'padding': 'same'}),
-    'no batch axis': ((64, 2, 2), (6, 64, 3, 3), {'padding': 1}),
+    'one pixel': ((8, 64, 1, 1), (35, 64, 3, 3), {'padding': 1}),
+    'one position': ((8, 64, 2, 2), (35, 64, 3, 3), {'stride': 2, 'padding': 1}),
+    'pixels left over': ((8, 64, 5, 3), (35, 64, 3, 3), {'stride': 3}),
+    'shortcut': ((8, 64, 5, 4), (35, 64, 1, 1), {'stride': 2}),
+    'padded shortcut': ((8, 64, 2, 2), (35, 64, 1, 1), {'stride': 2, 'padding': 1}),
+    'groups': ((8, 64, 2, 2), (32, 32, 3, 3), {'padding': 1, 'groups': 2}),
+    'dilation': ((8, 64, 2, 2), (35, 64, 3, 3), {'padding': 2, 'dilation': 2}),
+    'same': ((8, 64, 2, 2), (35, 64, 3, 3), {'padding': 'same'}),
+    'no batch axis': ((64, 2, 2), (35, 64, 3, 3), {'padding': 1}),
 }
 
 
@@ -85,7 +88,7 @@ def test_constant_weights_at_changing_batch_sizes(name, bfloat16):
 
 def test_constant_weights_are_packed_once_and_again_after_a_write():
     (x,) = draw((8, 3, 4, 4))
-    layer = hold_constant(nn.Conv2d(3, 4, 3, bias=False))
+    layer = hold_constant(nn.Conv2d(3, 32, 3, bias=False))
     with torch.no_grad(), FastConvolutions():
         first = layer(x)
         (packed,) = layer.weight.packed_copies.values()
@@ -95,48 +98,65 @@ def test_constant_weights_are_packed_once_and_again_after_a_write():
         assert torch.equal(layer(x), 2 * first)
 
 
+class InstanceNormByHand(nn.Module):
+    def forward(self, x):
+        return F.batch_norm(x.reshape(1, -1, *x.shape[2:]), None, None, training=True).view(x.shape)
+
+
 @pytest.mark.parametrize(
     'layer',
     [
-        nn.BatchNorm2d(4).eval(),
-        nn.BatchNorm2d(4, track_running_stats=False),
+        nn.BatchNorm2d(36),
+        nn.BatchNorm2d(36, affine=False),
+        nn.BatchNorm2d(36).eval(),
+        nn.BatchNorm2d(36, track_running_stats=False),
+        nn.MaxPool2d(3, 2, 1),
         nn.MaxPool2d(3, 2, 1, ceil_mode=True),
         nn.MaxPool2d(2, return_indices=True),
         nn.AvgPool2d(3, 1, 1, count_include_pad=False),
         nn.AdaptiveAvgPool2d(1),
         nn.AdaptiveAvgPool2d(2),
-        nn.GroupNorm(2, 4),
-        nn.InstanceNorm2d(4),
+        nn.GroupNorm(2, 36),
+        nn.InstanceNorm2d(36),
         nn.Upsample(scale_factor=2, mode='bilinear'),
-        nn.ConvTranspose2d(4, 2, 2, 2),
-        nn.Conv2d(4, 4, 3, groups=2),
+        nn.ConvTranspose2d(36, 2, 2, 2),
+        nn.Conv2d(36, 4, 3, groups=2),
         nn.Flatten(),
+        nn.InstanceNorm2d(36, affine=True, track_running_stats=True),
+        InstanceNormByHand(),
+        nn.LayerNorm((5, 4)),
+        nn.LocalResponseNorm(3),
+        nn.AdaptiveMaxPool2d(3),
+        nn.LPPool2d(1, 2),
+        nn.PixelShuffle(2),
+        nn.ChannelShuffle(3),
+        nn.PReLU(36),
+        nn.GLU(1),
+        nn.Softmax2d(),
+        nn.ReflectionPad2d(1),
+        nn.ReplicationPad2d(1),
+        nn.Upsample(scale_factor=2),
     ],
     ids=repr,
 )
-def test_layers_after_a_convolution(layer):
+def test_layers_between_convolutions(layer):
     (x,) = draw((8, 3, 7, 6))
-    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(inplace=True), layer)
+    model = nn.Sequential(nn.Conv2d(3, 36, 3), nn.ReLU(inplace=True), layer)
 
     def derive():
-        y = model(x)
+        own = copy.deepcopy(model)
+        y, weights = own(x), [each for name, each in own.named_parameters() if name != '0.bias']
         y = y[0] if isinstance(y, tuple) else y
-        return y, torch.autograd.grad(y.sin().sum(), model[0].weight)
+        y = F.conv2d(y, draw((32, y.shape[1], 1, 1))[0] / 8) if y.dim() == 4 else y
+        first = torch.autograd.grad(y.sin().sum(), weights, retain_graph=True)
+        (again,) = torch.autograd.grad(y.sin().sum(), weights[0], create_graph=True)
+        return y, first, torch.autograd.grad(again.square().mean(), weights[0]), list(own.buffers())
 
     with FastConvolutions():
         assert model[0](x).permute(2, 3, 0, 1).is_contiguous()
         ours = derive()
-    torch.testing.assert_close(ours, derive(), rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize('sides', [(6, 4), (2, 2), (5, 4)])
-def test_max_pool_without_gradients(sides):
-    (pixels,) = draw((*sides, 8, 3))
-    pixels[1, 1, 0, 0] = torch.nan
-    x = pixels.permute(2, 3, 0, 1)
-    with FastConvolutions():
-        ours = nn.MaxPool2d(3, 2, 1)(x)
-    torch.testing.assert_close(ours, F.max_pool2d(x.contiguous(), 3, 2, 1), rtol=0, atol=0, equal_nan=True)
+    for value, expected in zip(tree_leaves(ours), tree_leaves(derive()), strict=True):
+        assert_near(value, expected.double(), 1e-4)
 
 
 @pytest.mark.parametrize('dim', [0, 1, 2])
@@ -147,17 +167,8 @@ def test_joining_images(dim):
     assert torch.equal(joined, torch.cat(parts, dim))
 
 
-def test_products_keep_every_bit_and_leave_torchs_setting_alone():
-    a, b = draw((4, 64, 64), (4, 64, 64))
-    before = torch.backends.mkldnn.matmul.fp32_precision
-    with float32_products():
-        product = a @ b
-    assert_near(product, a.double() @ b.double(), 1e-6)
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
-
-
 def test_a_wrong_shape_gets_torchs_own_error():
-    x, weight = draw((8, 64, 2, 2), (6, 65, 3, 3))
+    x, weight = draw((8, 64, 2, 2), (32, 65, 3, 3))
     with pytest.raises(RuntimeError, match=r'expected input\[8, 64, 2, 2\] to have 65 channels'):
         conv2d(x, weight, padding=1)
     with pytest.raises(RuntimeError, match="Kernel size can't be greater"):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fling.engine.cohort.engine import kind_of, stack_width
 from fling.engine.cohort.graph import Node
 from fling.engine.cohort.linear import product
-from fling.engine.cohort.pooled import convolve_and_pool, unpool_and_convolve
+from fling.engine.cohort.narrow import Layer, convolve, convolve_and_pool
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import aten
 from fling.engine.cohort.trees import job_columns
@@ -47,8 +47,8 @@ def _multiply_adds(node: Node) -> int:
         return math.prod(result.shape) * math.prod(node.args[1].shape[1:])
     if node.op is aten.convolution_backward.default:
         return math.prod(node.args[0].shape) * math.prod(node.args[2].shape[1:]) * sum(node.args[-1][:2])
-    if node.op is convolve_and_pool or node.op is unpool_and_convolve:
+    if isinstance(node.args[0], Layer):
         layer, image = node.args[:2]
-        passes = 1 if node.op is convolve_and_pool else sum(node.args[-1][:2])
+        passes = 1 if node.op in (convolve, convolve_and_pool) else sum(node.args[-1][:2])
         return passes * image.shape[0] * layer.inputs * layer.outputs * math.prod((*layer.kernel, *layer.result))
     return 0

@@ -5,16 +5,21 @@ clients join the channels, and a convolution has one group for each. With shared
 way the channels are last in memory, and results are handed on as views, so a chain of such layers copies nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fling import jit
 from fling.engine.cohort.graph import Node, by_position
 from fling.engine.cohort.rules import aten, clients_in, rule, spread
+from fling.engine.kernels import norms, pooling
+from fling.engine.kernels.pooling import Window
 
 _MAX_REPEATED_WEIGHTS = 2**12
+_MIN_KERNEL_ENTRIES = 2**14
+"""For smaller tensors, a kernel of our own is not worth compiling."""
 
 
 def join_channels(x: Tensor, clients: int) -> Tensor:
@@ -92,7 +97,6 @@ def convolution_backward(node: Node, g: Tensor, x: Tensor, weight: Tensor, _: An
     )
 
 
-@rule(aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 @rule(aten.avg_pool2d.default, aten.avg_pool2d_backward.default)
 @rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d_backward.default)
 @rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool2d_backward.default)
@@ -101,10 +105,53 @@ def _plane_by_plane(node: Node, *args: Any) -> Any:
     clients, image = clients_in(*args), args[1] if isinstance(args[1], Tensor) else args[0]
     if image.dim() == 4:  # no batch axis
         return by_position(node.op)(*(spread(x, clients) if isinstance(x, Tensor) else x for x in args))
-    in_channels = image.stride(0) < image.stride(3)
-    join, split = (join_channels, split_channels) if in_channels else (join_batches, split_batches)
+    join, split = _form_of(image)
     result = by_position(node.op)(*(join(x, clients) if isinstance(x, Tensor) else x for x in args))
     return split(result, clients) if isinstance(result, Tensor) else [split(x, clients) for x in result]
+
+
+def _form_of(image: Tensor) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return (join_channels, split_channels) if image.stride(0) < image.stride(3) else (join_batches, split_batches)
+
+
+def window_of(pool: Node) -> Window | None:
+    """The window of a max-pool or its backward pass, if the kernels can take it."""
+    image, *options = pool.args[1:-1] if pool.op is aten.max_pool2d_with_indices_backward.default else pool.args
+    usable = len(image.shape) == 4 and jit.supports(image.dtype, image.device)
+    return Window.of(image.shape[2:], *options) if usable else None
+
+
+def _worth_a_kernel(x: Tensor) -> bool:
+    return x.numel() >= _MIN_KERNEL_ENTRIES and jit.supports(x.dtype, x.device)
+
+
+@rule(aten.max_pool2d_with_indices.default)
+def _max_pool(node: Node, x: Tensor, *options: Any) -> Any:
+    """Our kernels give 32-bit indices."""
+    if not (_worth_a_kernel(x) and (window := window_of(node))):
+        return _plane_by_plane(node, x, *options)
+    join, split = _form_of(x)
+    y, winners = pooling.max_pool(window, join(x, len(x)).movedim(1, -1), with_winners=True)
+    return [split(each.movedim(-1, 1), len(x)) for each in (y, winners)]
+
+
+@rule(aten.max_pool2d_with_indices_backward.default)
+def _max_pool_backward(node: Node, g: Tensor, x: Tensor, *options: Any) -> Tensor:
+    if not (_worth_a_kernel(x) and (window := window_of(node))):
+        return _plane_by_plane(node, g, x, *options[:-1], options[-1].long())
+    clients, (join, split) = clients_in(g, x), _form_of(x)
+    g, winners = (join(each, clients).movedim(1, -1) for each in (g, options[-1].int()))
+    return split(pooling.max_pool_backward(window, g, winners, x.shape[3:]).movedim(-1, 1), clients)
+
+
+def _rows(x: Tensor) -> Tensor:
+    """Channels-last images as a matrix."""
+    return x.movedim(1, -1).flatten(0, -2)
+
+
+def _suits_norm_kernel(x: Tensor, training: bool, *vectors: Tensor | None) -> bool:
+    typed = all(each is not None and each.dtype is x.dtype for each in vectors)
+    return training and typed and x.stride(1) == 1 and _worth_a_kernel(x)
 
 
 @rule(aten.native_batch_norm.default)
@@ -117,7 +164,12 @@ def _batch_norm(node: Node, x: Tensor, *args: Any) -> Sequence[Tensor | None]:
     clients = clients_in(x, *per_channel)
     weight, bias, *running = (_vector(each, clients) for each in per_channel)
     updated = [each.clone() for each in running] if len(node.outs) > 3 else []
-    y, *saved = node.op(join_channels(x, clients), weight, bias, *(updated or running), training, momentum, eps)
+    x = join_channels(x, clients)
+    if _suits_norm_kernel(x, training, weight, bias):
+        y, *saved = norms.batch_norm(_rows(x), weight, bias, updated, momentum, eps)
+        y = y.as_strided(x.shape, x.stride())
+    else:
+        y, *saved = node.op(x, weight, bias, *(updated or running), training, momentum, eps)
     return split_channels(y, clients), *(each.view(clients, len(each) // clients) for each in (*saved, *updated))
 
 
@@ -125,8 +177,13 @@ def _batch_norm(node: Node, x: Tensor, *args: Any) -> Sequence[Tensor | None]:
 def _batch_norm_backward(node: Node, g: Tensor, x: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     *per_channel, training, eps, wanted = args
     clients = clients_in(g, x, *per_channel)
-    vectors = (_vector(each, clients) for each in per_channel)
-    dx, dw, db = node.op(join_channels(g, clients), join_channels(x, clients), *vectors, training, eps, wanted)
+    vectors = weight, _, _, mean, inverse = [_vector(each, clients) for each in per_channel]
+    g, x = join_channels(g, clients), join_channels(x, clients)
+    if _suits_norm_kernel(x, training, weight, mean):
+        dx, dw, db = norms.batch_norm_backward(_rows(g), _rows(x), weight, mean, inverse)
+        dx = dx.as_strided(x.shape, x.stride())
+    else:
+        dx, dw, db = node.op(g, x, *vectors, training, eps, wanted)
     return split_channels(dx, clients) if wanted[0] else None, _split(dw, clients), _split(db, clients)
 
 

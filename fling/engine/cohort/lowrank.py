@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.linear import Implicit, each_matmul, matmul
+from fling.engine.cohort.linear import Implicit, add_each_matmul, each_matmul, matmul
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Resident, repeats_its_samples
@@ -104,8 +104,8 @@ class History(LowRank):
         y = self._scale(matmul(x.flatten(0, 1), self.base.mT if transposed else self.base).view(*x.shape[:2], -1))
         if rank:
             near, far = (self._right, self._left) if transposed else (self._left, self._right)
-            overlaps = torch.bmm(x, near[self.rows, :rank].mT).mul_(self.coefficients[:, None, 1 : 1 + rank])
-            y.baddbmm_(overlaps, far[self.rows, :rank])
+            overlaps = each_matmul(x, near[self.rows, :rank].mT).mul_(self.coefficients[:, None, 1 : 1 + rank])
+            add_each_matmul(y, overlaps, far[self.rows, :rank])
         return y
 
     def _add_to(self, coefficients: Tensor, products: Products) -> None:
@@ -119,7 +119,7 @@ class History(LowRank):
     def _add_products(self, weights: Tensor) -> Tensor:
         rank = self._rank()
         left = self._left[:, :rank] * self.coefficients[:, 1 : 1 + rank, None]
-        return weights.baddbmm_(left.mT, self._right[:, :rank])
+        return add_each_matmul(weights, left.mT, self._right[:, :rank])
 
     def _all_products(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         rank = self._rank()
@@ -151,7 +151,7 @@ class Span(LowRank):
         places = self._resident.places
         y = self._scale(self._outputs.index_select(0, places).view(*x.shape[:2], -1))
         overlaps = self._overlaps.index_select(0, places).view(*x.shape[:2], -1)
-        return y.baddbmm_(overlaps, self._by_sample(self.coefficients))
+        return add_each_matmul(y, overlaps, self._by_sample(self.coefficients))
 
     def _add_to(self, coefficients: Tensor, products: Products) -> None:
         positions = self._resident.positions[..., None].expand(-1, -1, self.base.shape[0])
@@ -161,7 +161,9 @@ class Span(LowRank):
     def _add_products(self, weights: Tensor) -> Tensor:
         left = self._by_sample(self.coefficients)
         for rows, size, places in self._resident.runs():
-            weights[rows].baddbmm_(left[rows, :size].mT, self._samples[places].view(rows.stop - rows.start, size, -1))
+            add_each_matmul(
+                weights[rows], left[rows, :size].mT, self._samples[places].view(rows.stop - rows.start, size, -1)
+            )
         return weights
 
     def _all_products(self, factors: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fling.engine.cohort.graph import Path, Unsupported
+from fling.engine.cohort.linear import add_each_matmul
 from fling.engine.cohort.lowrank import LowRank
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rewrite import Terms
@@ -63,7 +64,7 @@ class SGD(NamedTuple):
             weight.add_(weight, alpha=scale * decay)  # as a factor, 1 - lr * decay would be rounded too coarsely
         if isinstance(held, Tensor):
             for factor, left, right in products:
-                target.baddbmm_(spread(left, clients).mT, spread(right, clients), beta=kept, alpha=factor)
+                add_each_matmul(target, spread(left, clients).mT, spread(right, clients), beta=kept, alpha=factor)
                 kept = 1.0
             for factor, path in terms.others:
                 target.add_(values[path], alpha=scale * factor)

@@ -61,7 +61,7 @@ class Program:
         )
         rewrite.find_products(graph)
         rewrite.pool_before_relu(graph)
-        rewrite.fuse_pools(graph)
+        rewrite.use_narrow_kernels(graph)
         self.terms = rewrite.split_gradients(graph) if split else {}
         self.multiplications = rewrite.count_multiplications(graph, list(self.terms))
         self.reading_samples = rewrite.find_sample_readers(graph, {x: self.terms[x] for x in self.multiplications})

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fling.engine.cohort.graph import Graph, Node, Path, Value, substitute, values_in
+from fling.engine.cohort.images import window_of
 from fling.engine.cohort.linear import product
-from fling.engine.cohort.pooled import Layer, convolve_and_pool, unpool_and_convolve
+from fling.engine.cohort.narrow import Layer, convolve, convolve_and_pool, convolve_backward, unpool_and_convolve
 from fling.engine.cohort.rules import aten, is_pointwise
+from fling.engine.kernels.pooling import Window
 
 
 class Terms(NamedTuple):
@@ -98,36 +100,30 @@ def pool_before_relu(graph: Graph) -> None:
 _POOL_AND_RELU_BACKWARD = [aten.max_pool2d_with_indices_backward.default, aten.threshold_backward.default]
 
 
-def fuse_pools(graph: Graph) -> None:
-    """Join small convolutions with the max-pools after them: on the way back, and then if it pays on the way there."""
+def use_narrow_kernels(graph: Graph) -> None:
+    """Give small convolutions to the kernels for them, together with the max-pool after them where there is one."""
+    editor, nodes = Editor(graph), []
+    for node in graph.nodes:
+        if node.op is aten.convolution_backward.default:
+            g, x, weight, _, *options, wanted = node.args
+            unpool = editor.source(g, aten.max_pool2d_with_indices_backward.default)
+            sparse = unpool and len(editor.users[g]) == 1 and 3 * math.prod(unpool.args[0].shape) <= math.prod(g.shape)
+            if (layer := Layer.of(x, weight, options)) and unpool and sparse:
+                node = Node(unpool_and_convolve, (layer, unpool.args[0], unpool.args[-1], x, weight, wanted), node.outs)
+            elif layer:
+                node = Node(convolve_backward, (layer, g, x, weight, wanted), node.outs)
+        elif node.op is aten.convolution.default and (layer := Layer.of(node.args[0], node.args[1], node.args[3:])):
+            node = Node(convolve, (layer, *node.args[:3]), node.outs)
+        nodes.append(node)
+    graph.nodes = nodes
     editor = Editor(graph)
     for index, node in enumerate(graph.nodes):
-        if node.op is not aten.convolution_backward.default:
-            continue
-        unpool = editor.source(node.args[0], aten.max_pool2d_with_indices_backward.default)
-        if unpool and len(editor.users[node.args[0]]) == 1:
-            _, x, weight, _, *options, wanted = node.args
-            sparse = 3 * math.prod(unpool.args[0].shape) <= math.prod(node.args[0].shape)
-            if sparse and (layer := Layer.of(x, weight, options)):
-                args = layer, unpool.args[0], unpool.args[-1], x, weight, wanted
-                graph.nodes[index] = Node(unpool_and_convolve, args, node.outs)
-    editor = Editor(graph)
-    for index, node in enumerate(graph.nodes):
-        conv = node.op is aten.max_pool2d_with_indices.default and editor.source(node.args[0], aten.convolution.default)
-        if conv and len(editor.users[node.args[0]]) == 1:
-            image, kernel, stride, padding, dilation, ceil_mode = node.args
-            whole_cells = not (ceil_mode and (image.shape[2] % 2 or image.shape[3] % 2))
-            halves = _sides(kernel) == _sides(stride or kernel) == {2} and (_sides(padding), _sides(dilation)) == (
-                {0},
-                {1},
-            )
-            layer = Layer.of(conv.args[0], conv.args[1], conv.args[3:])
-            if whole_cells and halves and layer and layer.suits_forward():
-                graph.nodes[index] = Node(convolve_and_pool, (layer, *conv.args[:3]), node.outs)
+        conv = node.op is aten.max_pool2d_with_indices.default and editor.source(node.args[0], convolve)
+        if conv and len(editor.users[node.args[0]]) == 1 and window_of(node) == _HALVING:
+            graph.nodes[index] = Node(convolve_and_pool, conv.args, node.outs)
 
 
-def _sides(option: int | tuple[int, ...]) -> set[int]:
-    return {option} if isinstance(option, int) else set(option)
+_HALVING = Window((2, 2), (2, 2), (0, 0))
 
 
 def split_gradients(graph: Graph) -> dict[str, Terms]:

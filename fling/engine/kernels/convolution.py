@@ -1,6 +1,7 @@
 """``F.conv2d`` for the CPU. The way to compute it follows from the shapes alone."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,19 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fling.engine.kernels.direct import Direct, Pair, native_backward
+from fling.engine.kernels.direct import Direct, Pair, pair
 from fling.engine.kernels.layouts import CHANNELS_LAST, PIXELS_FIRST, pixels_of
-from fling.engine.kernels.winograd import TILE, Winograd, WinogradOfTwo
+from fling.engine.kernels.onednn import OneDNN, native_backward
+from fling.engine.kernels.winograd import TILE, Winograd
 
-Method = Direct | Winograd
+Method = Direct | Winograd | OneDNN
 
-_MIN_BATCH = 8
-_MAX_OUTPUT_WIDTH = 16
-"""With a smaller batch or longer rows, channels-last is as fast as pixels-first."""
-_MIN_WINOGRAD_CHANNELS = 64
-_MIN_WINOGRAD_TILES = 48
+_MIN_BATCH = 4
+_MIN_CHANNELS = 32
+_MIN_INPUTS = 3
+_MAX_PIXELS = 256 * 256
+"""Beyond these, torch's channels-last convolution is as fast. The tables of ``Direct`` also grow with the pixels."""
+_MIN_WINOGRAD_TILES = 16
 _MAX_WINOGRAD_FILTERS = 256 * 256
-"""With fewer channels or tiles, or more filters, the transforms cost more than they save."""
+"""With fewer tiles in a batch, or more filters, the transforms cost more than they save."""
+_MIN_BFLOAT16_BATCH = 8
+_MAX_BFLOAT16_WIDTH = 16
 _COPIES = 'packed_copies'
 
 
@@ -39,8 +44,8 @@ def conv2d(
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     x, method = input.to(torch.get_autocast_dtype('cpu')) if autocast else input, None
     constant = hasattr(weight, _COPIES) and not torch.is_grad_enabled()
-    if not isinstance(padding, str) and groups == 1 and _pair(dilation) == (1, 1):
-        method = _choose(x.shape, weight.shape, _pair(stride), _pair(padding), x.dtype, constant)
+    if not isinstance(padding, str) and groups == 1 and pair(dilation) == (1, 1):
+        method = _choose(x.shape, weight.shape, pair(stride), pair(padding), x.dtype)
     if method and constant:
         return _constant(x, weight, bias, method)
     if torch.is_grad_enabled():  # Whichever came contiguous gets a contiguous gradient, which its owner may ``view``.
@@ -69,34 +74,32 @@ def _ordinary(x: Tensor, weight: Tensor, autocast: bool) -> bool:
     return typed and not torch._C._are_functorch_transforms_active()
 
 
-def _pair(value: int | Sequence[int]) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
 @functools.lru_cache(maxsize=1024)
-def _choose(
-    images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair, dtype: torch.dtype, constant: bool
-) -> Method | None:
+def _choose(images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair, dtype: torch.dtype) -> Method | None:
     """``None`` leaves it to torch, and that includes shapes that do not fit."""
-    (batch, channels, *sides), (outputs, inputs, *kernel) = images, filters
-    axes = list(zip(sides, kernel, stride, padding, strict=True))
-    if batch < _MIN_BATCH or channels != inputs or not all(s > 0 and 0 <= p < k <= n + 2 * p for n, k, s, p in axes):
+    (batch, channels, height, width), (outputs, inputs, rows, columns) = images, filters
+    axes = zip((height, width), (rows, columns), stride, padding, strict=True)
+    if channels != inputs or not all(s > 0 and 0 <= p < k <= n + 2 * p for n, k, s, p in axes):
         return None
-    if (sides[1] + 2 * padding[1] - kernel[1]) // stride[1] + 1 > _MAX_OUTPUT_WIDTH:
+    if dtype == torch.bfloat16:
+        short = (width + 2 * padding[1] - columns) // stride[1] < _MAX_BFLOAT16_WIDTH
+        supported = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return OneDNN(stride, padding) if short and batch >= _MIN_BFLOAT16_BATCH and supported else None
+    if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < _MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
         return None
-    if dtype != torch.float32:
-        supported = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        return Direct(stride, padding) if supported else None
-    side = sides[0]
-    if axes == [(side, 3, 1, 1)] * 2 and min(inputs, outputs) >= _MIN_WINOGRAD_CHANNELS:
-        if side == 2:
-            return WinogradOfTwo()
-        tiles = (
-            1 if side == TILE else 4 if side in (7, 8) and not constant else 0
-        )  # Four pay only in the backward pass.
-        if batch * tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
-            return Winograd.for_side(side)
-    return Direct(stride, padding)
+    tiled = ((rows, columns), stride, padding) == ((3, 3), (1, 1), (1, 1)) and (
+        min(height, width) > 2 or height == width == 2
+    )
+    tiles = batch * math.ceil(height / TILE) * math.ceil(width / TILE)
+    if tiled and inputs >= _MIN_CHANNELS and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
+        return _method(Winograd, (height, width))
+    return _method(Direct, (height, width), (rows, columns), stride, padding)
+
+
+@functools.lru_cache(maxsize=128)
+def _method(kind: type[Method], *geometry: Any) -> Method:
+    """Batches of all sizes share a method's tables."""
+    return kind(*geometry)
 
 
 def _as(tensor: Tensor | None, x: Tensor) -> Tensor | None:
@@ -110,25 +113,25 @@ def _constant(x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) ->
         if len(copies) == 2:  # Full batches and the last one; inputs of ever new sizes must not fill the memory.
             copies.popitem()
         copies[key] = method.packed(weight.to(x.dtype), pixels)
-    return method.forward(pixels, copies[key], _as(bias, x))[0].permute(PIXELS_FIRST)
+    return method.forward(pixels, copies[key], _as(bias, x)).permute(PIXELS_FIRST)
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
         ctx.method, filters = method, method.filters(weight)
-        y, kept = method.forward(pixels_of(x), filters, bias)
-        ctx.save_for_backward(x, weight, kept, filters)
-        return y.permute(PIXELS_FIRST).detach()  # A view could not be written to.
+        pixels = pixels_of(x)
+        ctx.save_for_backward(x, weight, pixels, filters)
+        return method.forward(pixels, filters, bias).permute(PIXELS_FIRST).detach()  # A view could not be written to.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, kept, filters), method = ctx.saved_tensors, ctx.method
+        (x, weight, pixels, filters), method = ctx.saved_tensors, ctx.method
         needs = ctx.needs_input_grad[:2]
         to_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         if torch.is_grad_enabled():  # A second derivative will be taken.
             return *native_backward(grad, x, weight, method.stride, method.padding, needs), to_bias, None
-        to_x, to_weight = method.backward(pixels_of(grad), kept, filters, needs)
+        to_x, to_weight = method.backward(pixels_of(grad), pixels, filters, needs)
         if to_x is not None:
             to_x = to_x.permute(PIXELS_FIRST)
             if x.is_contiguous(memory_format=torch.channels_last):  # The layer before is slow on any other layout.

@@ -1,90 +1,111 @@
-"""Pixels-first convolution by oneDNN.
+"""Pixels-first convolution as sums of matrix products: one for each pair of pixels that a tap of the kernel joins."""
 
-oneDNN multiplies one row of an image at a time by the weights, and skips the rows of the kernel that meet only padding.
-The rows of a small map are too short to pay for reading the weights. So the batch is taken as one volume
-``[1, C, H, W, batch]``, under a kernel one entry deep: its rows are a batch long, and all padding is skipped.
-"""
-
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 from torch import Tensor
 
-from fling.engine.kernels.layouts import CHANNELS_LAST, PIXELS_FIRST
-from fling.engine.kernels.products import float32_products
+from fling.engine.kernels.products import Sums, products, with_contiguous_rows
 
 Pair = tuple[int, int]
-_SHORT_ROW = 2
-_onednn = torch.ops.mkldnn
+_FEW_CHANNELS = 12
+"""With no more inputs than this, a weight's gradient fills its vectors with the outputs."""
+_BLOCK_BYTES = 2**18
+"""Every tap reads all pixels for its gradient, so they are taken in blocks that stay in the cache."""
+
+
+class _Joins(NamedTuple):
+    """The flat indices of the output pixel, the input pixel and the tap in each product. Padding takes part in none."""
+
+    sides: Pair
+    outputs: np.ndarray
+    inputs: np.ndarray
+    taps: np.ndarray
 
 
 @dataclass(frozen=True)
 class Direct:
     """Its methods take and return contiguous ``[H, W, batch, C]``."""
 
+    image: Pair
+    kernel: Pair
     stride: Pair
     padding: Pair
 
-    @property
-    def _geometry(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]:
-        return (*self.padding, 0), (*self.stride, 1), (1, 1, 1), 1
+    @functools.cached_property
+    def _joins(self) -> _Joins:
+        axes = zip(self.image, self.kernel, self.stride, self.padding, strict=True)
+        height, width = ((side + 2 * padding - size) // stride + 1 for side, size, stride, padding in axes)
+        row, column, down, right = np.indices((height, width, *self.kernel)).reshape(4, -1)
+        y, x = row * self.stride[0] + down - self.padding[0], column * self.stride[1] + right - self.padding[1]
+        inside = (y >= 0) & (y < self.image[0]) & (x >= 0) & (x < self.image[1])
+        flat = row * width + column, y * self.image[1] + x, down * self.kernel[1] + right
+        return _Joins((height, width), *(each[inside] for each in flat))
+
+    @functools.cached_property
+    def _to_output(self) -> Sums:
+        (height, width), outputs, inputs, taps = self._joins
+        return Sums.of(height * width, outputs, inputs, taps)
+
+    @functools.cached_property
+    def _to_input(self) -> Sums:
+        _, outputs, inputs, taps = self._joins
+        return Sums.of(self.image[0] * self.image[1], inputs, outputs, taps)
+
+    @functools.cached_property
+    def _to_taps(self) -> dict[tuple[int, bool], list[Sums]]:
+        """By the output pixels in a block, and by whether the input is the left side."""
+        return {}
 
     def filters(self, weight: Tensor) -> Tensor:
-        """``[O, I, H, W]`` to channels-last ``[O, I, H, W, 1]``."""
-        outputs, inputs, height, width = weight.shape
-        return weight.permute(CHANNELS_LAST).contiguous().view(outputs, height, width, 1, inputs).permute(0, 4, 1, 2, 3)
+        return taps_of(weight)
 
     def packed(self, weight: Tensor, x: Tensor) -> Tensor:
-        """The filters in oneDNN's own layout, which spares ``forward`` a copy of them."""
-        return _onednn._reorder_convolution_weight(self.filters(weight), *self._geometry, _volume(x).shape)
+        """The filters as ``forward`` reads them, which spares it a copy."""
+        return with_contiguous_rows(self.filters(weight).mT).mT
 
-    def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The output, and what ``backward`` needs of the input."""
-        y = _onednn._convolution_pointwise.default(_volume(x), filters, bias, *self._geometry, 'none', [], '')
-        return _pixels(y), x
+    def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+        return products(x.flatten(0, 1), filters.mT, self._to_output, start=bias).unflatten(0, self._joins.sides)
 
     def backward(
         self, grad: Tensor, x: Tensor, filters: Tensor, needs: tuple[bool, bool]
     ) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of the input and of the weight, as far as they are needed."""
-        to_x = self._input_gradient(grad, x, filters) if needs[0] else None
-        return to_x, self._weight_gradient(grad, x, filters) if needs[1] else None
+        grad = grad.flatten(0, 1)
+        to_x = products(grad, filters, self._to_input).view(x.shape) if needs[0] else None
+        return to_x, self._weight_gradient(grad, x.flatten(0, 1)) if needs[1] else None
 
-    def _input_gradient(self, grad: Tensor, x: Tensor, filters: Tensor) -> Tensor:
-        padding, stride, *rest = self._geometry
-        unread = [x.shape[i] + 2 * padding[i] - filters.shape[2 + i] - (grad.shape[i] - 1) * stride[i] for i in (0, 1)]
-        transposed = _onednn._convolution_transpose_pointwise.default
-        return _pixels(transposed(_volume(grad), filters, None, padding, (*unread, 0), stride, *rest, 'none', [], ''))
-
-    def _weight_gradient(self, grad: Tensor, x: Tensor, filters: Tensor) -> Tensor:
-        """torch gives no single small volume to oneDNN for this. It is one product with all patches, or from images."""
-        kernel, (top, left) = filters.shape[2:4], self.padding
-        if grad.shape[1] <= _SHORT_ROW * self.stride[1] and kernel != (1, 1):
-            patches = F.pad(x, (0, 0, 0, 0, left, left, top, top))
-            patches = patches.unfold(0, kernel[0], self.stride[0]).unfold(1, kernel[1], self.stride[1])
-            with float32_products():
-                to_weight = grad.flatten(0, 2).T @ patches.movedim(3, 5).flatten(3).flatten(0, 2)
-            return to_weight.view(len(filters), *kernel, -1).permute(0, 3, 1, 2)
-        grad, x = (t.permute(PIXELS_FIRST).contiguous(memory_format=torch.channels_last) for t in (grad, x))
-        return native_backward(grad, x, filters.squeeze(4), self.stride, self.padding, (False, True))[1]
-
-
-def native_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, stride: Pair, padding: Pair, needs: tuple[bool, bool]
-) -> tuple[Tensor, Tensor]:
-    """torch's own gradients of the images and of the weight, as far as they are needed."""
-    geometry = (stride, padding, (1, 1), False, (0, 0), 1)
-    return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *geometry, (*needs, False))[:2]
+    def _weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
+        narrow, pixel_bytes = x.shape[2] <= _FEW_CHANNELS, max(grad.stride(0), x.stride(0)) * x.element_size()
+        key = block, _ = 1 << (_BLOCK_BYTES // pixel_bytes).bit_length(), narrow
+        if key not in self._to_taps:
+            _, outputs, inputs, taps = self._joins
+            columns = np.stack([taps, inputs, outputs] if narrow else [taps, outputs, inputs])
+            blocks = np.split(columns, np.searchsorted(outputs, range(block, len(grad), block)), axis=1)
+            self._to_taps[key] = [Sums.of(self.kernel[0] * self.kernel[1], *each) for each in blocks]
+        weight, taps = new_weight(x, grad.shape[2], x.shape[2], self.kernel)
+        left, right = (x.mT, grad) if narrow else (grad.mT, x)
+        out = taps.new_empty(taps.mT.shape) if narrow else taps
+        for index, sums in enumerate(self._to_taps[key]):
+            products(left, right, sums, out=out, start=out if index else None)
+        if narrow:
+            taps.copy_(out.mT)
+        return weight
 
 
-def _volume(pixels: Tensor) -> Tensor:
-    height, width, batch, channels = pixels.shape
-    pixel = batch * channels
-    return pixels.as_strided(
-        (1, channels, height, width, batch), (height * width * pixel, 1, width * pixel, pixel, channels)
-    )
+def pair(value: int | Sequence[int]) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-def _pixels(volume: Tensor) -> Tensor:
-    return volume.squeeze(0).permute(1, 2, 3, 0).contiguous()
+def taps_of(weight: Tensor) -> Tensor:
+    """``[O, I, H, W]`` as ``[H * W, O, I]`` with contiguous rows, which is a view if it is channels-last."""
+    return weight.permute(0, 2, 3, 1).contiguous().flatten(1, 2).transpose(0, 1)
+
+
+def new_weight(like: Tensor, outputs: int, inputs: int, kernel: Pair) -> tuple[Tensor, Tensor]:
+    """An empty channels-last weight, and its taps."""
+    weight = like.new_empty(outputs, *kernel, inputs).permute(0, 3, 1, 2)
+    return weight, taps_of(weight)

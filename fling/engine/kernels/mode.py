@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from fling import jit
 from fling.engine.kernels.convolution import conv2d
-from fling.engine.kernels.layouts import LAYERS, cat, is_pixels_first
+from fling.engine.kernels.layers import LAYERS, cat, contiguous_both_ways, is_norm_of_one_sample
+from fling.engine.kernels.layouts import is_pixels_first
 from fling.model.classifier import Classifier
 
 MIN_CONVOLUTION_WEIGHTS = 2**14
@@ -22,8 +24,7 @@ def suits(weights: Iterable[Tensor]) -> bool:
     """Whether the kernels are worth using for a model with these weights."""
     large = (weight for weight in weights if weight.dim() == 4 and weight.numel() >= MIN_CONVOLUTION_WEIGHTS)
     return (
-        any(weight.is_cpu and weight.dtype == torch.float32 for weight in large)
-        and torch.backends.cpu.get_cpu_capability() in ('AVX2', 'AVX512')
+        any(weight.dtype == torch.float32 and jit.supports(weight.dtype, weight.device) for weight in large)
         and torch.backends.mkldnn.is_available()
     )
 
@@ -47,6 +48,8 @@ class FastConvolutions(TorchFunctionMode):
             return cat(*args, **kwargs)
         if func in LAYERS and args and is_pixels_first(args[0]):
             return LAYERS[func](func, *args, **kwargs)
+        if is_norm_of_one_sample(func, args, kwargs):
+            return contiguous_both_ways(func, *args, **kwargs)
         try:
             return func(*args, **kwargs)
         except RuntimeError:

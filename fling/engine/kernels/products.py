@@ -1,38 +1,170 @@
-"""Float32 matrix products at the full width of the processor."""
+"""Many small matrix products in one call, and sums of them. A tile of the result stays in registers throughout."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
+
+from fling import jit
+from fling.jit import Array, Index, Number, Variable, kernel, loop, minimum, multiply_add, shared_loop, when
+
+_TILES = [(6, 4), (5, 4), (4, 4), (8, 3), (10, 2), (8, 2), (10, 1)] if jit.REGISTERS == 32 else [(6, 2), (5, 2), (4, 3)]
+"""Rows and vectors."""
+SKEW = 16
+"""A gap between rows or matrices. At a distance of a large power of two, all would compete for a few cache lines."""
+_MAX_PANEL_DEPTH = 2048
+"""A panel lies on the stack."""
 
 
-def float32_products() -> contextlib.AbstractContextManager[None]:
-    """Within it, ``mm`` and ``bmm`` on the CPU keep all of float32's bits, and use oneDNN where MKL is the slower.
+class Sums(NamedTuple):
+    """Which products make up each matrix of a result."""
 
-    That is on AMD's processors with AVX-512, where MKL runs at half the width. torch hands a float32 product to oneDNN
-    only along with the permission to round its inputs to bfloat16. oneDNN takes that up only on AMX, so without AMX the
-    permission changes the library and no precision.
+    bounds: Tensor
+    """Matrix ``i`` is the sum over ``pairs[bounds[i] : bounds[i + 1]]``."""
+    pairs: Tensor
+    """Each row names a left and a right matrix."""
+
+    @classmethod
+    def of(cls, count: int, results: np.ndarray, lefts: np.ndarray, rights: np.ndarray) -> 'Sums':
+        """For ``count`` matrices, from the three indices of each product."""
+        order = np.argsort(results, kind='stable')
+        bounds, pairs = np.searchsorted(results[order], np.arange(count + 1)), np.stack([lefts, rights], 1)[order]
+        return cls(torch.from_numpy(bounds), torch.from_numpy(pairs))
+
+
+def products(
+    left: Tensor,
+    right: Tensor,
+    sums: Sums | None = None,
+    *,
+    out: Tensor | None = None,
+    start: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> Tensor:
+    """``beta * start + alpha * left @ right``, as ``torch.baddbmm``; with ``sums``, of the products that it names.
+
+    The rows of ``out`` are contiguous. ``start`` may be ``out`` itself, or have axes of length 1.
     """
-    return _precision('bf16' if _permission_is_unused() else 'ieee')
+    (count, rows, depth), columns = left.shape, right.shape[2]
+    shape = (sums.bounds.shape[0] - 1 if sums else count, rows, columns)
+    out = left.new_empty(shape) if out is None else out
+    if start is not None and start is not out:
+        start = with_contiguous_rows(start.expand(shape))
+    fitting = out.shape == shape and right.shape[1] == depth and (sums or right.shape[0] == count)
+    if not (fitting and _has_contiguous_rows(out) and left.dtype == right.dtype == out.dtype):
+        raise RuntimeError(f'cannot multiply {left.shape} by {right.shape} into {out.shape}')
+    by_panels = not _has_contiguous_rows(right) and right.stride(1) == 1 and not sums and depth <= _MAX_PANEL_DEPTH
+    right = right if by_panels else with_contiguous_rows(right)
+    tiling = _tiling(rows, columns, jit.lanes_of(out.dtype), by_panels)
+    _products(tiling, left, right, out, start, float(alpha), float(beta), *(sums or (None, None)))
+    return out
 
 
-@contextlib.contextmanager
-def _precision(name: str) -> Iterator[None]:
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, name
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
+def _has_contiguous_rows(matrices: Tensor) -> bool:
+    return matrices.stride(2) == 1 or matrices.shape[2] == 1
+
+
+def with_contiguous_rows(matrices: Tensor) -> Tensor:
+    if _has_contiguous_rows(matrices):
+        return matrices
+    if matrices.stride(1) != 1:
+        return matrices.contiguous()
+    count, rows, columns = matrices.shape
+    result = matrices.new_empty(count, rows, columns + SKEW)[..., :columns]
+    _transpose(None, matrices, result)
+    return result
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    vectors: int
+    ragged: bool
+    """Whether the last tile reaches past the last column."""
+    by_panels: bool
+    """Whether the right matrices have contiguous columns, so that the ones for a tile must be transposed first."""
 
 
 @functools.cache
-def _permission_is_unused() -> bool:
-    """Whether the processor is of that kind, and the last bit of a number does survive a product."""
-    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
-        return False
-    values = torch.full((2, 64, 64), 1 + 2**-23, dtype=torch.float32, device='cpu')
-    identity = torch.eye(64, dtype=torch.float32, device='cpu').repeat(2, 1, 1)
-    with _precision('bf16'), torch.autocast('cpu', enabled=False):
-        return torch.equal(values @ identity, values) and torch.equal(identity @ values, values)
+def _tiling(rows: int, columns: int, lanes: int, by_panels: bool) -> _Tiling:
+    def cycles(tile: tuple[int, int]) -> float:
+        height, vectors = tile
+        return -(-rows // height) * -(-columns // (vectors * lanes)) * (height * vectors + (height + vectors) / 2)
+
+    height, vectors = min(_TILES, key=cycles)
+    return _Tiling(height, vectors, columns % (vectors * lanes) > 0, by_panels)
+
+
+@kernel
+def _products(
+    tiling: _Tiling,
+    left: Array,
+    right: Array,
+    out: Array,
+    start: Array | None,
+    alpha: Number,
+    beta: Number,
+    bounds: Array | None,
+    pairs: Array,
+) -> None:
+    """A tile's rows past the last are copies of the last."""
+    (count, rows, columns), depth, lanes = out.shape, left.shape[2], out.lanes
+    width, places = tiling.vectors * lanes, list(itertools.product(range(tiling.rows), range(tiling.vectors)))
+    panels, panel = (columns + width - 1) // width, out.scratch(depth + lanes if tiling.by_panels else 0, width)
+    for turn in shared_loop(count * panels):
+        matrix, panel_index = (turn % count, turn // count) if bounds else (turn // panels, turn % panels)
+        column = panel_index * width
+        counts = [columns - column - vector * lanes if tiling.ragged else None for vector in range(tiling.vectors)]
+        if tiling.by_panels:
+            for first in loop(minimum(width, columns - column), step=lanes):
+                _transpose_columns(right[matrix], column + first, panel[0, first].strided(width), right.strides[0])
+        for top in loop(rows, step=tiling.rows):
+            lines = [minimum(top + row, rows - 1) for row in range(tiling.rows)]
+            tile = {place: Variable(out.repeat(0)) for place in places}
+            for term in loop(bounds[matrix + 1].scalar(), bounds[matrix].scalar()) if bounds else [None]:
+                one, other = (pairs[term, side].scalar() for side in (0, 1)) if bounds else (matrix, matrix)
+                factors = [left[one, line] for line in lines]
+                source = panel if tiling.by_panels else right[other, 0, column].strided(right.strides[1], 1)
+                for k in loop(depth):
+                    vectors = [source[k, index * lanes].vector(each) for index, each in enumerate(counts)]
+                    for index in range(0 if bounds or tiling.by_panels else tiling.vectors):
+                        source[k, index * lanes].prefetch(right.strides[0])
+                    for row, factor in enumerate(factors):
+                        scale = out.repeat(factor[k].scalar())
+                        for index, vector in enumerate(vectors):
+                            tile[row, index].set(multiply_add(scale, vector, tile[row, index]))
+            results = {place: value * out.repeat(alpha) for place, value in tile.items()}
+            if start:
+                for row, index in places:
+                    before = start[matrix, lines[row], column].strided(lanes)[index]
+                    before.prefetch(start.strides[0])
+                    results[row, index] = multiply_add(before.vector(counts[index]), beta, results[row, index])
+            for row, index in places:
+                out[matrix, lines[row], column].strided(lanes)[index].store(results[row, index], counts[index])
+
+
+@kernel
+def _transpose(_: None, matrices: Array, out: Array) -> None:
+    for matrix in shared_loop(out.shape[0]):
+        for first in loop(out.shape[2], step=out.lanes):
+            _transpose_columns(matrices[matrix], first, out[matrix, 0, first].strided(out.strides[1]), None)
+
+
+def _transpose_columns(matrix: Array, first: Index, rows: Array, ahead: Index) -> None:
+    """Copy a vector's worth of contiguous columns into ``rows``.
+
+    With ``ahead``, the distance to the next matrix, ``rows`` is a panel, which has room for whole squares.
+    """
+    depth, columns = matrix.shape
+    sources = [matrix[0, minimum(first + lane, columns - 1)].strided(1) for lane in range(matrix.lanes)]
+    for top in loop(depth, step=matrix.lanes):
+        for row, vector in enumerate(jit.transposed([source[top].vector(depth - top) for source in sources])):
+            if ahead is not None:
+                sources[row][top].prefetch(ahead)
+                rows[top + row].store(vector)
+            else:
+                with when(top + row < depth):
+                    rows[top + row].store(vector, columns - first)

@@ -1,0 +1,101 @@
+"""A narrow layer's sizes, and the way of its images between a stack and a kernel's scratch memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fling import jit
+from fling.engine.cohort.graph import Value
+from fling.jit import Array, loop
+
+_MAX_WEIGHTS = 2**13
+_MAX_IMAGE = 2**15
+"""A layer's filters and one image, before or after it, are to stay near the first-level cache."""
+_MIN_PIXELS = 16
+"""A smaller result does not pay for arranging the filters."""
+_MAX_KERNEL = 7
+_MAX_FOLD = 4
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+class Layer(NamedTuple):
+    """A convolution with stride 1."""
+
+    inputs: int
+    outputs: int
+    image: tuple[int, ...]
+    kernel: tuple[int, ...]
+    padding: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Value, weight: Value, options: Sequence[Any]) -> 'Layer | None':
+        """``None`` unless the kernels can compute this convolution, and it is small enough for them."""
+        stride, padding, dilation, transposed, _, groups = options
+        if (
+            len(x.shape) != 4
+            or not jit.supports(x.dtype, x.device)
+            or transposed
+            or {*stride, *dilation, groups} != {1}
+        ):
+            return None
+        layer = cls(x.shape[1], weight.shape[0], x.shape[2:], weight.shape[2:], (*padding, *padding)[:2])
+        usual = all(pad < size <= _MAX_KERNEL for pad, size in zip(layer.padding, layer.kernel, strict=True))
+        image = max(layer.inputs, layer.outputs) * math.prod(layer.padded)
+        small = image <= _MAX_IMAGE and 0 < math.prod(weight.shape) <= _MAX_WEIGHTS
+        return layer if usual and small and math.prod(layer.result) >= _MIN_PIXELS else None
+
+    @property
+    def padded(self) -> tuple[int, ...]:
+        return tuple(side + 2 * padding for side, padding in zip(self.image, self.padding, strict=True))
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return tuple(side - size + 1 for side, size in zip(self.padded, self.kernel, strict=True))
+
+    def folding(self, lanes: int) -> tuple[int, int]:
+        """How many neighbouring pixels of the result share a vector, and the lanes that each one has."""
+        fold = min(_MAX_FOLD, 1 << max(1, lanes // self.outputs).bit_length() - 1)
+        return fold, round_up(self.outputs, lanes // fold)
+
+
+def new_images(like: Tensor, clients: int, channels: int, sides: Sequence[int], joined: bool) -> Tensor:
+    """``[clients, batch, C, H, W]``, channels-last. Norms and grouped convolutions want the clients ``joined`` to C."""
+    if joined:
+        return like.new_empty(like.shape[1], *sides, clients, channels).permute(3, 0, 4, 1, 2)
+    return like.new_empty(clients, like.shape[1], *sides, channels).permute(0, 1, 4, 2, 3)
+
+
+def order_of(images: Tensor) -> str:
+    """What can be copied as vectors between such images and a channels-last one."""
+    if images.shape[2] == 1 and images.stride(4) == 1:
+        return 'rows'
+    return 'pixels' if images.stride(2) == 1 else 'numbers'
+
+
+def copy_image(order: str, shape: Sequence[int], planes: Array, pixels: Array, outwards: bool = False) -> None:
+    """From ``planes``, which is ``[C, H, W]`` in a stack, to the scratch ``pixels``, ``[H, W, C]``; or ``outwards``."""
+    (channels, height, width), lanes = shape, planes.lanes
+
+    def copy(far: Array, near: Array, count: int | None) -> None:
+        source, target = (near, far) if outwards else (far, near)
+        target.store(source.vector(count) if count else source.scalar(), count)
+
+    for row in loop(height):
+        if order == 'rows' and pixels.strides[1] == 1:
+            for left in range(0, width, lanes):
+                copy(planes[0, row, left], pixels[row, left], width - left)
+            continue
+        for column in loop(width):
+            for channel in range(0, channels, lanes if order == 'pixels' else 1):
+                count = channels - channel if order == 'pixels' else None
+                copy(planes[channel, row, column], pixels[row, column, channel], count)
+
+
+def inside(layer: Layer, padded: Array) -> Array:
+    """The part of a padded ``[H, W, C]`` that is the image."""
+    return padded[layer.padding].strided(*padded.strides)

@@ -1,0 +1,156 @@
+"""The backward pass of a convolution whose result was max-pooled.
+
+The gradient that comes back through a 2x2 pool is three quarters zeros, so only its winners are visited. Each adds a
+multiple of one patch of the image to a filter's gradient, and of the filter to that patch's gradient. The image is
+first copied into upright strips as wide as the kernel, in which every patch is contiguous.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fling import jit
+from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, round_up
+from fling.engine.cohort.rules import clients_in, spread
+from fling.jit import Array, Index, Variable, kernel, loop, multiply_add, shared_loop
+
+
+def unpool_and_convolve(
+    layer: Layer, g: Tensor, winners: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """``convolution_backward`` of the gradient that ``g`` becomes on its way back through any max-pool."""
+    clients = clients_in(g, winners, x, weight)
+    dx = new_images(x, clients, layer.inputs, layer.image, joined=x.stride(0) < x.stride(3)) if wanted[0] else None
+    dw, db = g.new_empty(clients, layer.outputs, *layer.kernel, layer.inputs), g.new_empty(clients, layer.outputs)
+    filters = spread(weight.movedim(2, -1).contiguous(), clients) if wanted[0] else None
+    _backward((layer, order_of(x)), *(spread(each, clients) for each in (g, winners, x)), filters, dx, dw, db)
+    return dx, dw.movedim(-1, 2), db
+
+
+class _Shape(NamedTuple):
+    pitch: int
+    """The distance between the rows of a strip, and of a filter."""
+    patch: int
+    run: int
+    """The vectors of a patch that are in registers together."""
+    group: int
+    """The filters that are."""
+
+    @classmethod
+    def of(cls, layer: Layer, lanes: int, aligned: bool) -> '_Shape':
+        pitch = round_up(layer.kernel[1] * layer.inputs, lanes if aligned else 1)
+        vectors, most = math.ceil(layer.kernel[0] * pitch / lanes), (jit.REGISTERS - 4) // 2
+        run = math.ceil(vectors / math.ceil(vectors / most))
+        group = max(size for size in range(1, most // run + 1) if layer.outputs % size == 0)
+        return cls(pitch, round_up(vectors, run) * lanes, run, group)
+
+
+class _Scratch(NamedTuple):
+    """One set for values, and one for their gradients."""
+
+    image: Array
+    strips: Array
+    filters: Array
+    biases: Array
+
+    @classmethod
+    def of(cls, like: Array, layer: Layer, shape: _Shape) -> '_Scratch':
+        """A patch's last vectors reach past it, so there are spare strips."""
+        height, spare = layer.padded[0], math.ceil(shape.patch / shape.pitch / layer.padded[0])
+        image, strips = (*layer.padded, layer.inputs), (layer.result[1] + spare, height, shape.pitch)
+        sizes = image, strips, (layer.outputs, shape.patch), (layer.outputs, like.lanes)
+        made = cls(*(like.scratch(*each) for each in sizes))
+        for each in made:
+            each.clear()
+        return made
+
+
+@kernel
+def _backward(
+    constants: tuple[Layer, str],
+    g: Array,
+    winners: Array,
+    x: Array,
+    weight: Array,
+    dx: Array | None,
+    dw: Array,
+    db: Array,
+) -> None:
+    (layer, order), lanes = constants, x.lanes
+    shape = _Shape.of(layer, lanes, aligned=dx is not None)  # Adding to memory is far quicker in aligned vectors.
+    sides, line = (layer.inputs, *layer.image), layer.kernel[1] * layer.inputs
+    values, gradients = (_Scratch.of(x, layer, shape) for _ in range(2))
+    starts = winners.scratch(*layer.result)
+    for row in loop(layer.result[0]):
+        for column in loop(layer.result[1]):
+            starts[row, column].store((column * layer.padded[0] + row) * shape.pitch)
+    for client in shared_loop(dw.shape[0]):
+        gradients.filters.clear()
+        gradients.biases.clear()
+        for output, i, lane in _filter_pieces(layer, lanes) if dx else ():
+            piece = weight[client, output, i].strided(1)[lane].vector(line - lane)
+            values.filters[output, i * shape.pitch + lane].store(piece)
+        for sample in loop(x.shape[1]):
+            copy_image(order, sides, x[client, sample], inside(layer, values.image))
+            for source, target in _strip_pieces(layer, values, lanes):
+                target.store(source.vector())
+            for first in loop(layer.outputs, step=shape.group):
+                for part in loop(shape.patch, step=shape.run * lanes):
+                    planes = g[client, sample], winners[client, sample], starts.strided(1)
+                    _visit_winners(shape, first, part, planes, values, gradients, dx is not None)
+            if dx:
+                for target, source in _strip_pieces(layer, gradients, lanes):
+                    target.store(target.vector() + source.vector())
+                copy_image('pixels', sides, dx[client, sample], inside(layer, gradients.image), outwards=True)
+                gradients.image.clear()
+                gradients.strips.clear()
+        for output, i, lane in _filter_pieces(layer, lanes):
+            piece = gradients.filters[output, i * shape.pitch + lane].vector()
+            dw[client, output, i].strided(1)[lane].store(piece, line - lane)
+        for output in loop(layer.outputs):
+            db[client, output].store(gradients.biases[output].scalar())
+
+
+def _visit_winners(
+    shape: _Shape, first: Index, part: Index, planes: Sequence[Array], values: _Scratch, gradients: _Scratch, both: bool
+) -> None:
+    """One image's share in a ``part`` of the filters from ``first`` on; with ``both``, theirs in the image's too."""
+    (g, winners, starts), outputs = planes, [first + index for index in range(shape.group)]
+    offsets = [part + vector * g.lanes for vector in range(shape.run)]
+    sums = [[Variable(gradients.filters[output, at].vector()) for at in offsets] for output in outputs]
+    filters = [[values.filters[output, at].vector() for at in offsets] for output in outputs]
+    biases = [Variable(gradients.biases[output].vector()) for output in outputs]
+    for row in loop(g.shape[1]):
+        for column in loop(g.shape[2]):
+            for output, own_sums, own_filters, bias in zip(outputs, sums, filters, biases, strict=True):
+                slope = g.repeat(g[output, row, column].scalar())
+                start = starts[winners[output, row, column].scalar()].scalar() + part
+                patch, to_patch = (each.strips.strided(1)[start].strided(g.lanes) for each in (values, gradients))
+                bias.set(bias + slope)
+                for index, (total, piece) in enumerate(zip(own_sums, own_filters, strict=True)):
+                    total.set(multiply_add(slope, patch[index].vector(), total))
+                    if both:
+                        to_patch[index].store(multiply_add(slope, piece, to_patch[index].vector()))
+    for output, own_sums, bias in zip(outputs, sums, biases, strict=True):
+        for at, total in zip(offsets, own_sums, strict=True):
+            gradients.filters[output, at].store(total)
+        with jit.when(part < 1):
+            gradients.biases[output].store(bias)
+
+
+def _filter_pieces(layer: Layer, lanes: int) -> Iterator[tuple[Index, Index, int]]:
+    """The output channel, the row and the start of each vector of the filters."""
+    for output in loop(layer.outputs):
+        for row in loop(layer.kernel[0]):
+            for lane in range(0, layer.kernel[1] * layer.inputs, lanes):
+                yield output, row, lane
+
+
+def _strip_pieces(layer: Layer, scratch: _Scratch, lanes: int) -> Iterator[tuple[Array, Array]]:
+    """Each vector's place in the image and in the strips, ordered so that it overwrites the last one's excess."""
+    for column in loop(layer.result[1]):
+        for row in loop(layer.padded[0]):
+            for lane in range(0, layer.kernel[1] * layer.inputs, lanes):
+                yield scratch.image[row, column, lane], scratch.strips[column, row, lane]

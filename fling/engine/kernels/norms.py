@@ -1,0 +1,157 @@
+"""Batch normalisation in training mode, of a matrix with one row for each position and one column for each channel.
+
+Rows are summed in blocks of a fixed length, and the blocks in order, so no sum depends on the number of threads.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fling.jit import Array, Index, Number, Variable, kernel, loop, minimum, multiply_add, shared_loop, strips
+
+_BLOCK = 128
+_SIDE_BY_SIDE = 4
+"""The vectors of a row that are handled together."""
+
+
+def batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, running: Sequence[Tensor], momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the inverse standard deviation. A ``running`` mean and variance are updated."""
+    blocks, y, (mean, inverse) = _new_blocks(x), torch.empty_like(x), x.new_empty(2, x.shape[1])
+    _moments(None, x, blocks)
+    _statistics(None, blocks, x.shape[0], mean, inverse, *(running or (None, None)), float(momentum), float(eps))
+    _normalize(None, x, mean, inverse, weight, bias, y)
+    return y, mean, inverse
+
+
+def batch_norm_backward(
+    g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the input, the weight and the bias."""
+    blocks, dx = _new_blocks(x), torch.empty_like(x)
+    _gradient_sums(None, g, x, mean, blocks)
+    db, dw = blocks.sum(0)
+    dw = dw * inverse
+    _input_gradient(None, g, x, mean, inverse, weight, dw, db, dx)
+    return dx, dw, db
+
+
+def _new_blocks(x: Tensor) -> Tensor:
+    return x.new_empty(-(-x.shape[0] // _BLOCK), 2, x.shape[1])
+
+
+class _Patch:
+    """A block of rows, and a few vectors of each."""
+
+    def __init__(self, x: Array, block: Number, column: Number, count: Index) -> None:
+        self.block, self._stop = block, minimum(block * _BLOCK + _BLOCK, x.shape[0])
+        self.length = self._stop - block * _BLOCK
+        self._columns = [column + index * x.lanes for index in range(_SIDE_BY_SIDE)]
+        self._counts = [None if count is None else x.shape[1] - each for each in self._columns]
+
+    def rows(self) -> Iterator[Number]:
+        return loop(self._stop, self.block * _BLOCK)
+
+    def read(self, row: Array) -> list[Number]:
+        return [row.strided(1)[each].vector(count) for each, count in zip(self._columns, self._counts, strict=True)]
+
+    def write(self, row: Array, vectors: list[Number]) -> None:
+        for each, count, vector in zip(self._columns, self._counts, vectors, strict=True):
+            row.strided(1)[each].store(vector, count)
+
+
+def _patches(x: Array) -> Iterator[_Patch]:
+    for block in shared_loop((x.shape[0] + _BLOCK - 1) // _BLOCK):
+        for column, count in strips(x.shape[1], _SIDE_BY_SIDE * x.lanes):
+            yield _Patch(x, block, column, count)
+
+
+def _totals(x: Array) -> list[Variable]:
+    return [Variable(x.repeat(0)) for _ in range(_SIDE_BY_SIDE)]
+
+
+@kernel
+def _moments(_: None, x: Array, blocks: Array) -> None:
+    """Each block's mean, and its sum of squares about that."""
+    for patch in _patches(x):
+        sums, squares = _totals(x), _totals(x)
+        for row in patch.rows():
+            for total, value in zip(sums, patch.read(x[row]), strict=True):
+                total.set(total + value)
+        means = [total / patch.length for total in sums]
+        for row in patch.rows():
+            for total, value, mean in zip(squares, patch.read(x[row]), means, strict=True):
+                total.set(multiply_add(value - mean, value - mean, total))
+        patch.write(blocks[patch.block, 0], means)
+        patch.write(blocks[patch.block, 1], [*squares])
+
+
+@kernel
+def _statistics(
+    _: None,
+    blocks: Array,
+    rows: Index,
+    means: Array,
+    inverses: Array,
+    running_mean: Array | None,
+    running_variance: Array,
+    momentum: Number,
+    eps: Number,
+) -> None:
+    """The blocks are merged by the rule of Chan, Golub and LeVeque, which subtracts no large sums."""
+    lanes, columns = blocks.lanes, blocks.shape[2]
+    for turn in shared_loop((columns + lanes - 1) // lanes):
+        column, count = turn * lanes, columns - turn * lanes
+        mean, squares = Variable(blocks.repeat(0)), Variable(blocks.repeat(0))
+        for block in loop(blocks.shape[0]):
+            before, length = block * _BLOCK, minimum(rows - block * _BLOCK, _BLOCK)
+            gap = blocks[block, 0, column].vector(count) - mean
+            move = gap * length / (before + length)
+            mean.set(mean + move)
+            squares.set(squares + multiply_add(gap * before, move, blocks[block, 1, column].vector(count)))
+        means[column].store(mean, count)
+        inverses[column].store(blocks.repeat(1) / (squares / rows + eps).sqrt(), count)
+        if running_mean:
+            for running, value in ((running_mean[column], mean), (running_variance[column], squares / (rows - 1))):
+                running.store(value * momentum + running.vector(count) * (1 - momentum), count)
+
+
+@kernel
+def _normalize(_: None, x: Array, mean: Array, inverse: Array, weight: Array, bias: Array, y: Array) -> None:
+    for patch in _patches(x):
+        means, inverses, weights, biases = map(patch.read, (mean, inverse, weight, bias))
+        scales = [each * factor for each, factor in zip(inverses, weights, strict=True)]
+        for row in patch.rows():
+            terms = zip(patch.read(x[row]), means, scales, biases, strict=True)
+            patch.write(y[row], [multiply_add(value - centre, scale, shift) for value, centre, scale, shift in terms])
+
+
+@kernel
+def _gradient_sums(_: None, g: Array, x: Array, mean: Array, blocks: Array) -> None:
+    """Each block's sum of ``g``, and of ``g * (x - mean)``."""
+    for patch in _patches(x):
+        sums, dots, means = _totals(x), _totals(x), patch.read(mean)
+        for row in patch.rows():
+            for total, dot, slope, value, centre in zip(
+                sums, dots, patch.read(g[row]), patch.read(x[row]), means, strict=True
+            ):
+                total.set(total + slope)
+                dot.set(multiply_add(slope, value - centre, dot))
+        patch.write(blocks[patch.block, 0], [*sums])
+        patch.write(blocks[patch.block, 1], [*dots])
+
+
+@kernel
+def _input_gradient(
+    _: None, g: Array, x: Array, mean: Array, inverse: Array, weight: Array, dw: Array, db: Array, dx: Array
+) -> None:
+    """``(g - (db + dw * (x - mean) * inverse) / rows) * inverse * weight``."""
+    rows = x.shape[0]
+    for patch in _patches(x):
+        columns = zip(*map(patch.read, (mean, inverse, weight, dw, db)), strict=True)
+        constants = [(centre, to_w * each / rows, to_b / rows, each * w) for centre, each, w, to_w, to_b in columns]
+        for row in patch.rows():
+            terms = zip(patch.read(g[row]), patch.read(x[row]), constants, strict=True)
+            patch.write(dx[row], [(slope - multiply_add(value - c, a, b)) * s for slope, value, (c, a, b, s) in terms])

@@ -1,0 +1,43 @@
+"""Loops over vectors, written in Python and compiled by LLVM when first called.
+
+A kernel's function runs once, on stand-ins for its arguments, and what it does to them becomes the machine code. So
+``for i in range(n)`` unrolls, and a list of ``Variable``s is a tile of registers, sized for the layer and the
+processor. Numba can express neither, and takes seconds to compile. Nothing here checks bounds.
+"""
+
+from fling.jit.compiler import REGISTERS, kernel, lanes_of, supports
+from fling.jit.language import (
+    Array,
+    Index,
+    Number,
+    Variable,
+    loop,
+    minimum,
+    multiply_add,
+    shared_loop,
+    shared_runs,
+    strips,
+    transposed,
+    when,
+    where,
+)
+
+__all__ = [
+    'REGISTERS',
+    'Array',
+    'Index',
+    'Number',
+    'Variable',
+    'kernel',
+    'lanes_of',
+    'loop',
+    'minimum',
+    'multiply_add',
+    'shared_loop',
+    'shared_runs',
+    'strips',
+    'supports',
+    'transposed',
+    'when',
+    'where',
+]

@@ -1,0 +1,122 @@
+"""From a kernel's Python function to machine code, and from tensors to a call of it."""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+
+from fling.jit.language import INTEGER, TRACE, Array, Number, Trace
+
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+_SUPPORTED = _CAPABILITY in ('AVX2', 'AVX512') and sys.platform == 'linux' and torch.backends.openmp.is_available()
+_VECTOR_BYTES, REGISTERS = (64, 32) if _CAPABILITY == 'AVX512' else (32, 16)
+_TYPES = {
+    torch.float32: ir.FloatType(),
+    torch.float64: ir.DoubleType(),
+    torch.int32: ir.IntType(32),
+    torch.int64: INTEGER,
+}
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def supports(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether kernels can work on such tensors. They are for x86, and run on the OpenMP of torch's Linux builds."""
+    return _SUPPORTED and device.type == 'cpu' and dtype in (torch.float32, torch.float64)
+
+
+def lanes_of(dtype: torch.dtype) -> int:
+    return _VECTOR_BYTES // dtype.itemsize
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile ``function(constants, *args)`` once for each value of ``constants``, and for each type of the arguments.
+
+    Tensors arrive as ``Array``s, all with the lanes of the first; numbers as ``Number``s; ``None`` as it is.
+    """
+
+    @functools.wraps(function)
+    def call(constants: Hashable, *args: Any) -> None:
+        threads = torch.get_num_threads()
+        kinds: list[Any] = []
+        words = [0, threads]
+        for arg in args:
+            if isinstance(arg, Tensor):
+                kinds.append((arg.dtype, arg.dim()))
+                words += (arg.data_ptr(), *arg.shape, *arg.stride())
+            else:
+                kinds.append(type(arg))
+                words.append(arg or 0)
+        entry, layout, _ = _compile(function, constants, tuple(kinds))
+        packed = ctypes.create_string_buffer(layout.pack(*words))
+        if threads == 1:
+            entry(packed)
+        else:
+            _openmp().GOMP_parallel(entry, packed, threads, 0)
+
+    return call
+
+
+@functools.cache
+def _openmp() -> ctypes.CDLL:
+    """Symbols are looked up in the libraries that torch has loaded, so these threads are torch's own."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+@functools.cache
+def _compile(function: Callable[..., None], constants: Hashable, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The entry point, how its arguments are packed, and the owner of its code."""
+    from llvmlite import binding as llvm
+
+    source, layout = _trace(function, constants, kinds)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_default_triple()
+    machine = target.create_target_machine('x86-64-v4' if _CAPABILITY == 'AVX512' else 'x86-64-v3', opt=2, jit=True)
+    module, passes = llvm.parse_assembly(source), llvm.create_new_module_pass_manager()
+    module.verify()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    owner = llvm.create_mcjit_compiler(module, machine)
+    llvm.set_option('', '-enable-misched=false')  # Reordering a tile's instructions only spills its registers.
+    try:
+        owner.finalize_object()
+    finally:
+        llvm.set_option('', '-enable-misched=true')
+    return _ENTRY(owner.get_function_address('kernel')), layout, owner
+
+
+def _trace(function: Callable[..., None], constants: Hashable, kinds: tuple[Any, ...]) -> tuple[str, struct.Struct]:
+    module = ir.Module()
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.PointerType()]), 'kernel')
+    builder, codes = ir.IRBuilder(entry.append_basic_block()), ['q']
+    lanes = next(lanes_of(kind[0]) for kind in kinds if isinstance(kind, tuple))
+
+    def word(kind: Any = INTEGER) -> Any:
+        address = builder.gep(entry.args[0], [INTEGER(len(codes))], source_etype=INTEGER)
+        codes.append('d' if isinstance(kind, ir.DoubleType) else 'q')
+        return builder.load(address, typ=kind)
+
+    def argument(kind: Any) -> Array | Number | None:
+        if not isinstance(kind, tuple):
+            number = Number(word(ir.DoubleType() if kind is float else INTEGER))
+            return None if kind is type(None) else number
+        address, sizes = word(ir.PointerType()), [Number(word()) for _ in range(2 * kind[1])]
+        return Array(address, _TYPES[kind[0]], lanes, tuple(sizes[: kind[1]]), tuple(sizes[kind[1] :]))
+
+    token = TRACE.set(Trace(builder, entry.args[0], Number(word())))
+    try:
+        args, body = [argument(kind) for kind in kinds], entry.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        function(constants, *args)
+    finally:
+        TRACE.reset(token)
+    builder.ret_void()
+    return str(module), struct.Struct(''.join(codes))
