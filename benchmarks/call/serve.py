@@ -51,6 +51,7 @@ def small_route(route, past_rounds, folder):
 
 
 def download(route, values, folder):
+    keep_freed_memory()  # Or the client's page faults would take longer than either server.
     with both(folder, 'safetensors', values) as ports:
         yield tuple(requests(port, route, 24, 4) for port in ports)
 

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from fling.serve.store import MODEL
 from fling.utils import folders
 from fling.utils.errors import DataError
 
-_BATCH = 32
+_BATCH = 64
 Ranking = list[tuple[str, float]]
 
 
@@ -49,12 +48,11 @@ class Predictor:
 
     def __call__(self, images: Sequence[Path]) -> Iterator[Ranking | DataError]:
         """For each image, every class with its probability, the likeliest first; or why it cannot be read."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for start in range(0, len(images), _BATCH):
-                inputs: list[Any] = list(pool.map(self._prepare, images[start : start + _BATCH]))
-                for shape, group in itertools.groupby(inputs, lambda x: getattr(x, 'shape', None)):
-                    alike = list(group)
-                    yield from alike if shape is None else self._rank(torch.stack(alike))
+        for start in range(0, len(images), _BATCH):
+            inputs = map(self._prepare, images[start : start + _BATCH])
+            for shape, group in itertools.groupby(inputs, lambda x: getattr(x, 'shape', None)):
+                alike: list[Any] = list(group)
+                yield from alike if shape is None else self._rank(torch.stack(alike))
 
     def _prepare(self, image: Path) -> Tensor | DataError:
         try:

@@ -348,7 +348,7 @@ def test_a_dl4j_model_is_served_but_not_run(tmp_path, photos, capsys):
 
 def test_each_of_many_photos_gets_its_own_answer(home, archive, digits, tmp_path, capsys):
     paths = [tmp_path / f'{number}.png' for number in range(70)]
-    readable = [number for number in range(70) if number not in (5, 31, 32)]
+    readable = [number for number in range(70) if number not in (5, 63, 64)]
     for number in readable:
         Image.fromarray(digits[0][number, 0].numpy()).save(paths[number])
     assert fling('predict', home / 'model', *paths, '--json', '-k', 1) == 2
