@@ -107,7 +107,7 @@ def _curvature(
 class _Hessian:
     """Of the mean loss. A batch's gradient is differentiated once more; its graph is kept while memory allows."""
 
-    def __init__(self, model: nn.Module, parameters: list[nn.Parameter], batches: Batches, loss: Loss) -> None:
+    def __init__(self, model: nn.Module, parameters: list[Tensor], batches: Batches, loss: Loss) -> None:
         self._model, self._parameters, self._batches, self._loss = model, parameters, batches, loss
         self._sizes = [parameter.numel() for parameter in parameters]
         self._kept: dict[int, Sequence[Tensor | None]] = {}

@@ -68,7 +68,9 @@ def orders_for(sources: Sequence[Source], cells: Iterable[Cell], seeds: Sequence
             name += f'~{identity[:8]}' * (name in names)  # Two objects, such as lambdas, may be called the same.
             names.add(name)
             distinct[identity] = Order(cell, source.seed, name, ticket, code)
-    return [_seeded(x, x.seed if seed is None else seed) for seed in seeds or [None] for x in distinct.values()]
+    if not seeds:
+        return [_seeded(order, order.seed) for order in distinct.values()]
+    return [_seeded(order, seed) for seed in seeds for order in distinct.values()]
 
 
 def _seeded(order: Order, seed: int) -> Order:
