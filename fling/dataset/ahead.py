@@ -7,6 +7,7 @@ A clock therefore decides only who reads. Whatever goes wrong in a loader proces
 import contextlib
 import functools
 import gc
+import math
 import os
 import pickle
 import random
@@ -31,11 +32,11 @@ from fling.utils.streams import generators_kept, get_generators, seed_everything
 _TRIAL_SAMPLES = 8
 _SLOW_SECONDS = 1e-4
 """A sample that is read faster than this is hardly cheaper to receive from a loader."""
-_SECONDS_A_LOADER = 0.2
-"""The reading that pays for a fork, and for the pages that training then has to copy."""
+_SECONDS_A_LOADER = 0.05
+"""The reading that pays for a fork. The pages that training then has to copy cost as much as a second one."""
 _LARGE_PROCESS_BYTES = 2**31
 """Beyond this size, a fork's cost grows with the process."""
-_WAITING_LOADERS, _MAX_LOADERS = 4, 8
+_MAX_LOADERS = 8
 _VALUES_AHEAD, _MAX_STEPS_AHEAD = 2**23, 32
 """What one loader may hold ready; two steps if those are larger."""
 _PATIENCE_SECONDS = 10
@@ -82,8 +83,8 @@ class _Trial(NamedTuple):
 
     seconds: float
     """Of the quickest one, since a busy machine only ever adds time."""
-    waited: bool
-    """Whether most of that time needed no processor."""
+    busy: float
+    """The share of that time for which it needed a processor."""
     from_disk: bool
 
 
@@ -133,16 +134,15 @@ def _may_read_ahead(steps: Sequence[Step]) -> bool:
 
 def _try(block: Block) -> _Trial | None:
     """Read and time the block's first samples; ``None`` as soon as one is quick."""
-    seconds, busy, disk = [], time.thread_time(), _blocks_from_disk()
+    seconds, busy, disk = [], [], _blocks_from_disk()
     for stop in range(1, min(_TRIAL_SAMPLES, len(block.rows)) + 1):
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.thread_time()
         block.read(stop)
+        busy.append(time.thread_time() - used)
         seconds.append(time.perf_counter() - start)
         if seconds[-1] < _SLOW_SECONDS and not _wish(block.dataset):
             return None
-    return _Trial(
-        min(seconds), 2 * (time.thread_time() - busy) < len(seconds) * min(seconds), _blocks_from_disk() > disk
-    )
+    return _Trial(min(seconds), min(busy) / min(seconds), _blocks_from_disk() > disk)
 
 
 def _blocks_from_disk() -> int:
@@ -160,15 +160,17 @@ def _usable_cores() -> int:
 
 def _idle_cores() -> int:
     running = int(Path('/proc/loadavg').read_text().split()[3].partition('/')[0])
-    return min(_usable_cores() - 1, (os.cpu_count() or 1) - running)
+    return max(0, min(_usable_cores() - 1, (os.cpu_count() or 1) - running))
 
 
 def _loaders_for(steps: Sequence[Step], trial: _Trial) -> int:
-    """Reading that waits gains from loaders anywhere. Reading that computes gains only from cores that are idle."""
+    """Reading that computes gets a loader for each idle core. Reading that waits gets enough to fill this core too."""
     blocks = {block for step in steps for block, _, _ in step}
     price = _SECONDS_A_LOADER * max(1, psutil.Process().memory_info().rss / _LARGE_PROCESS_BYTES)
     paid_for = int(trial.seconds * sum(len(block.rows) for block in blocks) / price)
-    useful = max(_idle_cores(), _WAITING_LOADERS * trial.waited) if paid_for else 0
+    useful = 0
+    if paid_for > 1:
+        useful = _idle_cores() if trial.busy > 0.75 else math.ceil((_idle_cores() + 1) / max(trial.busy, 0.01))
     return max(min(paid_for, useful, len(blocks), _MAX_LOADERS), bool(_wish(steps[0][0][0].dataset)))
 
 

@@ -1,5 +1,6 @@
 """What the built-in datasets share: they hand out whole blocks of samples, not one at a time."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from torch.utils.data import Dataset
 from fling.dataset.transforms import Chain, check_transforms, get_data_transform
 from fling.utils import options
 from fling.utils.console import notice
-from fling.utils.errors import ConfigError
+from fling.utils.errors import ConfigError, DataError
 
 
 class Source(Dataset):
@@ -39,7 +40,7 @@ class Source(Dataset):
     def __init__(self, cfg: Any, train: bool) -> None:
         data = cfg['data']
         self.train = train
-        self.path = Path(data.get('data_path', './data')).expanduser()
+        self.path = Path(os.path.expanduser(data.get('data_path', './data')))
         given = {key: data[key] for key in self.Options.model_fields if key in data}
         self.options = options.check(self.Options, given, 'data')
         self.transform = get_data_transform(check_transforms(data.get('transforms'), self.default_augmentation), train)
@@ -76,6 +77,9 @@ class ArraySource(Source):
 
     def hold(self, inputs: np.ndarray, targets: np.ndarray) -> None:
         """Keep ``inputs``: ``[n, channels, height, width]`` images, floating features, or integer tokens."""
+        inputs, targets = np.asarray(inputs), np.asarray(targets)
+        if len(inputs) != len(targets):
+            raise DataError(f'{type(self).__name__}: there are {len(inputs):,} inputs but {len(targets):,} targets')
         if self.transform.steps and inputs.ndim != 4:
             raise ConfigError(f'data.transforms: these work on images, but a sample here has shape {inputs.shape[1:]}')
         self.inputs = np.ascontiguousarray(inputs)

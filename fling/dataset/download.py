@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 import http.client
 import os
+import tempfile
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -52,6 +54,22 @@ def _fetch(url: str, path: Path) -> str:
                 digest.update(chunk)
                 bar.update(len(chunk))
     return digest.hexdigest()
+
+
+def unpack(archive: Path, target: Path, extract: Callable[[Path], Any]) -> None:
+    """Make the folder ``target``, which ``extract`` is to put into the empty one it is given. It appears only whole."""
+    lock = FileLock(target.with_name(f'{target.name}.lock'))
+    try:
+        with lock, tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            if not target.is_dir():  # Another run may have unpacked it while this one waited.
+                with reading(archive, 'fetch it again, or make room to unpack it'):
+                    extract(Path(scratch))
+                    Path(scratch, target.name).rename(target)
+    except OSError as error:
+        raise DataError(
+            f'{archive}: cannot be unpacked in {target.parent} ({error.strerror}); unpack it elsewhere, '
+            'and set data.data_path to that folder'
+        ) from None
 
 
 @contextlib.contextmanager

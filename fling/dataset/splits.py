@@ -88,7 +88,7 @@ class SplitSource(ArraySource):
     def __init__(self, cfg: Any, train: bool) -> None:
         super().__init__(cfg, train)
         self.population = cfg.get('client', {}).get('client_num')
-        files = [self.path, Path(self.options.get('test_path') or self.path).expanduser()]
+        files = [self.path, Path(os.path.expanduser(self.options.get('test_path') or self.path))]
         key = repr((id(type(self)), os.path.abspath(self.path), self.options, _stamps(files), self.population))
         arrays = None if train else _waiting.get(key)
         _waiting.clear()

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import pydantic
+import torch
 from torch import nn
 
+from fling.dataset import describe
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.options import BaseOptions, check, signature_options
-from fling.utils.registry_utils import MODEL_REGISTRY, is_builtin
+from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, MODEL_REGISTRY, is_builtin
+from fling.utils.streams import generators_kept
 
 FROM_DATASET = {
     'input_channel': 'images',
@@ -44,7 +47,7 @@ def check_model(model: Mapping[str, Any]) -> dict[str, Any]:
 def resolve_model(args: Mapping[str, Any], against_data: bool = False) -> dict[str, Any]:
     """The checked ``model`` section of ``args``, with the sizes that it leaves out taken from the dataset.
 
-    With ``against_data``, the sizes that it gives for a built-in model must fit the dataset too.
+    With ``against_data``, a built-in model must also fit the dataset, in the sizes given and in a trial.
     """
     model = check_model(args['model'])
     schema = signature_options(MODEL_REGISTRY.get(model['name']))
@@ -66,6 +69,8 @@ def resolve_model(args: Mapping[str, Any], against_data: bool = False) -> dict[s
                 f'model.{key}: {model["name"]} needs a dataset with {FROM_DATASET[key]}, which '
                 f'{args["data"]["dataset"]} is not; choose another model, or set this key'
             )
+    if checked:
+        _try_on_data(model, args)
     return model
 
 
@@ -75,10 +80,37 @@ def get_model(args: Mapping[str, Any]) -> nn.Module:
     name = given.pop('name')
     factory = MODEL_REGISTRY.get(name)
     options = check(signature_options(factory), given, 'model')
-    model = factory(**{key: options[key] for key in given})
+    try:
+        model = factory(**{key: options[key] for key in given})
+    except RuntimeError as error:
+        if not is_builtin(factory):
+            raise
+        raise ConfigError(f'model: {name} cannot be built with these sizes: {_cause(error)}') from None
     if not isinstance(model, nn.Module):
         raise ConfigError(f'model.name: {name!r} should return a torch.nn.Module, not {type(model).__name__}')
     return model
+
+
+def _try_on_data(model: dict[str, Any], args: Mapping[str, Any]) -> None:
+    """Pass one blank sample through the model, unless a user's client class may prepare the inputs differently."""
+    data, name = describe(args), args['data']['dataset']
+    if not (data.input_shape and 'client' in args and is_builtin(CLIENT_REGISTRY.get(args['client']['name']))):
+        return
+    tokens = 'vocab_size' in model or (data.vocab_size and is_builtin(DATASET_REGISTRY.get(name)))
+    with generators_kept(), torch.no_grad():
+        module = get_model({'model': model}).eval()
+        try:
+            module(torch.zeros(1, *data.input_shape, dtype=torch.int64 if tokens else None))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            inputs = f'{"token ids" if tokens else "inputs"} of shape {list(data.input_shape)}'
+            raise ConfigError(
+                f'model: {model.get("arch", model["name"])} cannot take the {inputs} that {name} has '
+                f'({_cause(error)}); change the model or its sizes, or resize images with data.transforms'
+            ) from None
+
+
+def _cause(error: Exception) -> str:
+    return f'{str(error).rpartition("DefaultCPUAllocator: ")[2]:.200}'.partition('\n')[0]
 
 
 def _name_and_options(model: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -110,8 +142,6 @@ def _without_need_for(schema: type[BaseOptions], keys: tuple[str, ...]) -> type[
 
 
 def _dataset_sizes(args: Mapping[str, Any]) -> dict[str, Any]:
-    from fling.dataset import describe
-
     data = describe(args)
     shape = list(data.input_shape or ())
     return {

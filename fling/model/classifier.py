@@ -1,12 +1,17 @@
 """What the built-in models share: the projection, the head or heads, and the forward pass over them."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from torch import Tensor, nn
+
+from fling.utils.options import PositiveInt
 
 FEATURE_MODE = 'compute-feature-logit'
 
+Depth = Annotated[PositiveInt, Field(le=1000)]
+"""A number of layers."""
 Activation = Literal['relu', 'leaky_relu', 'gelu', 'silu', 'tanh', 'sigmoid']
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     'relu': nn.ReLU,

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from fling.model.classifier import Classifier
+from fling.model.classifier import Classifier, Depth
 from fling.utils.errors import ConfigError
 from fling.utils.options import Fraction, PositiveInt
 from fling.utils.registry_utils import MODEL_REGISTRY
@@ -45,7 +45,7 @@ class Transformer(Classifier):
         hidden_dim: PositiveInt = 200,
         n_head: PositiveInt = 2,
         ffn_dim: PositiveInt = 200,
-        n_layers: PositiveInt = 4,
+        n_layers: Depth = 4,
         dropout: Fraction = 0.1,
         fedrod_head: bool = False,
     ) -> None:
@@ -108,7 +108,7 @@ class CharLSTM(Classifier):
         class_number: PositiveInt,
         embedding_dim: PositiveInt = 8,
         hidden_dim: PositiveInt = 256,
-        n_layers: PositiveInt = 2,
+        n_layers: Depth = 2,
         fedrod_head: bool = False,
     ) -> None:
         super().__init__()

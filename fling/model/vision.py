@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.model.classifier import Classifier
+from fling.model.classifier import Classifier, Depth
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.options import Fraction, PositiveInt
 from fling.utils.registry_utils import MODEL_REGISTRY
@@ -102,7 +102,7 @@ class ViT(Backbone):
         hidden_dim: PositiveInt = 192,
         n_head: PositiveInt = 3,
         ffn_dim: PositiveInt = 768,
-        n_layers: PositiveInt = 6,
+        n_layers: Depth = 6,
         dropout: Fraction = 0.1,
         linear_hidden_dims: Sequence[PositiveInt] = (),
         fedrod_head: bool = False,
@@ -131,7 +131,7 @@ class Swin(Backbone):
         class_number: PositiveInt,
         patch_size: PositiveInt = 2,
         hidden_dim: PositiveInt = 48,
-        depths: Sequence[PositiveInt] = (2, 2, 2),
+        depths: Sequence[Depth] = (2, 2, 2),
         n_heads: Sequence[PositiveInt] = (3, 6, 12),
         window_size: PositiveInt = 4,
         dropout: Fraction = 0.0,

@@ -41,7 +41,7 @@ def seed_everything(seed: int) -> None:
 def get_generators() -> tuple[Any, ...]:
     """The state of the global generators."""
     name, key, *rest = np.random.get_state()
-    numpy = name, key.tolist(), *rest  # NumPy takes a list back many times faster than its own array.
+    numpy = name, np.asarray(key).tolist(), *rest  # NumPy takes a list back many times faster than its own array.
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return random.getstate(), numpy, torch.get_rng_state(), cuda
 

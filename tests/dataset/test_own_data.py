@@ -44,6 +44,7 @@ SAVED = {
     'stated mark': (SEMICOLONS.replace('1,5', '2').replace('3,5', '1.500'), {'decimal': ','}),
     'decomposed': (CLEAN.replace('é', 'e\u0301', 1), {}),
     'spellings': (CLEAN.replace('red,yes', 'red.,ｙｅｓ').replace('red.,ｙｅｓ', 'red,yes', 1), {'spellings': 'merge'}),
+    'invisible marks': (CLEAN.replace('red,yes', 'red\u200b,yes\0', 1), {'spellings': 'merge'}),
     'cp1252': (CLEAN.encode('cp1252'), {'encoding': 'cp1252'}),
     'utf-16': (CLEAN.encode('utf-16'), {'encoding': 'utf-16'}),
     'gzip': (gzip.compress(CLEAN.encode()), {'name': 'rows.csv.gz'}),

@@ -213,6 +213,56 @@ def test_imagenet(load, config, tmp_path):
         levels(load('imagenet', tmp_path, transforms={'include_default': False})[0])
 
 
+def tarred(files, mode='w'):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def test_imagenets_archives_are_unpacked_whole_or_not_at_all(load, tmp_path, monkeypatch):
+    from torchvision.datasets.imagenet import ARCHIVE_META
+
+    fields = [(name, 'O') for name in ('id', 'wnid', 'words', 'gloss', 'children')]
+    meta = io.BytesIO()
+    scipy.io.savemat(meta, {'synsets': np.array([(1, 'n2', 'b', 'b', 0), (2, 'n1', 'a', 'a', 0)], fields)})
+    devkit = {'meta.mat': meta.getvalue(), 'ILSVRC2012_validation_ground_truth.txt': b'1\n'}
+    classes = {'n1.tar': tarred({'a.JPEG': picture(10)}), 'n2.tar': tarred({'b.JPEG': picture(20)})}
+
+    def publish(part, content):
+        write(tmp_path, {ARCHIVE_META[part][0]: content})
+        monkeypatch.setitem(ARCHIVE_META, part, (ARCHIVE_META[part][0], md5(content)))
+
+    publish('devkit', tarred({f'ILSVRC2012_devkit_t12/data/{name}': each for name, each in devkit.items()}, 'w:gz'))
+    publish('val', tarred({'c.JPEG': picture(30)}))
+    publish('train', tarred({**classes, 'n2.tar': b'cut'}))
+    with pytest.raises(DataError, match='ILSVRC2012_img_train.tar: cannot be read'):
+        load('imagenet', tmp_path)
+    assert not any(path.is_dir() for path in tmp_path.iterdir())
+    publish('train', tarred(classes))
+    train, test = load('imagenet', tmp_path, transforms={'Normalize': None})
+    assert levels(train) == [(10, 0), (20, 1)] and levels(test) == [(30, 1)]
+
+
+@pytest.mark.parametrize(
+    ('key', 'data'),
+    [
+        ('train_num', dict(sample_method=dict(train_num=10**11))),
+        ('alpha', dict(sample_method=dict(name='dirichlet_by_class', alpha=1e308))),
+        ('size', dict(transforms=dict(resize=dict(size=10**6)))),
+        ('ratio', dict(transforms=dict(random_resized_crop=dict(size=8, ratio=[1e-300, 1])))),
+        ('degree', dict(transforms=dict(random_rotation=dict(degree=[0, float('inf')])))),
+        ('max_length', dict(dataset='ag_news', max_length=10**11)),
+    ],
+)
+def test_a_huge_setting_is_refused_by_name(load, key, data):
+    with pytest.raises(ConfigError, match=f'{key}: should be'):
+        load(**data)
+
+
 def test_domainnet(load, tmp_path):
     for base, domain in ((0, 'clipart'), (100, 'real')):
         paths = [f'{domain}/The_Eiffel_Tower/1.jpg', f'{domain}/axe/2.jpg', f'{domain}/axe/3.jpg']

@@ -117,3 +117,12 @@ def test_defaults_come_first_and_stay_untouched():
 def test_wrong_settings_name_their_key(transforms, message):
     with pytest.raises(ConfigError, match=f'^data.transforms.*{message}'):
         run(**transforms)
+
+
+def test_colour_jitter_runs_before_a_default_normalize(config):
+    transforms = config(
+        'cifar100', transforms={'color_jitter': {'brightness': 1e-9}, 'random_rotation': None}
+    ).data.transforms
+    transforms['random_crop']['padding'] = 0
+    black = get_data_transform(transforms, train=True)(torch.zeros(3, 32, 32))
+    assert black[0, 0, 0] == pytest.approx(-0.507 / 0.267)

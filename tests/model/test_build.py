@@ -111,3 +111,18 @@ def test_listing_the_models_imports_nothing_slow():
         "print({'torchvision', 'torch._dynamo'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, '-c', code], text=True).strip() == 'set()'
+
+
+@pytest.mark.parametrize(
+    ('model', 'message'),
+    [
+        (dict(name='cnn', kernel_sizes=[50, 3, 3]), r'cnn cannot take the inputs of shape \[1, 8, 8\] that digits has'),
+        (dict(name='gpt', vocab_size=9, n_layers=1), 'gpt cannot take the token ids'),
+        (dict(name='gpt', vocab_size=9, n_layers=10**9), 'model.n_layers: should be less than or equal to 1000'),
+        (dict(name='mlp', hidden_units=[10**15]), 'mlp cannot be built with these sizes'),
+    ],
+)
+def test_a_model_that_cannot_take_the_data_is_one_line(model, message):
+    args = dict(data=dict(dataset='digits'), model=model, client=dict(name='base_client'))
+    with pytest.raises(ConfigError, match=message):
+        resolve_model(args, against_data=True)

@@ -7,9 +7,9 @@ import numpy as np
 
 from fling.dataset.draws import child, permutations
 from fling.dataset.partitions.plans import Mixed
-from fling.dataset.partitions.pool import Plan, Pool
+from fling.dataset.partitions.pool import Concentration, Plan, Pool, Samples
 from fling.utils.errors import ConfigError
-from fling.utils.options import Count, Positive, PositiveInt
+from fling.utils.options import PositiveInt
 from fling.utils.registry_utils import PARTITION_REGISTRY
 from fling.utils.streams import derive
 
@@ -28,7 +28,7 @@ def _dirichlet_mix(key: int, classes: int, alpha: float, start: int, stop: int) 
 
 
 @PARTITION_REGISTRY.register('dirichlet')
-def dirichlet(pool: Pool, alpha: Positive, train_num: Count = 500, test_num: Count = 100) -> Plan:
+def dirichlet(pool: Pool, alpha: Concentration, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
     """Each client draws its class mix from Dir(alpha, ..., alpha); a small alpha means few classes a client."""
     classes = pool.classes()
     mix = functools.partial(_dirichlet_mix, derive(pool.seed, 'class mix'), len(classes), alpha)
@@ -45,7 +45,7 @@ def _pathological_mix(key: int, classes: int, each: int, start: int, stop: int) 
 
 
 @PARTITION_REGISTRY.register('pathological')
-def pathological(pool: Pool, alpha: PositiveInt, train_num: Count = 500, test_num: Count = 100) -> Plan:
+def pathological(pool: Pool, alpha: PositiveInt, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
     """Each client holds ``alpha`` classes in equal parts, and the classes are used equally often."""
     classes = pool.classes()
     size = train_num or pool.size // pool.clients

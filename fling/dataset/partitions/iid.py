@@ -3,9 +3,8 @@
 import numpy as np
 
 from fling.dataset.draws import child
-from fling.dataset.partitions.pool import Plan, Pool, equal_sizes, stride
+from fling.dataset.partitions.pool import Plan, Pool, Samples, equal_sizes, stride
 from fling.utils.errors import ConfigError
-from fling.utils.options import Count
 from fling.utils.registry_utils import PARTITION_REGISTRY
 
 
@@ -50,12 +49,12 @@ class _Iid(Dealt):
 
 
 @PARTITION_REGISTRY.register('iid')
-def iid(pool: Pool, train_num: Count = 500, test_num: Count = 100) -> Plan:
+def iid(pool: Pool, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
     """Random samples for every client; one is reused only when there are too few."""
     return _Iid(pool, train_num, test_num, reuse=True)
 
 
 @PARTITION_REGISTRY.register('uniform')
-def uniform(pool: Pool, train_num: Count = 500, test_num: Count = 100) -> Plan:
+def uniform(pool: Pool, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
     """Random, disjoint samples for every client; refused if there are too few."""
     return _Iid(pool, train_num, test_num, reuse=False)

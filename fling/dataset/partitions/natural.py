@@ -6,10 +6,9 @@ from fling.dataset.arrays import distinct, runs
 from fling.dataset.draws import child
 from fling.dataset.partitions.iid import Dealt
 from fling.dataset.partitions.plans import Listed
-from fling.dataset.partitions.pool import Plan, Pool
+from fling.dataset.partitions.pool import Plan, Pool, Samples
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
-from fling.utils.options import Count
 from fling.utils.registry_utils import PARTITION_REGISTRY
 
 
@@ -40,7 +39,7 @@ class _Owned(Listed):
 
 
 @PARTITION_REGISTRY.register('natural')
-def natural(pool: Pool, train_num: Count = 0, test_num: Count = 0) -> Plan:
+def natural(pool: Pool, train_num: Samples = 0, test_num: Samples = 0) -> Plan:
     """One client for each of the data's own client ids, with at most ``train_num`` of its samples (0: all)."""
     owners = distinct(_client_ids(pool))
     if pool.clients > len(owners):
@@ -77,7 +76,7 @@ class _ByDomain(Plan):
 
 
 @PARTITION_REGISTRY.register('domain')
-def domain(pool: Pool, train_num: Count = 500, test_num: Count = 100) -> Plan:
+def domain(pool: Pool, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
     """Client ``i`` holds random samples of domain ``i % len(domain_names)`` only."""
     domains = int(_column(pool, 'domain_ids', 'domainnet or rotated_fashion_mnist').max()) + 1
     if pool.clients < domains:

@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from fling.dataset.arrays import distinct, narrowed
 from fling.dataset.shard import labels_of
 from fling.utils.errors import ConfigError, DataError
-from fling.utils.options import Count
+from fling.utils.options import Count, Positive
 from fling.utils.streams import derive, numpy_stream
 
 
@@ -21,6 +21,10 @@ def _zero(value: int) -> int:
     return value
 
 
+Samples = Annotated[Count, Field(le=10**8)]
+"""How many a client holds; 0 shares out everything."""
+Concentration = Annotated[Positive, Field(le=10**15)]
+"""The alpha of a Dirichlet distribution. Far beyond this, its draws overflow."""
 Everything = Annotated[Count, AfterValidator(_zero)]
 """The ``train_num`` of a partition that sets the sizes itself."""
 

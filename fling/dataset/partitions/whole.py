@@ -4,10 +4,10 @@ import numpy as np
 
 from fling.dataset.arrays import runs
 from fling.dataset.partitions.plans import Listed
-from fling.dataset.partitions.pool import Everything, Plan, Pool, apportion, equal_sizes
+from fling.dataset.partitions.pool import Concentration, Everything, Plan, Pool, Samples, apportion, equal_sizes
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
-from fling.utils.options import Count, Positive, PositiveInt
+from fling.utils.options import PositiveInt
 from fling.utils.registry_utils import PARTITION_REGISTRY
 
 _MAX_TRIES = 200
@@ -47,11 +47,11 @@ def _top_up(counts: np.ndarray, min_size: int) -> None:
 @PARTITION_REGISTRY.register('dirichlet_by_class')
 def dirichlet_by_class(
     pool: Pool,
-    alpha: Positive,
+    alpha: Concentration,
     min_size: PositiveInt = 10,
     balance: bool = True,
     train_num: Everything = 0,
-    test_num: Count = 0,
+    test_num: Samples = 0,
 ) -> Plan:
     """Each class is divided over the clients by Dir(alpha), as in NIID-Bench and the MOON paper.
 
@@ -74,7 +74,7 @@ def dirichlet_by_class(
 
 
 @PARTITION_REGISTRY.register('shards')
-def shards(pool: Pool, alpha: PositiveInt = 2, train_num: Everything = 0, test_num: Count = 0) -> Plan:
+def shards(pool: Pool, alpha: PositiveInt = 2, train_num: Everything = 0, test_num: Samples = 0) -> Plan:
     """Sort by class, cut into equal pieces and give each client ``alpha`` of them, as in the FedAvg paper."""
     order, _, _ = pool.grouped(pool.labels, pool.classes())
     _require(pool, alpha, 'alpha')
@@ -86,7 +86,7 @@ def shards(pool: Pool, alpha: PositiveInt = 2, train_num: Everything = 0, test_n
 
 @PARTITION_REGISTRY.register('quantity')
 def quantity(
-    pool: Pool, alpha: Positive, min_size: PositiveInt = 10, train_num: Everything = 0, test_num: Count = 0
+    pool: Pool, alpha: Concentration, min_size: PositiveInt = 10, train_num: Everything = 0, test_num: Samples = 0
 ) -> Plan:
     """Size skew without label skew: ``min_size`` random samples each, and the rest divided by Dir(alpha)."""
     _require(pool, min_size, 'min_size')

@@ -1,14 +1,14 @@
 """ImageNet and the two small sets cut from it."""
 
 import csv
-import tempfile
+import functools
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fling.dataset.download import download, reading
+from fling.dataset.download import download, reading, unpack
 from fling.dataset.images import FileSource, class_folders, scan
 from fling.utils.errors import DataError
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -38,11 +38,15 @@ class ImageNet(FileSource):
                     f'{self.path}: should hold {split}/<class>/*.JPEG, or {" and ".join(archives)} from '
                     'https://image-net.org, which asks you to register'
                 )
-            from torchvision import datasets
-
-            with reading(self.path / archives[0], f'fetch it again and delete {self.path / split}'):
-                datasets.ImageNet(self.path, split)
+            unpack(self.path / archives[0], self.path / split, functools.partial(self._extract, split))
         return self.path / split
+
+    def _extract(self, split: str, scratch: Path) -> None:
+        from torchvision.datasets import imagenet
+
+        if split == 'val':
+            imagenet.parse_devkit_archive(self.path)
+        getattr(imagenet, f'parse_{split}_archive')(self.path, folder=str(scratch.absolute() / split))
 
 
 @DATASET_REGISTRY.register('tiny_imagenet')
@@ -74,10 +78,14 @@ class TinyImageNet(FileSource):
             return self.path
         if not root.is_dir():
             path = download(self.url, self.checksum, self.path)
-            with reading(path), zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(dir=self.path) as scratch:
-                archive.extractall(scratch, [name for name in archive.namelist() if f'{self.folder}/test/' not in name])
-                if not root.is_dir():  # Another run may have been quicker.
-                    Path(scratch, self.folder).rename(root)
+
+            def extract(scratch: Path) -> None:
+                with zipfile.ZipFile(path) as archive:
+                    archive.extractall(
+                        scratch, [name for name in archive.namelist() if f'{self.folder}/test/' not in name]
+                    )
+
+            unpack(path, root, extract)
         return root
 
 

@@ -34,7 +34,7 @@ class AGNews(SplitSource):
     """English news in 4 topics, as the ids of lower-case words: 0 is padding and 1 an unknown word."""
 
     class Options(SplitSource.Options):
-        max_length: PositiveInt = 128
+        max_length: Annotated[PositiveInt, Field(le=100_000)] = 128
         """Texts are cut or padded to this many words."""
         vocab_size: Annotated[PositiveInt, Field(gt=2)] = 30_000
         """The number of ids. They go to the commonest words of the training split."""

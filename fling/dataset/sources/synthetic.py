@@ -1,8 +1,10 @@
 """FedProx's Synthetic(alpha, beta)."""
 
 import string
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from fling.dataset.splits import Arrays, SplitSource
 from fling.utils.errors import ConfigError
@@ -11,6 +13,7 @@ from fling.utils.registry_utils import DATASET_REGISTRY
 from fling.utils.streams import numpy_stream
 
 _FEATURES, _CLASSES, _MAX_DEVICES = 60, 10, 10_000
+_Spread = Annotated[NonNegative, Field(le=10**6)]
 
 
 @DATASET_REGISTRY.register('synthetic')
@@ -23,9 +26,9 @@ class Synthetic(SplitSource):
     """
 
     class Options(SplitSource.Options):
-        alpha: NonNegative = 1.0
+        alpha: _Spread = 1.0
         """The spread of the models' means. As published, u adds the same to every logit, so no label depends on it."""
-        beta: NonNegative = 1.0
+        beta: _Spread = 1.0
         """The spread of the inputs' means."""
         iid: bool = False
         """One model for all devices, and inputs of mean 0."""

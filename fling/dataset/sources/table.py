@@ -27,6 +27,7 @@ _NOT_A_FEATURE = 'list the column in data.ignore_columns or data.categorical_col
 
 def _known_encoding(name: str) -> str:
     try:
+        'text'.encode(name)
         return codecs.lookup(name).name
     except LookupError:
         raise ValueError("should be an encoding such as 'utf-8' or 'cp1252'") from None
@@ -50,7 +51,7 @@ class TableSource(SplitSource):
         missing: Literal['error', 'fill'] = 'error'
         """``fill`` gives a missing number the training mean, and a missing text no category."""
         spellings: Literal['error', 'merge', 'keep'] = 'error'
-        """What to do with texts of one column that differ only in case, spacing, letter width or a final full stop."""
+        """For texts of one column that differ only in case, spacing, width, invisible marks or a final full stop."""
         standardize_label: bool = False
         """For regression: predict the label in training standard deviations from the training mean."""
         delimiter: Annotated[str, Field(pattern=r'^[\t -~]$')] | None = None
@@ -77,7 +78,7 @@ class TableSource(SplitSource):
         if options['test_path']:
             refuse_hold_out(options)
             text = [key for key in keys if numeric[key] is None]
-            tables.append(Table(Path(options['test_path']).expanduser(), options, text))
+            tables.append(Table(Path(os.path.expanduser(options['test_path'])), options, text))
             for key in (*keys, label):
                 tables[1].find(first.names[key], 'test_path')
 
@@ -224,7 +225,8 @@ def _settle_spellings(text: Text, table: Table, key: str) -> Text:
     merged = text.values.copy()
     for place in np.argsort(-np.bincount(text.codes), kind='stable'):
         value = text.values[place]
-        plain = ' '.join(unicodedata.normalize('NFKC', value).casefold().split())
+        spaced = ' '.join(unicodedata.normalize('NFKC', value).casefold().split())
+        plain = ''.join(filter(str.isprintable, spaced))
         merged[place] = commonest.setdefault(plain.removesuffix('.') or plain, value)
         if merged[place] != value and table.options['spellings'] == 'error':
             raise DataError(

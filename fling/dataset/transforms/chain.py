@@ -111,7 +111,11 @@ def check_transforms(given: Any, defaults: Mapping[str, Any] | None = None) -> d
             raise ConfigError(f'data.transforms.{name}: should be a dict of options, or None, not {options!r}')
         if options is not None:
             chain[name] = check(schema, {**defaults.get(name, {}), **options}, f'data.transforms.{name}')
-    return chain
+    names = list(chain)
+    if {'Normalize', 'color_jitter'} <= chain.keys() and names.index('Normalize') < names.index('color_jitter'):
+        names.remove('color_jitter')  # It clamps to [0, 1], which would wipe out most of a normalised image.
+        names.insert(names.index('Normalize'), 'color_jitter')
+    return {name: chain[name] for name in names}
 
 
 def get_data_transform(cfg: Mapping[str, Any] | None, train: bool) -> Chain:

@@ -42,18 +42,19 @@ def _grey(images: Tensor) -> Tensor:
     return 0.2989 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
 
 
+_Strength = Annotated[NonNegative, Field(le=1000)]
+
+
 @TRANSFORM_REGISTRY.register('color_jitter')
 class ColorJitter(Transform):
     """Scale brightness, contrast and saturation, in random order, each by a factor from (1 - x, 1 + x).
 
-    Results are clamped to [0, 1], so it belongs before ``Normalize``.
+    Results are clamped to [0, 1], so it is moved before ``Normalize`` if it is listed after it.
     """
 
     draws = 6
 
-    def __init__(
-        self, brightness: NonNegative = 0.0, contrast: NonNegative = 0.0, saturation: NonNegative = 0.0
-    ) -> None:
+    def __init__(self, brightness: _Strength = 0.0, contrast: _Strength = 0.0, saturation: _Strength = 0.0) -> None:
         self.strengths = np.array([brightness, contrast, saturation])
 
     def augment(self, images: Tensor, draws: np.ndarray) -> Tensor:

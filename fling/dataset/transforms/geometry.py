@@ -22,9 +22,12 @@ def _ascending(pair: list[float]) -> list[float]:
 
 
 _TWO = Field(min_length=2, max_length=2)
-Size = PositiveInt | Annotated[list[PositiveInt], _TWO]
+_MOST_PIXELS = Field(le=2**14)
+_Side = Annotated[PositiveInt, _MOST_PIXELS]
+_Angle = Annotated[float, Field(ge=-10_000, le=10_000)]
+Size = _Side | Annotated[list[_Side], _TWO]
 """One length, or (height, width)."""
-PositiveRange = Annotated[list[Positive], _TWO, AfterValidator(_ascending)]
+PositiveRange = Annotated[list[Annotated[Positive, Field(ge=1e-6, le=10**6)]], _TWO, AfterValidator(_ascending)]
 
 
 def height_width(size: int | list[int]) -> tuple[int, int]:
@@ -99,7 +102,10 @@ class RandomRotation(Transform):
 
     draws, takes_bytes = 1, True
 
-    def __init__(self, degree: NonNegative | Annotated[list[float], _TWO, AfterValidator(_ascending)]) -> None:
+    def __init__(
+        self,
+        degree: Annotated[NonNegative, Field(le=10_000)] | Annotated[list[_Angle], _TWO, AfterValidator(_ascending)],
+    ) -> None:
         self.low, self.high = degree if isinstance(degree, list) else (-degree, degree)
 
     def augment(self, images: Tensor, draws: np.ndarray) -> Tensor:
@@ -112,7 +118,7 @@ class RandomCrop(Transform):
 
     draws, takes_bytes = 2, True
 
-    def __init__(self, size: Size, padding: Count = 0) -> None:
+    def __init__(self, size: Size, padding: Annotated[Count, _MOST_PIXELS] = 0) -> None:
         self.size, self.padding = height_width(size), padding
 
     def _padded(self, images: Tensor) -> Tensor:
