@@ -86,13 +86,13 @@ class Direct:
             columns = np.stack([taps, inputs, outputs] if narrow else [taps, outputs, inputs])
             blocks = np.split(columns, np.searchsorted(outputs, range(block, len(grad), block)), axis=1)
             self._to_taps[key] = [Sums.of(self.kernel[0] * self.kernel[1], *each) for each in blocks]
-        weight, taps = new_weight(x, grad.shape[2], x.shape[2], self.kernel)
+        weight, by_tap = new_weight(x, grad.shape[2], x.shape[2], self.kernel)
         left, right = (x.mT, grad) if narrow else (grad.mT, x)
-        out = taps.new_empty(taps.mT.shape) if narrow else taps
+        out = x.new_empty(by_tap.mT.shape) if narrow else by_tap
         for index, sums in enumerate(self._to_taps[key]):
             products(left, right, sums, out=out, start=out if index else None)
         if narrow:
-            taps.copy_(out.mT)
+            by_tap.copy_(out.mT)
         return weight
 
 
