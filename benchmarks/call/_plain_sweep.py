@@ -1,4 +1,4 @@
-"""FedAvg at several rates in plain torch, on a pool of processes: ``python _plain_sweep.py DATA.npz OUTPUT RATE...``."""
+"""FedAvg at several rates in plain torch, on a process pool: ``python _plain_sweep.py DATA.npz OUTPUT RATE...``."""
 
 import json
 import sys

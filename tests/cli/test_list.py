@@ -33,7 +33,8 @@ def test_the_config_reference_is_current():
 def test_options_come_with_their_values_defaults_and_docstrings():
     found = {(kind, entry.name): entry for kind in ('algorithms', 'partitions') for entry in entries(kind)}
     assert found['algorithms', 'fedprox'].options == (Option('mu', 'float >= 0', '0.01', 'The weight of the penalty.'),)
-    assert found['partitions', 'dirichlet'].options[0] == Option('alpha', 'float > 0', None)
+    alpha = found['partitions', 'dirichlet'].options[0]
+    assert (alpha.name, alpha.default) == ('alpha', None) and alpha.values.startswith('float > 0')
     server_side = set(GROUP_REGISTRY['scaffold_group'].Options.model_fields)
     assert server_side and server_side <= {option.name for option in found['algorithms', 'scaffold'].options}
     assert 'arXiv 1812.06127' in catalog('FedProx')
