@@ -1,10 +1,12 @@
-"""Time the loop engine, the cohort engine and 'auto' through the whole round loop. They take turns, a round each.
+"""Time a plain torch loop, and the loop engine, the cohort engine and 'auto' through the whole round loop.
 
-The data are random, which changes nothing about the time. By default everything runs in this process on one thread.
+They take turns, a round each. The data are random, which changes nothing about the time. By default everything runs in
+this process on one thread.
 """
 
 import argparse
 import contextlib
+import copy
 import statistics
 import tempfile
 import time
@@ -20,7 +22,7 @@ from fling.pipeline.simulation import Simulation
 from fling.utils.options import BaseOptions
 from fling.utils.registry_utils import DATASET_REGISTRY
 
-ENGINES = ('loop', 'cohort', 'auto')
+ENGINES = ('plain', 'loop', 'cohort', 'auto')
 SAMPLES, CLASSES, WORDS = 12_000, 10, 500
 
 
@@ -78,6 +80,7 @@ MOMENTUM, ADAM = {'lr': 0.01, 'momentum': 0.9, 'weight_decay': 1e-4}, {'name': '
 COLOUR = (3, 32, 32)
 LENET = Case({'name': 'lenet'})
 MLP = Case({'name': 'mlp', 'hidden_units': [200, 200], 'dropout': 0.0})
+FEW = Case({}, COLOUR, cohort=2, samples=96, batch_size=16, epochs=1, optimizer=MOMENTUM)
 TRANSFORMER = {'name': 'transformer_classifier', 'hidden_dim': 32, 'ffn_dim': 64, 'n_layers': 2}
 CASES = {
     'lenet': LENET,
@@ -107,16 +110,62 @@ CASES = {
     'resnet8-2': Case({'name': 'resnet8'}, COLOUR, cohort=12, samples=8, batch_size=2, epochs=1, optimizer=MOMENTUM),
     'resnet8-4': Case({'name': 'resnet8'}, COLOUR, cohort=8, samples=16, batch_size=4, epochs=1, optimizer=MOMENTUM),
     'resnet8-32': Case({'name': 'resnet8'}, COLOUR, cohort=6, samples=128, batch_size=32, epochs=1, optimizer=MOMENTUM),
+    'lenet-one': replace(LENET, cohort=1, samples=1200, batch_size=32, epochs=1),
+    'lenet-one-short': replace(LENET, cohort=1, samples=30, epochs=1),
+    'mlp-one': replace(MLP, cohort=1, samples=1200, batch_size=32, epochs=1),
+    'cnn-bn-pair': Case({'name': 'own_cnn', 'norm': 'batch'}, cohort=2, samples=320, batch_size=32, epochs=1),
+    'cnn-bn-128': Case({'name': 'own_cnn', 'norm': 'batch'}, cohort=6, samples=256, batch_size=128, epochs=1),
+    'lenet-256': replace(LENET, shape=COLOUR, cohort=4, samples=512, batch_size=256, epochs=1),
+    'fedavg-cnn-colour': Case({'name': 'fedavg_cnn'}, COLOUR, cohort=4, samples=128, batch_size=32, epochs=1),
+    'mlp-wide': replace(FEW, model={'name': 'mlp', 'hidden_units': [1024, 1024]}, samples=256, batch_size=64),
+    'resnet18-cifar': replace(FEW, model={'name': 'resnet18', 'stem': 'cifar'}, samples=32),
+    'resnet18-gn': replace(FEW, model={'name': 'resnet18', 'norm': 'group'}),
+    'vgg11': replace(FEW, model={'name': 'torchvision', 'arch': 'vgg11_bn'}, samples=32),
+    'mobilenet': replace(FEW, model={'name': 'torchvision', 'arch': 'mobilenet_v2'}, samples=32),
+    'vit': replace(FEW, model={'name': 'vit', 'n_layers': 2}, samples=32, optimizer=ADAM),
+    'lstm': replace(FEW, model={'name': 'char_lstm'}, shape=(40,), samples=32, batch_size=8),
 }
+
+
+class Plain:
+    """FedAvg on the model and the clients' sizes of ``like``: tensors in memory, one module, torch's optimizer."""
+
+    def __init__(self, case: Case, like: Simulation, device: str) -> None:
+        self.case, self.sizes = case, like.federation.roster.train_sets.sizes
+        self.model = copy.deepcopy(like.group.shared.blueprint.model).train()
+        shape = (int(self.sizes.max()), *case.shape)
+        self.x = (torch.randint(1, WORDS, shape) if len(case.shape) == 1 else torch.rand(shape)).to(device)
+        self.y, self.generator = torch.randint(CLASSES, shape[:1]).to(device), np.random.default_rng(0)
+
+    def play_round(self) -> None:
+        case, options = self.case, {key: value for key, value in self.case.optimizer.items() if key != 'name'}
+        start = copy.deepcopy(self.model.state_dict())
+        total = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in start.items()}
+        sizes = self.generator.choice(self.sizes, case.cohort, replace=False).tolist()
+        for size in sizes:
+            self.model.load_state_dict(start)
+            optimizer = (torch.optim.Adam if case.optimizer is ADAM else torch.optim.SGD)(
+                self.model.parameters(), **options
+            )
+            for _ in range(case.epochs):
+                for rows in torch.randperm(size).split(case.batch_size):
+                    optimizer.zero_grad()
+                    torch.nn.functional.cross_entropy(self.model(self.x[rows]), self.y[rows]).backward()
+                    optimizer.step()
+            for name, x in self.model.state_dict().items():
+                total[name].add_(x, alpha=size / sum(sizes))
+        self.model.load_state_dict(total)
 
 
 def race(name: str, options: argparse.Namespace) -> None:
     seconds: dict[str, list[float]] = {engine: [] for engine in options.engines}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        runs = {
+        runs: dict[str, Any] = {
             engine: stack.enter_context(contextlib.closing(Simulation(CASES[name].config(engine, folder, options))))
             for engine in options.engines
+            if engine != 'plain'
         }
+        runs['plain'] = Plain(CASES[name], next(iter(runs.values())), options.device)
         for number in range(options.warmup + options.rounds):
             for engine in options.engines[:: -1 if number % 2 else 1]:
                 started = time.perf_counter()
@@ -145,6 +194,9 @@ def main() -> None:
     if options.device.startswith('cuda') and not torch.cuda.is_available():
         print('Skipped: there is no GPU.')
         return
+    if set(options.engines) == {'plain'}:
+        parser.error("--engines needs one of fling's")
+    torch.set_num_threads(options.workers or 1)
     print(f'Median seconds a round, and speed against the first column; torch {torch.__version__}, {options.device}')
     print(f'{"":18}{"".join(f"{engine:>16}" for engine in options.engines)}')
     for name in options.cases or CASES:
