@@ -98,6 +98,8 @@ def _as(kind: Any, number: Any) -> Any:
         return value
     if isinstance(kind, ir.IntType):
         return _emit().trunc(value, kind)
+    if isinstance(getattr(value.type, 'element', value.type), ir.FloatType):
+        return _emit().fpext(value, kind)
     return (_emit().sitofp if isinstance(value.type, ir.IntType) else _emit().fptrunc)(value, kind)
 
 
