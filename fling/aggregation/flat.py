@@ -1,7 +1,7 @@
-"""Named tensors as one vector, and back."""
+"""Named tensors as one vector and back, and large tensors in pieces."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,22 @@ import torch
 from torch import Tensor
 
 from fling.utils.weights import Weights
+
+PIECE = 2**20
+"""Entries whose temporaries stay in the processor's cache, and in memory that the allocator uses again."""
+
+
+def pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Matching views of tensors of one shape, about ``PIECE`` entries at a time, for arithmetic entry by entry.
+
+    The pieces are equally long, so that each core finds its part of a temporary where it left it.
+    """
+    first = tensors[0]
+    if first.numel() <= PIECE or not first.is_cpu:
+        return [tensors]
+    count = -(-first.numel() // PIECE)
+    axis = next((axis for axis, size in enumerate(first.shape) if size >= count), 0)
+    return zip(*(tensor.expand_as(first).tensor_split(count, axis) for tensor in tensors), strict=True)
 
 
 def counters(tensors: Mapping[str, Tensor]) -> Weights:

@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from fling.aggregation.base import Aggregator
+from fling.aggregation.flat import pieces
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
 from fling.utils.weights import Weights
+
+_LARGE = 2**19
+"""From this many entries in an update, a compiled loop is worth the compiler's memory."""
 
 
 @AGGREGATOR_REGISTRY.register('avg')
@@ -37,20 +41,46 @@ class Mean(Aggregator):
         if self._weight == 0:
             raise ValueError('cannot take a mean: the total weight is zero')
         return Weights(
-            (name, (total / self._weights[name]).to(self._dtypes[name]) if total.is_floating_point() else total)
-            for name, total in self._sums.items()
+            (name, self._mean(name) if total.is_floating_point() else total) for name, total in self._sums.items()
         )
+
+    def _mean(self, name: str) -> Tensor:
+        total, weight, dtype = self._sums[name], self._weights[name], self._dtypes[name]
+        if total.numel() < _LARGE:
+            return (total / weight).to(dtype)
+        mean = torch.empty_like(total, dtype=dtype)
+        for part, sums in pieces(mean, total):
+            part.copy_(sums / weight)
+        return mean
 
     def _accumulate(self, tensors: Mapping[str, Tensor], factor: float, weight: float) -> None:
         self._weight += weight
+        pairs: list[tuple[Tensor, Tensor]] = []
+        entries = 0
         for name, tensor in tensors.items():
             self._weights[name] = self._weights.get(name, 0.0) + weight
-            tensor = tensor.detach()
+            tensor = tensor.detach() if tensor.requires_grad else tensor
             total = self._sums.get(name)
             if not tensor.is_floating_point():
                 self._sums[name] = tensor.clone() if total is None else torch.maximum(total, tensor)
             elif total is None:
                 self._dtypes[name] = tensor.dtype
-                self._sums[name] = tensor.to(torch.float64, copy=True).mul_(factor)
+                self._sums[name] = total = tensor.to(torch.float64, copy=True)
+                if factor != 1:
+                    total.mul_(factor)
             else:
-                total.add_(tensor, alpha=factor)
+                pairs.append((total, tensor))
+                entries += total.numel()
+        if entries >= _LARGE:
+            _add_large(pairs, factor)
+        elif pairs:
+            torch._foreach_add_(*zip(*pairs, strict=True), alpha=factor)
+
+
+def _add_large(pairs: list[tuple[Tensor, Tensor]], factor: float) -> None:
+    from fling.aggregation.fused import try_add
+
+    for total, tensor in pairs:
+        if not try_add(total, tensor, factor):
+            for sums, values in pieces(total, tensor):  # torch first makes a float64 copy of the values.
+                sums.add_(values, alpha=factor)
