@@ -17,6 +17,8 @@ from fling.utils.weights import Weights
 
 Accountant = Literal['rdp', 'pld']
 _PIECE = 2**20
+_LOST_EACH_ROUND = 1e-15
+"""The probability that dp-accounting cuts off the tails, and counts towards delta, whenever it composes."""
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
@@ -43,7 +45,11 @@ def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
         return Weights(update)
     norm = _norm(list(floats.values()))
     factor = torch.where(norm <= bound, 1.0, bound / norm)
-    return Weights(update) | {name: (tensor * factor).to(tensor.dtype) for name, tensor in floats.items()}
+    single = factor.float()  # Else torch converts it for each tensor.
+    return Weights(update) | {
+        name: tensor * single if tensor.dtype is torch.float32 and tensor.ndim else (tensor * factor).to(tensor.dtype)
+        for name, tensor in floats.items()
+    }
 
 
 def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Generator) -> Weights:
@@ -86,15 +92,25 @@ def epsilon(
         return math.inf
     noise_multiplier = min(noise_multiplier, 1e100)  # The library squares it.
     if accountant == 'pld' and noise_multiplier >= 0.1:
-        composed = _loss_distribution(noise_multiplier, sample_rate).self_compose(rounds)
+        if rounds * _LOST_EACH_ROUND < delta / 10_000:
+            composed = _loss_distribution(noise_multiplier, sample_rate, rounds)
+        else:  # Slower round after round, but it cuts the tails only once.
+            composed = _loss_distribution(noise_multiplier, sample_rate, 1).self_compose(rounds)
         return float(composed.get_epsilon_for_delta(delta))
     orders, divergences = _renyi_curve(noise_multiplier, sample_rate)
     return float(library.rdp.compute_epsilon(orders, divergences * rounds, delta)[0])
 
 
-@functools.lru_cache(maxsize=2)
-def _loss_distribution(noise_multiplier: float, sample_rate: float) -> Any:
-    """One round's, which takes longer to build than to compose."""
+@functools.lru_cache(maxsize=16)
+def _loss_distribution(noise_multiplier: float, sample_rate: float, rounds: int) -> Any:
+    """Composed along the binary digits of ``rounds``.
+
+    So each round of a run takes about one composition, and a resumed run gets the same bits from a few.
+    """
+    if rounds > 1:
+        last = min(rounds & -rounds, rounds // 2)
+        earlier, later = (_loss_distribution(noise_multiplier, sample_rate, part) for part in (rounds - last, last))
+        return earlier.compose(later)
     distributions = need('dp_accounting', 'privacy').pld.privacy_loss_distribution
     return distributions.from_gaussian_mechanism(noise_multiplier, sampling_prob=sample_rate)
 

@@ -4,6 +4,7 @@ from statistics import NormalDist
 import pytest
 import torch
 
+from fling.aggregation import privacy
 from fling.aggregation.privacy import add_noise, clip, epsilon
 from fling.utils.errors import ConfigError
 from fling.utils.streams import torch_stream
@@ -64,3 +65,14 @@ def test_negative_sizes_are_refused():
         clip({'w': torch.ones(1)}, -1)
     with pytest.raises(ConfigError, match='deviation'):
         add_noise({'w': torch.ones(1)}, -1, torch_stream(0))
+
+
+@pytest.mark.parametrize(('rounds', 'delta'), [(11, 1e-5), (3, 1e-13)])
+def test_pld_is_the_library_s_whatever_was_asked_before(rounds, delta):
+    import dp_accounting
+
+    spent = [epsilon(4.0, 0.05, number, delta, 'pld') for number in range(1, rounds + 1)][-1]
+    privacy._loss_distribution.cache_clear()
+    assert epsilon(4.0, 0.05, rounds, delta, 'pld') == spent
+    one = dp_accounting.pld.privacy_loss_distribution.from_gaussian_mechanism(4.0, sampling_prob=0.05)
+    assert spent == pytest.approx(one.self_compose(rounds).get_epsilon_for_delta(delta), rel=1e-7)
