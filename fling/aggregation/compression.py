@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from fling.aggregation.flat import Layout, counters
+from fling.aggregation.flat import Layout, counters, pieces
 from fling.utils.options import Positive, PositiveInt
 from fling.utils.registry_utils import Registry
 from fling.utils.weights import Weights
@@ -155,6 +155,16 @@ class TopK(Compressor):
         return layout.unflatten(layout.empty().zero_().scatter_(0, places, values))
 
 
+def _look_up(levels: Tensor, codes: Tensor) -> Tensor:
+    """``levels[codes]`` for even levels. For many codes, computing them again in vectors is faster."""
+    if codes.numel() < 2**15:
+        return levels.index_select(0, codes.int())
+    result = levels.new_empty(codes.shape)
+    for out, part in pieces(result, codes):
+        torch.lerp(levels[0], out.fill_(levels[-1]), part.to(out.dtype).div_(len(levels) - 1), out=out)
+    return result
+
+
 @COMPRESSOR_REGISTRY.register('quantize')
 class Quantize(Compressor):
     """Rounds each entry at random, without bias, to one of 2^``bits`` even levels (arXiv 1610.05492).
@@ -188,9 +198,6 @@ class Quantize(Compressor):
         levels = iter(torch.lerp(low, high, shares))
         codes = _regroup(payload['codes'], 8, self.bits, sum(layout.sizes)).split_with_sizes(layout.sizes)
         return Weights(
-            (
-                name,
-                (next(levels).index_select(0, part.int()) if len(part) else part).view(shape).to(layout.dtypes[name]),
-            )
+            (name, (_look_up(next(levels), part) if part.numel() else part).view(shape).to(layout.dtypes[name]))
             for (name, shape), part in zip(layout.shapes.items(), codes, strict=True)
         )

@@ -108,7 +108,10 @@ def _weighted_sum(block: Tensor, shares: Tensor, out: Tensor) -> Tensor:
     whole = len(block) - len(block) % groups
     shape = groups, whole // groups
     parts = torch.bmm(shares[:whole].view(shape)[:, None], block[:whole].unflatten(0, shape))
-    torch.sum(parts[:, 0], 0, out=out)
+    if groups == 2:
+        torch.add(parts[0, 0], parts[1, 0], out=out)
+    else:
+        torch.sum(parts[:, 0], 0, out=out)
     return out.addmv_(block[whole:].T, shares[whole:]) if whole < len(block) else out
 
 

@@ -3,6 +3,7 @@
 They are for parameters. Buffers, such as running variances, must not pass through them.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Annotated
@@ -11,6 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fling.aggregation.flat import pieces
 from fling.utils.options import Fraction, NonNegative, Positive
 from fling.utils.registry_utils import SERVER_OPTIMIZER_REGISTRY
 from fling.utils.weights import Weights
@@ -18,6 +20,12 @@ from fling.utils.weights import Weights
 Momentum = Annotated[NonNegative, Field(lt=1)]
 Tau = Annotated[Positive, Field(ge=1e-30, le=1e15)]
 """Within these limits it is not zero in float32, and its square is finite."""
+
+
+@functools.lru_cache(maxsize=64)
+def _scalar(number: float, dtype: torch.dtype) -> Tensor:
+    """torch would make this of a Python number in every call, which takes longer than a small tensor's arithmetic."""
+    return torch.tensor(number, dtype=dtype, device='cpu')
 
 
 class ServerOptimizer(ABC):
@@ -87,10 +95,12 @@ class AdaptiveOptimizer(ServerOptimizer):
 
     def _change(self, name: str, update: Tensor) -> Tensor:
         u, v = self._moment(f'u/{name}', update), self._moment(f'v/{name}', update, self.tau**2)
-        torch.lerp(update, u, self.beta1, out=u)
-        scratch = update * update
-        self._follow(v, scratch)
-        return torch.div(u, torch.sqrt(v, out=scratch).add_(self.tau), out=scratch).mul_(self.lr)
+        change, tau, lr = torch.empty_like(update), _scalar(self.tau, update.dtype), _scalar(self.lr, update.dtype)
+        for out, d, first, second in pieces(change, update, u, v):
+            torch.lerp(d, first, self.beta1, out=first)
+            self._follow(second, torch.mul(d, d, out=out))
+            torch.div(first, torch.sqrt(second, out=out).add_(tau), out=out).mul_(lr)
+        return change
 
     @abstractmethod
     def _follow(self, v: Tensor, square: Tensor) -> None:

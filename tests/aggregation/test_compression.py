@@ -99,3 +99,11 @@ def test_top_k_gives_ties_to_the_first(dtype):
 def test_codes_are_one_stream_with_the_lowest_bits_first():
     encoded = Quantize(3).encode({'w': torch.tensor([7.0, 0, 7, 7])}, torch_stream(0))
     assert encoded.payload['codes'].tolist() == [0b11_000_111, 0b111_1]
+
+
+@pytest.mark.parametrize('dtype', [torch.float32, torch.float64])
+def test_a_long_tensor_is_decoded_to_its_levels(dtype):
+    codec, update = Quantize(8), {'w': torch.linspace(-0.3, 0.9, 1_100_000, dtype=dtype)}
+    encoded = codec.encode(update, torch_stream(0))
+    expected = encoded.payload['codes'].to(dtype) * 1.2 / 255 - 0.3
+    torch.testing.assert_close(codec.decode(encoded)['w'], expected)

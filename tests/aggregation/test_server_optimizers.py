@@ -60,3 +60,10 @@ def test_counters_pass_half_precision_works_and_absent_tensors_wait():
 def test_options_of_another_optimizer_are_refused():
     with pytest.raises(ConfigError, match='optimizer.beta2'):
         optimizer('adagrad', beta2=0.9)
+
+
+def test_a_long_tensor_steps_as_its_entries_would():
+    update, short, long = torch.linspace(-1, 1, 1001), optimizer('yogi'), optimizer('yogi')
+    for _ in range(2):
+        expected = short.step({'w': update})['w'].expand(1100, -1)
+        torch.testing.assert_close(long.step({'w': update.repeat(1100, 1)})['w'], expected)
