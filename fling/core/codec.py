@@ -208,10 +208,10 @@ def _decode_argument(data: Any, slots: int, in_list: bool = False) -> Any:
 class Decoder:
     """Any fault in the input raises a built-in exception or a ``CoreTypeError``.
 
-    ``fetch(start, stop)`` gives that part of the constants' ``tensor_bytes`` bytes, as a new uint8 tensor.
+    ``fetch(size)`` gives the next ``size`` of the constants' ``tensor_bytes`` bytes, as a new uint8 tensor.
     """
 
-    def __init__(self, tensor_bytes: int, fetch: Callable[[int, int], torch.Tensor]) -> None:
+    def __init__(self, tensor_bytes: int, fetch: Callable[[int], torch.Tensor]) -> None:
         self._tensor_bytes, self._fetch = tensor_bytes, fetch
         self._offset = 0
         self._nodes: list[Node] = []
@@ -271,7 +271,7 @@ class Decoder:
         _must(data == start and self._offset <= self._tensor_bytes, 'a constant lies outside its place in the file')
         if start == self._offset:
             return type_, torch.empty(type_.shape, dtype=type_.dtype)
-        raw = self._fetch(start, self._offset)
+        raw = self._fetch(self._offset - start)
         return type_, (raw != 0 if type_.dtype is torch.bool else raw.view(type_.dtype)).reshape(type_.shape)
 
     def _kernel(self, data: dict[str, Any]) -> Kernel:

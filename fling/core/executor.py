@@ -130,6 +130,8 @@ class _Run:
 
     def _block_size(self, tasks: list[_Task]) -> int:
         """A function of the program and the settings alone, so that reruns round and draw alike."""
+        if all(task.node.op == 'federated_collect' for task in tasks):  # Nothing is computed, and all is kept.
+            return max(1, known(self.num_clients))
         types = [
             source.type for task in tasks for source in (task.node, *task.node.inputs) if source.type.has_placement
         ]

@@ -11,7 +11,7 @@ from fling.aggregation.mean import Mean
 from fling.aggregation.reductions import Max, Min, Sum
 from fling.core import interpreter
 from fling.core.errors import CoreValueError
-from fling.core.lanes import Rows, as_stack, leaves_of, map_leaves, take, unpack
+from fling.core.lanes import Collected, Rows, Stacked, as_stack, leaves_of, map_leaves, take, unpack
 from fling.core.program import Node
 from fling.core.types import StructType, Type, leaves
 
@@ -60,31 +60,32 @@ class _Entrywise(Fold):
         super().__init__(node)
         self.member = node.type.parts[0]
         self.leaves: dict[str, Any] = dict(leaves(self.member, 'value'))
-        self.shapes: dict[str, torch.Size] = {}
-        self.empty = True
+        self.shapes: list[torch.Size] | None = None
         self.rule = _RULES.get(node.op, Sum)()
 
     def stacks(self, value: Any, clients: range) -> Iterator[tuple[slice, dict[str, Tensor]]]:
         """The block's tensors with a leading client axis, for some clients at a time."""
-        self.empty = False
         for part, piece in _pieces(value, range(len(clients)), _PIECE_BYTES // max(1, sum(self.member.tensor_bytes))):
             stacks = {path: as_stack(leaf, len(part)) for path, leaf in zip(self.leaves, piece, strict=True)}
-            for path, stack in stacks.items():
-                if self.shapes.setdefault(path, stack.shape[1:]) != stack.shape[1:]:
-                    raise self.refuse(
-                        f'{path} has the shape {list(stack.shape[1:])} on client {clients[part.start]}, '
-                        f'but {list(self.shapes[path])} on client 0'
-                    )
+            self.check_shapes([stack.shape[1:] for stack in stacks.values()], clients[part.start])
             yield slice(part.start, part.stop), stacks
+
+    def check_shapes(self, shapes: list[torch.Size], client: int) -> None:
+        self.shapes = shapes if self.shapes is None else self.shapes
+        for path, shape, first in zip(self.leaves, shapes, self.shapes, strict=True):
+            if shape != first:
+                raise self.refuse(
+                    f'{path} has the shape {list(shape)} on client {client}, but {list(first)} on client 0'
+                )
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
         for _, stacks in self.stacks(inputs[0], clients):
             self.rule.add_stack(stacks)
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:
-        if self.empty and isinstance(self.rule, Sum):
+        if self.shapes is None and isinstance(self.rule, Sum):
             return interpreter.zeros(self.member)
-        if self.empty:
+        if self.shapes is None:
             raise self.refuse('there are no clients')
         try:
             results = self.rule.finish() if self.leaves else {}
@@ -95,6 +96,12 @@ class _Entrywise(Fold):
 
 class _Mean(_Entrywise):
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
+        if len(clients) == 1:
+            tensors = leaves_of(inputs[0])
+            self.check_shapes([tensor.shape for tensor in tensors], clients[0])
+            if factor := float(inputs[1]) if len(inputs) > 1 else 1.0:
+                self.rule.add(dict(zip(self.leaves, tensors, strict=True)), factor)
+            return
         weight = inputs[1] if len(inputs) > 1 else torch.ones(())
         weights = torch.stack(list(weight.rows)) if type(weight) is Rows else as_stack(weight, len(clients))
         weights = weights.double()
@@ -136,7 +143,7 @@ class _SecureSum(_Entrywise):
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:
         result = super().finish(inputs)
-        if self.leaves and not self.empty:
+        if self.shapes:
             for (path, close), exact in zip(self.approximate.finish().items(), leaves_of(result), strict=True):
                 if ((close - exact).abs() > close / 4).any():  # Wrapping takes away at least half of a positive sum.
                     raise self.refuse(f'the sum of {path} does not fit {self.leaves[path]}; use a wider dtype')
@@ -146,22 +153,24 @@ class _SecureSum(_Entrywise):
 class _Collect(Fold):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self.rows: list[Any] = []
+        self.blocks: list[tuple[Any, int]] = []
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
-        self.rows += unpack(inputs[0], len(clients))
+        self.blocks.append((inputs[0], len(clients)))
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:
-        return self.rows
+        if len(self.blocks) == 1 and set(map(type, leaves_of(self.blocks[0][0]))) == {Stacked}:
+            return Collected(*self.blocks[0])
+        return [row for block in self.blocks for row in unpack(*block)]
 
 
 class _Reduce(Fold):
     state: Any = None
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
-        value, _, step = inputs
-        for row, client in zip(unpack(value, len(clients)), clients, strict=True):
-            self.state = interpreter.call(step, (self.so_far(inputs), row), [client])
+        self.state = self.so_far(inputs)
+        for row, client in zip(unpack(inputs[0], len(clients)), clients, strict=True):
+            self.state = interpreter.call(inputs[2], (self.state, row), (client,))
 
     def so_far(self, inputs: tuple[Any, ...]) -> Any:
         return inputs[1] if self.state is None else self.state

@@ -12,7 +12,7 @@ import torch
 from fling.core.convert import Reader, to_python
 from fling.core.errors import CoreTypeError, CoreValueError, ExecutionError, brief
 from fling.core.kernel import Kernel
-from fling.core.lanes import Closure, Rows, Stacked, join, pack, take, unpack, worth_stacking
+from fling.core.lanes import Closure, Collected, Rows, Stacked, join, map_leaves, pack, take, unpack, worth_stacking
 from fling.core.program import Node
 from fling.core.rules import element_of
 from fling.core.settings import current_settings
@@ -82,6 +82,8 @@ def evaluate(node: Node, inputs: list[Any], clients: Clients = NO_CLIENT, stream
         case 'sequence_sum':
             zero = zeros(element_of(node.op, node.inputs[0].type))
             return reduce(_steps(inputs[0], len(clients)), zero, None, clients)
+        case 'sequence_stack' if type(inputs[0]) is Collected:
+            return map_leaves(lambda leaf: leaf.tensor.contiguous(), inputs[0].value)
         case 'sequence_stack':
             element = element_of(node.op, node.inputs[0].type)
             return pack([_stack(element, rows) for rows in _gathered(_steps(inputs[0], len(clients)), len(clients))])

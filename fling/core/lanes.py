@@ -5,7 +5,7 @@ the clients share. With one client, every leaf is plain.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,17 @@ class Rows:
 class Closure:
     function: Function
     captured: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Collected:
+    """A sequence whose elements are still the rows of ``Stacked`` leaves."""
+
+    value: Any
+    length: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(unpack(self.value, self.length))
 
 
 _NESTED = (tuple, Closure)

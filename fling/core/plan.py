@@ -39,6 +39,19 @@ DIRECT: dict[str, Callable[..., Any]] = {
 """torch's own Python functions for common operators. They take the same arguments, and parse them much faster."""
 
 
+_ARITHMETIC = (torch.add, torch.sub, torch.mul, torch.div)
+
+
+def _is_plain_number(argument: Any) -> bool:
+    return type(argument) in (int, float) and abs(argument) < 2**53
+
+
+def _with_number(call: Callable[..., Tensor], number: float) -> Callable[[Tensor], Tensor]:
+    """torch turns a Python number into a tensor in every call, which takes longer than small tensors' arithmetic."""
+    ready = {dtype: torch.tensor(number, dtype=dtype, device='cpu') for dtype in (torch.float32, torch.float64)}
+    return lambda first: call(first, ready.get(getattr(first, 'dtype', torch.int64), number))
+
+
 def _reader(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     if len(places) > 1:
         return operator.itemgetter(*places)
@@ -79,6 +92,8 @@ class Plan:
                 arguments = (*step.kwargs.values(), *step.args)
             elif step.kwargs:
                 call = functools.partial(call, **step.kwargs)
+            elif call in _ARITHMETIC and len(arguments) == 2 and _is_plain_number(arguments[1]):
+                call, arguments = _with_number(call, arguments[1]), arguments[:1]
             places = [self._place(argument) for argument in arguments]
             finished = {slot for slot in (*step.reads, *step.outputs) if last[slot] == index}
             finished |= {place for place, item in zip(places, arguments, strict=True) if type(item) is list}

@@ -1,12 +1,13 @@
 """Saving and loading computations. The file holds JSON and raw tensor bytes: nothing is unpickled or evaluated."""
 
+import functools
 import hashlib
 import json
 import os
 import struct
+from io import BufferedReader
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from fling.core.checks import mismatch
@@ -58,7 +59,7 @@ def save(computation: Computation, path: str | os.PathLike[str]) -> None:
     program = json.dumps({'nodes': encoder.nodes}, separators=(',', ':'), allow_nan=False).encode()
     _check_lengths(path, len(program), encoder.tensor_bytes)
     # Better to refuse now than when the defining code is gone. The constants' values play no part in that.
-    blank = Decoder(encoder.tensor_bytes, lambda start, stop: torch.empty(stop - start, dtype=torch.uint8))
+    blank = Decoder(encoder.tensor_bytes, lambda size: torch.empty(size, dtype=torch.uint8))
     _decode(path, program, blank)
     digest = hashlib.sha256(program)
     for tensor in encoder.tensors:
@@ -69,6 +70,13 @@ def save(computation: Computation, path: str | os.PathLike[str]) -> None:
             file.writelines([header, program, *encoder.tensors])
     except OSError as error:
         raise DataError(f'cannot write {path}: {error.strerror}') from None
+
+
+def _read(file: BufferedReader, size: int) -> torch.Tensor:
+    raw = torch.empty(size, dtype=torch.uint8, device='cpu')
+    if file.readinto(raw.numpy().data) != size:
+        raise ValueError('it was cut short while it was read')
+    return raw
 
 
 def load(path: str | os.PathLike[str]) -> Computation:
@@ -86,11 +94,10 @@ def load(path: str | os.PathLike[str]) -> Computation:
             expected, actual = _HEADER.size + program_bytes + tensor_bytes, os.fstat(file.fileno()).st_size
             if actual != expected:
                 raise DataError(f'{path} is damaged: it has {actual} bytes instead of {expected}; copy it again')
-            content = np.fromfile(file, np.uint8)
+            if hashlib.file_digest(file, 'sha256').digest() != digest:
+                raise DataError(f'{path} is damaged: its checksum does not match; copy it again')
+            file.seek(_HEADER.size)
+            program = file.read(program_bytes)
+            return Computation(_decode(path, program, Decoder(tensor_bytes, functools.partial(_read, file))))
     except OSError as error:
         raise DataError(f'cannot read {path}: {error.strerror}') from None
-    if hashlib.sha256(content.data).digest() != digest:
-        raise DataError(f'{path} is damaged: its checksum does not match; copy it again')
-    tensors = torch.from_numpy(content[program_bytes:])
-    decoder = Decoder(tensor_bytes, lambda start, stop: tensors[start:stop].clone())
-    return Computation(_decode(path, content[:program_bytes].tobytes(), decoder))

@@ -285,3 +285,14 @@ def test_processes():
         torch_computation(lambda: (0, 1)), torch_computation(lambda a, b: (b, a + b), int32, int32)
     )
     assert pair.next(pair.next(pair.initialize())) == (1, 2)
+
+
+def test_collected_structs_are_stacked_and_listed_in_order(blocks):
+    @federated_computation(FLOATS, INTS)
+    def program(x, n):
+        everyone = fc.federated_collect({'x': x, 'n': n})
+        return everyone, fc.federated_map(lambda rows: rows.stack(), everyone)
+
+    rows, stacked = program([number / 2 for number in range(70)], list(range(70)))
+    assert rows == [{'x': number / 2, 'n': number} for number in range(70)]
+    assert stacked['n'].tolist() == (2 * stacked['x']).tolist() == list(range(70))
