@@ -8,9 +8,13 @@ from typing import Any
 from fling.utils.errors import ConfigError
 from fling.utils.nested import flatten
 
+MAX_DEPTH = 32
 
-def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     """``over`` laid on ``base``, section by section. The result shares no dict or list with either."""
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"a config's dicts may be nested {MAX_DEPTH} deep; does this one contain itself?")
     merged: dict[str, Any] = {}
     for key, value in (*base.items(), *over.items()):
         if not isinstance(key, str) or key in ('items', 'keys'):
@@ -19,7 +23,7 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
             )
         if isinstance(value, Mapping):
             below = merged.get(key)
-            value = merge(below if isinstance(below, dict) else {}, value)
+            value = merge(below if isinstance(below, dict) else {}, value, depth + 1)
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif type(value).__module__ == 'numpy' and getattr(value, 'shape', None) == ():

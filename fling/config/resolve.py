@@ -20,6 +20,7 @@ from fling.config import schema
 from fling.config.dicts import merge
 from fling.config.parts import check_parts
 from fling.dataset import check_data
+from fling.engine.optimizers import local_optimizer
 from fling.model import check_model
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
@@ -182,6 +183,10 @@ def _words(component: Any) -> set[Any]:
 def _check_learn(learn: dict[str, Any]) -> dict[str, Any]:
     learn['device'] = _resolve_device(learn['device'])
     learn['optimizer'] = check_optimizer(learn['optimizer'])
+    try:
+        local_optimizer([torch.zeros(1, 1)], **learn['optimizer'])
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ConfigError(f'learn.optimizer: torch refuses {learn["optimizer"]}: {error}') from None
     learn['scheduler'] = check_schedule(learn['scheduler'])
     learn['finetune_parameters'] = check_selector(learn['finetune_parameters'], 'learn.finetune_parameters')
     LOSS_REGISTRY.get(learn['loss'], 'learn.loss')

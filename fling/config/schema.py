@@ -13,7 +13,8 @@ MAX_CLIENTS = 100_000_000
 def _path_text(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         value = os.path.expanduser(value)
-        if '\0' in value or any(len(os.fsencode(part)) > 255 for part in value.split(os.sep)):
+        raw = os.fsencode(value)
+        if b'\0' in raw or len(raw) > 4000 or any(len(part) > 255 for part in raw.split(b'/')):
             raise ValueError('should be a path that the system accepts')
     return value
 
@@ -132,7 +133,7 @@ class Group(BaseOptions):
 class Other(BaseOptions):
     test_freq: PositiveInt = 3
     """Test every this many rounds. The first and the last round are always tested."""
-    logging_path: PathText | None = None
+    logging_path: Annotated[str, Field(min_length=1), BeforeValidator(_path_text)] | None = None
     """The run's folder; by default `./logging/<dataset>_<algorithm>`."""
     resume_path: PathText | None = None
     """A weights file to start from, or a run's folder to continue."""

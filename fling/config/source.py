@@ -140,7 +140,10 @@ def _seed(calls: list[ast.Call], tree: ast.Module, module: types.ModuleType) -> 
 
 def _execute(path: Path) -> tuple[types.ModuleType, ast.Module]:
     """Run a file without the top-level statements that start its experiment, and without what follows those."""
-    tree = ast.parse(path.read_bytes(), str(path))
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except (SyntaxError, ValueError) as error:
+        raise ConfigError(f'{path}: this is neither Python in UTF-8 nor a .json file: {error}') from None
     starts = (i for i, node in enumerate(tree.body) if any(_experiment_calls(node)) and not _is_main_guard(node))
     body = tree.body[: next(starts, None)]
     module = sys.modules[MODULE] = types.ModuleType(MODULE)

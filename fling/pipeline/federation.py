@@ -10,9 +10,12 @@ from fling.component.population import Population, Roster, States
 from fling.component.server import BaseServer, get_server
 from fling.component.shared import Blueprint, blueprint_of, shared_names
 from fling.component.state import dump_attributes, known_parts
+from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
 from fling.model import resolve_model
-from fling.utils.errors import ConfigError
+from fling.pipeline.folder import changes
+from fling.utils.errors import ConfigError, DataError
+from fling.utils.folders import CONFIG
 from fling.utils.pickling import Codec, Deferred
 from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
 from fling.utils.streams import seeded
@@ -93,12 +96,18 @@ class Federation:
             sent = Deferred(Weights.only, Deferred(getattr, shared, 'weights'), list(server.glob_dict))
             parts['server'] = vars(server) | {'glob_dict': Deferred(dict, Deferred(Weights.clone, sent))}
         dumped = {name: dump_attributes(self._codec, state, f'the {name}') for name, state in parts.items()}
-        return self._codec.dumps((dumped, progress))
+        return self._codec.dumps((dumped, {**progress, 'config': as_json(self.args)}))
 
     def restore(self, snapshot: bytes) -> dict[str, Any]:
         """Take up a snapshot; returns its ``progress``."""
         self.clients.forget()
         dumped, progress = self._codec.loads(snapshot)
+        now = as_json(self.args)
+        for key, theirs, ours in changes(progress.pop('config', now), now):
+            raise DataError(
+                f'{self.args.other.logging_path}: its checkpoint was made with {key}={theirs!r}, and its {CONFIG} says '
+                f'{ours!r}; put back the one that was edited or replaced'
+            )
         for name, state in dumped.items():
             self._codec.known[name].__dict__ = self._codec.loads(state)
         return progress

@@ -8,7 +8,7 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -134,13 +134,18 @@ def _file_of(entry: Any) -> str | None:
 
 def check_same_run(record: Mapping[str, Any], args: Mapping[str, Any], **facts: Any) -> None:
     """Refuse to continue a run under a config, or on data, that would make it another experiment."""
-    changed = differences({**record, **record['config']}, {**record, **facts, **as_json(args)})
-    for key, (before, now) in changed.items():
+    for key, before, now in changes({**record, **record['config']}, {**record, **facts, **as_json(args)}):
+        raise ConfigError(
+            f'other.resume_path: that run was made with {key}={before!r}, not {now!r}; '
+            f'to start a new run from its weights, give its {folders.MODEL}'
+        )
+
+
+def changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """The dotted keys, with both values, that make two configs different experiments."""
+    for key, (before, now) in differences(earlier, later).items():
         if not key.startswith(_MAY_CHANGE) and not _same_class(key, before, now):
-            raise ConfigError(
-                f'other.resume_path: that run was made with {key}={before!r}, not {now!r}; '
-                f'to start a new run from its weights, give its {folders.MODEL}'
-            )
+            yield key, before, now
 
 
 def _same_class(key: str, before: Any, now: Any) -> bool:

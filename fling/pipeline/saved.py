@@ -48,7 +48,7 @@ class SavedClients:
         if not (run.path / FILE).exists():
             raise DataError(f'{run.path} has no checkpoint')
         self._federation = Federation(
-            _resolved(run, recorded_config(run.record)), personalized=run.record['personalized']
+            _resolved(run, recorded_config(run.record), logging_path=run.path), personalized=run.record['personalized']
         )
 
     def client_model(self, client_id: int) -> nn.Module:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from fling.component.client import BaseClient
+from fling.component.faults import faulty_clients
 from fling.component.server import BaseServer
 from fling.component.tasks import choose_plan
 from fling.config.dicts import as_json, merge
@@ -80,7 +81,7 @@ class Session:
             if not Path(other.resume_path, FILE).exists():
                 raise DataError(f'{Path(other.resume_path, FILE)} is damaged or missing, so this run cannot go on')
             other.logging_path, other.resume_path = other.resume_path, with_paths(record)['other']['resume_path']
-            args.learn.threads = args.learn.threads or record['config']['learn']['threads']
+            args.learn.threads = args.learn.threads or record['config'].get('learn', {}).get('threads')
         self.federation = Federation(args, self.personalized)
         facts = {
             'pipeline': self.pipeline if is_builtin(type(self)) else type(self).__name__,
@@ -142,6 +143,9 @@ class Session:
         for partition in (roster.train_sets, roster.test_sets):
             if partition is not None:
                 say(partition.summary())
+        if faults := args.client.faults:
+            count = len(faulty_clients(args.seed, args.client.client_num, faults.fraction))
+            say(f'Faulty clients: {count:,} of {args.client.client_num:,} ({faults.name}).')
         if not self.round:
             log_overview(self.logger, args, roster.train_sets)
         say(f'Engine: {self.plan.engine} ({self.plan.reason}), on {", ".join(devices_of(args))}.')
@@ -149,7 +153,10 @@ class Session:
             kind = roster.kind
             for name in _SCORING:
                 if not is_builtin(getattr(kind, name, BaseClient)):
-                    say(f"The server scores the global model, and does not use {kind.__name__}'s own {name}.")
+                    say(
+                        f"The server scores the global model, and does not use {kind.__name__}'s own {name}. "
+                        'If it should, give that method to a subclass of BaseServer too, and set server.name.'
+                    )
 
     def checkpoint(self) -> None:
         """Save the rounds played so far."""

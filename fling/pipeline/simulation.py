@@ -270,7 +270,7 @@ class Simulation(Session):
         need, free = state_bytes * max(sampled, 1), shutil.disk_usage(self.folder.path).free
         self.logger.logging(
             f'Each client keeps {state_bytes / 1e6:.3g} MB: about {need / 1e6:,.1f} MB on disk in the end, and up to '
-            f'twice that during a checkpoint; {free / 1e6:,.0f} MB are free{"" if 2 * need < free else ", too few"}.'
+            f'twice that before then; {free / 1e6:,.0f} MB are free{"" if 2 * need < free else ", too few"}.'
         )
 
     def _say_summary(self) -> None:

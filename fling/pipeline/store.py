@@ -5,6 +5,7 @@ disk leaves the last checkpoint whole, and a client that has not changed is not 
 """
 
 import contextlib
+import io
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -69,7 +70,9 @@ class Store:
             return state
         with self._reading():
             rows = self._db.execute('SELECT data FROM state WHERE key = ? ORDER BY part', (client_id,))
-            return b''.join(data for (data,) in rows) or None
+            joined = io.BytesIO()  # `join` would hold all the rows beside the result
+            joined.writelines(data for (data,) in rows)
+            return joined.getvalue() or None
 
     def put(self, client_id: int, state: bytes) -> None:
         self._held += len(state) - len(self._fresh.get(client_id, b''))

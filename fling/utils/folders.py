@@ -1,6 +1,7 @@
 """Recognising a run's folder, and claiming one that is free."""
 
 import contextlib
+import glob
 import itertools
 import json
 import os
@@ -27,7 +28,7 @@ FORMAT = 1
 
 
 def holds_run(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in (CONFIG, METRICS, MODEL, EVENTS, 'checkpoint'))
+    return any(glob.glob(pattern, root_dir=folder) for pattern in (CONFIG, METRICS, MODEL, EVENTS, 'checkpoint'))
 
 
 @contextlib.contextmanager
@@ -106,6 +107,6 @@ def read_record(path: Path) -> dict[str, Any]:
         raise DataError(f'{path} is damaged, or was not written by fling') from None
     if version > FORMAT:
         raise DataError(f'{path} has format {version}, and this fling reads up to {FORMAT}; upgrade fling')
-    if not (isinstance(record.get('config'), dict) and {'seed', 'pipeline'} <= record.keys()):
+    if not (isinstance(record.get('config'), dict) and isinstance(record.get('pipeline'), str) and 'seed' in record):
         raise DataError(f'{path} is damaged, or was not written by fling')
     return record

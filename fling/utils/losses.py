@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
+from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY
 
 
@@ -14,16 +15,25 @@ def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
     return functional.cross_entropy(output, target)
 
 
+def _shaped_like(output: Tensor, target: Tensor) -> Tensor:
+    if target.numel() != output.numel():
+        raise ConfigError(
+            "learn.loss, learn.metrics: 'mse' and 'mae' need a target for each output, but a batch has outputs "
+            f'{list(output.shape)} and targets {list(target.shape)}'
+        )
+    return target.to(output.dtype).reshape(output.shape)
+
+
 @METRIC_REGISTRY.register('mse')
 @LOSS_REGISTRY.register('mse')
 def squared_error(output: Tensor, target: Tensor) -> Tensor:
-    return functional.mse_loss(output, target.to(output.dtype).reshape(output.shape))
+    return functional.mse_loss(output, _shaped_like(output, target))
 
 
 @METRIC_REGISTRY.register('mae')
 @LOSS_REGISTRY.register('mae')
 def absolute_error(output: Tensor, target: Tensor) -> Tensor:
-    return functional.l1_loss(output, target.to(output.dtype).reshape(output.shape))
+    return functional.l1_loss(output, _shaped_like(output, target))
 
 
 @LOSS_REGISTRY.register('auto')

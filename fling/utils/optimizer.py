@@ -11,7 +11,15 @@ import torch
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.options import BaseOptions, NonNegative, check
 
+
+def _within_float32(value: float) -> float:
+    if value > 1e38:
+        raise ValueError('should be at most 1e38')
+    return value
+
+
 _Beta = Annotated[float, pydantic.Field(ge=0, lt=1)]
+_Float32 = Annotated[NonNegative, pydantic.AfterValidator(_within_float32)]
 _UNUSABLE = ('Optimizer', 'LBFGS', 'SparseAdam')  # abstract; needs a closure; needs sparse gradients
 
 
@@ -33,7 +41,7 @@ def get_optimizer(weights: Iterable[torch.Tensor], name: str = 'sgd', **keywords
 @functools.cache
 def _schema(name: str) -> type[BaseOptions]:
     """Keywords take the type of their defaults. Building an optimizer to ask it would import torch's compiler."""
-    kinds: dict[type, Any] = {bool: bool, int: NonNegative, float: NonNegative}
+    kinds: dict[type, Any] = {bool: bool, int: _Float32, float: _Float32}
     fields: dict[str, Any] = {
         key: (tuple[_Beta, _Beta] if key == 'betas' else kinds.get(type(parameter.default), Any), None)
         for key, parameter in inspect.signature(optimizer_class(name)).parameters.items()

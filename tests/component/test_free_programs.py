@@ -246,3 +246,43 @@ def test_a_selector_given_to_a_method_is_checked(tmp_path):
 def test_the_log_names_an_override_that_the_global_score_does_not_use(tmp_path):
     run = generic_model_pipeline(points(tmp_path, [[0]], algorithm=client(test=lambda self: {})))
     assert "does not use Free's own test." in (run.path / 'log.txt').read_text()
+
+
+def test_a_client_that_only_uses_its_module_is_not_stored(tmp_path):
+    def train_step(self, batch_data, criterion, monitor, optimizer):
+        optimizer.zero_grad()
+        criterion(self.model(batch_data['x']), batch_data['y']).backward()
+        optimizer.step()
+
+    simulation = Simulation(points(tmp_path, [[8]], algorithm=client(train_step=train_step)))
+    simulation.play_round()
+    assert (simulation.group.server.glob_dict['w'].item(), simulation.store.get(0)) == (8, None)
+    simulation.close()
+
+
+@pytest.mark.parametrize(
+    ('change', 'changed'),
+    [
+        (lambda model: model.fc.eval(), lambda model: not model.fc.training),
+        (lambda model: setattr(model.fc.bias, 'note', 1), lambda model: hasattr(model.fc.bias, 'note')),
+        (lambda model: setattr(model.fc, 'bias', model.layers[0].bias), lambda x: x.fc.bias is x.layers[0].bias),
+    ],
+    ids=['mode', 'attribute', 'tie'],
+)
+def test_what_a_client_does_to_its_module_outlasts_a_launch(tmp_path, change, changed):
+    config = tiny(tmp_path, algorithm=client(train=lambda self, lr: change(self.model)), model=dict(hidden_units=[10]))
+    args, ours = by_hand(config, [get_dataset(compile_config(config), train=True)])
+    assert not changed(ours.clients[0].model)
+    get_launcher(args).launch(clients=ours.clients, task_name='train', lr=0)
+    assert changed(ours.clients[0].model)
+
+
+def test_fedamp_in_a_hand_written_pipeline(tmp_path):
+    config = points(tmp_path, [[4], [12]], algorithm='fedamp', learn=HALVING | dict(mu=0, sigma=16, alpha=8))
+    data = get_dataset(compile_config(config), train=True)
+    args, ours = by_hand(config, [subset(data, [0]), subset(data, [1])])
+    for train_round in range(2):
+        get_launcher(args).launch(clients=ours.clients, task_name='train', lr=0.25)
+        ours.aggregate(train_round)
+    pull = 4 * 0.5 / torch.e  # the models 2 and 6 are 4 apart, and each takes (8 / 16) exp(-16 / 16) of the other
+    assert [x.model.w.item() for x in ours.clients] == pytest.approx([(2 + pull + 4) / 2, (6 - pull + 12) / 2])

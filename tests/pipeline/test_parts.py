@@ -227,6 +227,23 @@ def test_simulated_time_and_a_deadline(tmp_path):
     ) == pytest.approx(33)
 
 
+@pytest.mark.parametrize(
+    ('algorithm', 'learn', 'samples'),
+    [('fedsam', {}, 2 * 3), ('ditto', dict(personal_eps=4), 5 * 3), ('pfedme', {}, 5 * 3), ('centralized', {}, 1 + 3)],
+)
+def test_simulated_time_counts_all_of_the_work(tmp_path, algorithm, learn, samples):
+    config = points(tmp_path, [[1], [2] * 3], algorithm=algorithm, learn=learn, client=dict(timing=EQUAL_SPEEDS))
+    assert generic_model_pipeline(config).last('train/simulated_time(s)') == pytest.approx(samples)
+
+
+@pytest.mark.parametrize('engine', ['loop', 'cohort'])
+def test_fedbuff_trains_arrivals_of_several_ages_together(tmp_path, engine):
+    # Client 0 arrives at 2 and 4 s, so w = 4. Then come client 1's 30 from w = 0, halved, and client 0's 2 from w = 4.
+    learn = dict(global_eps=2, buffer_size=2, staleness_exponent=1, optimizer=dict(lr=0.25), engine=engine)
+    run = asynchronous_pipeline(points(tmp_path, [[8] * 2, [60] * 5], learn=learn, client=dict(timing=EQUAL_SPEEDS)))
+    assert saved_weights(run)['w'].item() == pytest.approx(4 + (15 + 2) / 2)
+
+
 def test_drop_outs(tmp_path):
     run = generic_model_pipeline(points(tmp_path, [[1]] * 200, client=dict(dropout_rate=0.3)))
     assert 40 < run.last('train/dropped_clients') == 200 - len(run.client_metrics('train')) < 80

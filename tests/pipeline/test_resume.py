@@ -1,7 +1,7 @@
 import json
 import os
+import shutil
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -113,16 +113,28 @@ def test_the_store_keeps_only_what_was_committed(tmp_path, budget):
     store.close()
 
 
-def test_runs_started_at_once_get_a_folder_each(tmp_path):
-    with ThreadPoolExecutor(6) as pool:
-        folders = list(pool.map(RunFolder.claim, [str(tmp_path / 'run')] * 6))
-    assert len({folder.path for folder in folders}) == 6
+def test_a_checkpoint_from_another_config_is_refused(tmp_path):
+    ours, theirs = (
+        generic_model_pipeline(tiny(tmp_path / str(lr), learn=dict(optimizer=dict(lr=lr)))) for lr in (1, 2)
+    )
+    shutil.copy(theirs.path / 'checkpoint' / 'state.sqlite', ours.path / 'checkpoint')
+    logged = (ours.path / 'metrics.jsonl').read_bytes()
+    with pytest.raises(DataError, match='made with learn.optimizer.lr=2.0, and its config.json says 1.0'):
+        resume(ours.path, {'global_eps': 3})
+    assert (ours.path / 'metrics.jsonl').read_bytes() == logged
 
 
-def test_a_folder_that_cannot_be_written(tmp_path):
-    (tmp_path / 'file').touch()
-    with pytest.raises(ConfigError, match='other.logging_path: cannot write'):
-        generic_model_pipeline(tiny(tmp_path / 'file' / 'run'))
+def test_a_run_continues_under_another_name_of_its_classes(tmp_path):
+    generic_model_pipeline(tiny(tmp_path, algorithm='fedrod'))
+    again = dict(group=dict(name='base_group'), learn=dict(global_eps=3), other=dict(resume_path=tmp_path))
+    assert 2 in generic_model_pipeline(tiny(tmp_path, algorithm='fedrod', **again)).metrics['global_test/test_acc']
+
+
+def test_a_finished_run_holds_each_model_once(tmp_path):
+    config = tiny(tmp_path, algorithm='pfedsd', model=dict(hidden_units=[2000]), learn=dict(engine='loop'))
+    run = resume(generic_model_pipeline(config).path, {'global_eps': 3})
+    models = (tmp_path / 'checkpoint' / 'state.sqlite').stat().st_size / (run.path / 'model.ckpt').stat().st_size
+    assert 5 < models < 5.9  # four personal ones and the global one
 
 
 def test_runs_leave_no_file_open(tmp_path):

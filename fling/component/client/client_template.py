@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from fling.component.faults import fault_of, with_flipped_labels
+from fling.component.lending import differs_in_weights_only, fill, hollow_out
 from fling.component.scoring import Scoring, overrides
 from fling.component.shared import Shared, blueprint_of
 from fling.dataset import Shard, subset
 from fling.dataset.batches import Feed
 from fling.engine.frozen import Frozen
-from fling.engine.modules import instantiate, live_tensors, same_structure, weights_of
+from fling.engine.modules import instantiate, same_structure, weights_of
 from fling.engine.process import dtype_of
 from fling.utils.errors import FlingError
 from fling.utils.lazy import default_attribute
@@ -133,7 +133,7 @@ class ClientTemplate(Scoring):
     def _weights(self, weights: Weights) -> None:
         self._catch_up()
         if self._model is not None:
-            _fill(self._model, weights)
+            fill(self._model, weights)
         elif len(weights) == len(self._shared.weights):
             self._own = weights
         else:
@@ -266,7 +266,7 @@ class ClientTemplate(Scoring):
             with seeded(self.args.seed, 'update_model', shared.version, self.client_id):
                 self.update_model(dict(shared.weights.only(self.fed_keys).clone()))
         elif self._model is not None:
-            _fill(self._model, shared.weights.only(self.fed_keys))
+            fill(self._model, shared.weights.only(self.fed_keys))
         else:
             self._keep_private()
 
@@ -283,7 +283,6 @@ class ClientTemplate(Scoring):
         """Give up the shared tensors, which the next broadcast replaces anyway.
 
         A module stays, hollow, if the client may refer to it or has altered it: an optimizer on ``self`` still works.
-        A tensor whose memory the client also holds by another name, such as ``parameter.data``, stays whole.
         """
         if overrides(self, ClientTemplate, 'update_model'):
             return
@@ -291,9 +290,7 @@ class ClientTemplate(Scoring):
         if self._model is None:
             self._keep_private()
         else:
-            tensors = live_tensors(self._model)
-            for tensor in (tensors[name] for name in self.fed_keys if not _has_alias(tensors[name])):
-                tensor.data, tensor.grad = tensor.new_empty(0), None
+            hollow_out(self._model, self.fed_keys)
         self._version = -2
 
     def _stored_state(self) -> dict[str, Any]:
@@ -302,7 +299,7 @@ class ClientTemplate(Scoring):
         state, blueprint = vars(self), self._shared.blueprint
         if self._model is None or not all(map(_is_inert, state.keys(), state.values())):
             return state
-        weights = weights_of(self._model) if _is_like(self._model, blueprint.model) else ()
+        weights = weights_of(self._model) if differs_in_weights_only(self._model, blueprint.model) else ()
         if len(weights) != len(blueprint.initial):  # such as after tying two tensors
             return state
         return {name: value for name, value in state.items() if name != '_model'} | {'_own': weights}
@@ -320,31 +317,6 @@ PLAIN = (int, float, str, type(None))
 def _is_inert(name: str, value: Any) -> bool:
     """Whether an attribute is sure to hold no part of the client's module."""
     return name in _FRAME or isinstance(value, PLAIN) or type(value) is Shard
-
-
-def _is_like(model: nn.Module, template: nn.Module) -> bool:
-    """Whether ``model`` differs from ``template`` in nothing but its weights."""
-    return same_structure(model, template) and all(
-        ours.training == theirs.training
-        and not ours._non_persistent_buffers_set
-        and not any(vars(parameter) for parameter in ours._parameters.values() if parameter is not None)
-        for ours, theirs in zip(model.modules(), template.modules(), strict=False)
-    )
-
-
-def _has_alias(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and the object above
-
-
-def _fill(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    tensors = live_tensors(model)
-    with torch.no_grad():
-        for name, value in weights.items():
-            if tensors[name].numel() == 0:
-                tensors[name].data = value.clone()
-            else:
-                tensors[name].copy_(value)
 
 
 def hold_out(dataset: Any, args: Any, client_id: int) -> tuple[Any, Any]:

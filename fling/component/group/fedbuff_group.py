@@ -8,6 +8,8 @@ from fling.utils.options import BaseOptions, NonNegative, Positive, PositiveInt
 from fling.utils.registry_utils import GROUP_REGISTRY
 from fling.utils.sampling import cohort_size
 
+MAX_RUNNING = 1_000_000
+
 
 @GROUP_REGISTRY.register('fedbuff_group')
 class FedBuffGroup(ParameterServerGroup):
@@ -30,6 +32,8 @@ class FedBuffGroup(ParameterServerGroup):
     @classmethod
     def check(cls, args: Any) -> None:
         running = cohort_size(args.client.client_num, args.client.sample_rate)
+        if running > MAX_RUNNING:
+            raise ConfigError(f'client.sample_rate: at most {MAX_RUNNING:,} clients can run at once, not {running:,}')
         if args.learn.buffer_size > running:
             raise ConfigError(f'learn.buffer_size: should be at most the {running} clients that run at once')
         if args.group.aggregation_parameters['name'] == 'none':

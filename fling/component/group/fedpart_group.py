@@ -1,8 +1,9 @@
 """FedPart's server."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from torch import nn
 
 from fling.component.exchange import Gathered
@@ -11,6 +12,8 @@ from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Count
 from fling.utils.registry_utils import GROUP_REGISTRY
 from fling.utils.selectors import NORMS
+
+_Rounds = Annotated[Count, Field(le=1_000_000)]
 
 
 def layer_groups(model: nn.Module) -> list[list[str]]:
@@ -57,9 +60,9 @@ class FedPartGroup(ParameterServerGroup):
     """
 
     class Options(BaseOptions):
-        full_rounds: Count = 5
+        full_rounds: _Rounds = 5
         """Rounds on the whole model at the start of each cycle."""
-        rounds_per_group: Count = 2
+        rounds_per_group: _Rounds = 2
         """Rounds on each group of layers."""
 
     @classmethod

@@ -1,7 +1,9 @@
 """IFCA's server side."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from fling.component.exchange import nbytes_of
 from fling.component.group import Gathered, ParameterServerGroup
@@ -23,7 +25,7 @@ class IFCAGroup(ParameterServerGroup):
     """
 
     class Options(BaseOptions):
-        clusters: PositiveInt = 2
+        clusters: Annotated[PositiveInt, Field(le=1000)] = 2
         """k: the number of models."""
 
     by_samples = False
