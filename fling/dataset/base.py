@@ -25,6 +25,8 @@ class Source(Dataset):
     default_augmentation: ClassVar[Mapping[str, Any]] = {}
     streams = False
     """Whether ``read`` is slow enough to be run ahead, on other threads."""
+    threads = 2
+    """How many."""
     targets: np.ndarray
     """int64 ``[n]`` classes, or floating ``[n, outputs]`` values for regression."""
     class_names: Sequence[str] | None = None

@@ -19,7 +19,7 @@ from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.draws import child, children, permutations
 from fling.dataset.samples import Batch, collate, outline
 from fling.dataset.shard import Shard
-from fling.utils.streams import derive
+from fling.utils.streams import derive, generators_kept
 
 Group = tuple[list[int], Batch]
 """The places of some feeds in their list, and their batches along a new first axis."""
@@ -28,7 +28,6 @@ _Step = list[tuple[int, list[int]]]
 _BLOCK_VALUES = 2**18
 """The numbers in a block of samples: enough to pay for the calls, few enough to stay in the processor's cache."""
 _DEVICE_BLOCK_VALUES = 2**24
-_DECODING_THREADS = 2
 _BLOCKS_AHEAD = 4
 
 
@@ -100,6 +99,15 @@ class Feed:
         keys = children(self._key(epoch, 1), sum(sizes)) if self._random and root.transform.draws else None
         return _read(root, self._rows(epoch), keys, sizes, self.device, self.dtype)
 
+    def first_batch(self) -> Batch:
+        """That of epoch 0. It reads no other samples of a user's dataset, and starts no loaders."""
+        if reads_in_blocks(self.root):
+            return next(self.epoch(0))
+        block, _, stop = self._parts(0)[0]
+        with generators_kept():
+            block.read(stop)
+        return collate(block.items, self.device, self.dtype, outline(self.root)[1])
+
     def _parts(self, epoch: int) -> list[tuple[Block, int, int]]:
         """Each batch of a user's samples as a block, and where in that it starts and stops."""
         root, rows, parts = self.root, self._rows(epoch), []
@@ -124,9 +132,11 @@ def _blocks(sizes: list[int], limit: int) -> Iterator[tuple[int, int, list[int]]
             start, first = stop, last
 
 
-def _ahead(load: Callable[..., Iterable[Batch]], blocks: Iterable[tuple[Any, ...]]) -> Iterator[Iterable[Batch]]:
+def _ahead(
+    load: Callable[..., Iterable[Batch]], blocks: Iterable[tuple[Any, ...]], threads: int
+) -> Iterator[Iterable[Batch]]:
     """``load`` of each block, in order, computed on other threads a few blocks before it is needed."""
-    pool = ThreadPoolExecutor(_DECODING_THREADS, 'fling-decode')
+    pool = ThreadPoolExecutor(threads, 'fling-decode')
     pending: collections.deque[Future[Iterable[Batch]]] = collections.deque()
     try:
         for block in blocks:
@@ -156,7 +166,8 @@ def _read(
         return [{'input': x, 'class_id': y} for x, y in pairs]
 
     blocks = _blocks(sizes, (_BLOCK_VALUES if where.type == 'cpu' else _DEVICE_BLOCK_VALUES) // outline(root)[0])
-    return itertools.chain.from_iterable(_ahead(load, blocks) if root.streams else itertools.starmap(load, blocks))
+    loaded = _ahead(load, blocks, root.threads) if root.streams else itertools.starmap(load, blocks)
+    return itertools.chain.from_iterable(loaded)
 
 
 def stacked_batches(feeds: Sequence[Feed], epoch: int) -> Iterator[list[Group]]:

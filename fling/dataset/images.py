@@ -25,6 +25,8 @@ _FORMATS = ('JPEG', 'PNG', 'BMP', 'GIF', 'TIFF', 'WEBP', 'PPM', 'AVIF')
 _LITTER = ('thumbs.db', 'desktop.ini', '__macosx')
 _RESIDENT_BYTES = 2**28
 _FILES_AT_ONCE = 32
+_SMALL_FILE_BYTES = 4096
+"""Such a file is decoded mostly in Python, where threads only hold each other up."""
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -125,6 +127,9 @@ class FileSource(ArraySource):
         self.paths = np.array([os.fsencode(os.path.abspath(path)) for path in paths], dtype=np.bytes_)
         self.targets, self.image_shape = np.array(targets, dtype=np.int64), tuple(shape)
         self.streams = len(shape) != 3 or len(paths) * math.prod(shape) > _RESIDENT_BYTES
+        with contextlib.suppress(OSError):  # Decoding will name a file that is missing.
+            if all(os.path.getsize(path) < _SMALL_FILE_BYTES for path in self.paths[:8]):
+                self.threads = 1
         if not self.streams:
             inputs = np.empty((len(paths), *shape), np.uint8)
 
@@ -132,7 +137,7 @@ class FileSource(ArraySource):
                 for row in range(start, min(start + _FILES_AT_ONCE, len(inputs))):
                     inputs[row] = self._decode(row)
 
-            with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+            with ThreadPoolExecutor(min(4 if self.threads > 1 else 1, os.cpu_count() or 1)) as pool:
                 list(pool.map(fill, range(0, len(inputs), _FILES_AT_ONCE)))
             self.hold(inputs, self.targets)
 

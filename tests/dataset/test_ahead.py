@@ -182,6 +182,13 @@ def test_what_a_loader_cannot_read_alike_is_read_in_place(kind, epoch, monkeypat
     assert capsys.readouterr().err.count(f'{kind.__name__} is not read ahead') == 1
 
 
+def test_the_first_batch_alone_is_read_in_place():
+    data = Watched()
+    first = drawn([Feed(data, 5, 1, shuffle=False).first_batch()])
+    assert not data.readers[5:].any() and not data.loaders()
+    assert first == drawn([next(one_feed(data, shuffle=False))])
+
+
 def test_a_cache_gets_to_fill(monkeypatch):
     class Caching(Watched):
         def __getitem__(self, index):
