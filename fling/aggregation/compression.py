@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,8 +19,9 @@ from fling.utils.registry_utils import Registry
 from fling.utils.weights import Weights
 
 COMPRESSOR_REGISTRY = Registry('compressor', 'fling.aggregation.compression')
-_CHUNK = 2**18
-"""Entries that stay in the processor's cache from one operation to the next."""
+Payload = dict[str, Tensor]
+_FEW = 2**15
+"""For fewer entries, a call of torch costs more than its arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,17 @@ class Encoded:
         return self.payload.nbytes + self.counters.nbytes
 
 
+def _encoded(update: Mapping[str, Tensor], layout: Layout, payload: Payload) -> Encoded:
+    return Encoded(Weights(payload), counters(update).clone(), tuple(update), layout)
+
+
 class Compressor(ABC):
     """Encodes the floating-point tensors of an update; integer tensors travel as they are. It keeps no state."""
 
     def encode(self, update: Mapping[str, Tensor], generator: torch.Generator | None = None) -> Encoded:
         """``generator`` is a CPU generator, required by the encodings that are random."""
         layout = Layout.of(update)
-        return self._encode(update, layout, layout.flatten(update), generator)
+        return _encoded(update, layout, self._pack(update, layout, generator) if any(layout.sizes) else {})
 
     def decode(self, encoded: Encoded) -> Weights:
         """What the receiver makes of it, with the names, shapes and types of the update."""
@@ -60,15 +65,9 @@ class Compressor(ABC):
         """A client's upload and its new residual, which it keeps for its next call. By default that is empty."""
         return self.encode(update, generator), Weights()
 
-    def _encode(
-        self, update: Mapping[str, Tensor], layout: Layout, vector: Tensor, generator: torch.Generator | None
-    ) -> Encoded:
-        payload = self._pack(vector, layout, generator) if len(vector) else {}
-        return Encoded(Weights(payload), counters(update).clone(), tuple(update), layout)
-
     @abstractmethod
-    def _pack(self, vector: Tensor, layout: Layout, generator: torch.Generator | None) -> dict[str, Tensor]:
-        """The tensors to send. The vector may be overwritten."""
+    def _pack(self, update: Mapping[str, Tensor], layout: Layout, generator: torch.Generator | None) -> Payload:
+        """What to send for the floating-point tensors, which hold at least one entry."""
 
     @abstractmethod
     def _unpack(self, payload: Weights, layout: Layout) -> Weights:
@@ -136,9 +135,12 @@ class TopK(Compressor):
         owed = layout.views(vector)
         for name in owed.keys() & residual.keys():
             owed[name].add_(residual[name])
-        return self._encode(update, layout, vector, None), residual | owed
+        return _encoded(update, layout, self._take(vector) if len(vector) else {}), residual | owed
 
-    def _pack(self, vector: Tensor, layout: Layout, generator: torch.Generator | None) -> dict[str, Tensor]:
+    def _pack(self, update: Mapping[str, Tensor], layout: Layout, generator: torch.Generator | None) -> Payload:
+        return self._take(layout.flatten(update))
+
+    def _take(self, vector: Tensor) -> Payload:
         """Leaves in the vector what is not sent."""
         kept = max(math.ceil(round(self.fraction * len(vector), 9)), 1)
         places, mask_bytes = _largest(vector, kept), math.ceil(len(vector) / 8)
@@ -155,9 +157,22 @@ class TopK(Compressor):
         return layout.unflatten(layout.empty().zero_().scatter_(0, places, values))
 
 
+def _joined(vectors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Short vectors joined to their neighbours, so that they share the calls that follow."""
+    waiting, length = [], 0
+    for vector in vectors:
+        waiting.append(vector)
+        length += vector.numel()
+        if length >= _FEW:
+            yield torch.cat(waiting) if len(waiting) > 1 else vector
+            waiting, length = [], 0
+    if waiting:
+        yield torch.cat(waiting)
+
+
 def _look_up(levels: Tensor, codes: Tensor) -> Tensor:
     """``levels[codes]`` for even levels. For many codes, computing them again in vectors is faster."""
-    if codes.numel() < 2**15:
+    if codes.numel() < _FEW:
         return levels.index_select(0, codes.int())
     result = levels.new_empty(codes.shape)
     for out, part in pieces(result, codes):
@@ -175,22 +190,26 @@ class Quantize(Compressor):
     def __init__(self, bits: Annotated[PositiveInt, Field(le=8)] = 8) -> None:
         self.bits = bits
 
-    def _pack(self, vector: Tensor, layout: Layout, generator: torch.Generator | None) -> dict[str, Tensor]:
+    def _pack(self, update: Mapping[str, Tensor], layout: Layout, generator: torch.Generator | None) -> Payload:
         if generator is None:
             raise ValueError('stochastic quantisation needs a generator')
-        top, ends = 2**self.bits - 1, []
-        scaled = vector.to(torch.promote_types(vector.dtype, torch.float32))
-        for part in scaled.split_with_sizes([size for size in layout.sizes if size]):
-            low, high = part.aminmax()
-            ends += [low, high]
-            part.sub_(low).div_(high - low)
-        codes = torch.empty_like(scaled, dtype=torch.uint8)
-        for part, out in zip(scaled.split(_CHUNK), codes.split(_CHUNK), strict=True):
-            draws = torch.rand(len(part), generator=generator, device='cpu').to(part.device, non_blocking=True)
+        top, dtype = 2**self.bits - 1, torch.promote_types(layout.dtype, torch.float32)
+        tensors = [update[name].detach() for name, size in zip(layout.shapes, layout.sizes, strict=True) if size]
+        vectors = [(tensor if tensor.dtype is dtype else tensor.to(dtype)).flatten() for tensor in tensors]
+        ends = [vector.aminmax() for vector in vectors]
+        shares = (
+            (part - low).div_(high - low)
+            for vector, (low, high) in zip(vectors, ends, strict=True)
+            for (part,) in pieces(vector)
+        )
+        runs = []
+        for run in _joined(shares):
+            draws = torch.rand(run.shape, generator=generator, device='cpu').to(run.device, non_blocking=True)
             # A constant tensor gives 0 / 0. One that was not finite stays so through its range.
-            out.copy_(part.mul_(top).nan_to_num_(0).add_(draws).clamp_(0, top).short())
-        size, ranges = math.ceil(len(codes) * self.bits / 8), torch.stack(ends).view(-1, 2)
-        return {'codes': _regroup(codes, self.bits, 8, size), 'ranges': ranges.to(vector.dtype)}
+            runs.append(run.mul_(top).nan_to_num_(0).add_(draws).clamp_(0, top).short().byte())
+        codes, ranges = torch.cat(runs), torch.stack([end for pair in ends for end in pair]).view(-1, 2)
+        size = math.ceil(len(codes) * self.bits / 8)
+        return {'codes': _regroup(codes, self.bits, 8, size), 'ranges': ranges.to(layout.dtype)}
 
     def _unpack(self, payload: Weights, layout: Layout) -> Weights:
         low, high = payload['ranges'].to(torch.promote_types(layout.dtype, torch.float32)).split(1, dim=1)
