@@ -1,4 +1,7 @@
-"""Rules, server optimizers, compression and privacy, against plain torch on one float32 matrix or vector."""
+"""Rules, server optimizers, compression and privacy, against plain torch on one matrix or vector.
+
+Baselines compute in float32, except where fling promises float64 and their label says so.
+"""
 
 import functools
 import itertools
@@ -51,24 +54,31 @@ def agreeing(ours: Call, plain: Call, tolerance: float = 1e-6) -> tuple[Call, Ca
     return ours, plain
 
 
-def combined(rule: Aggregator, count: int) -> Update:
-    for update, weight in zip(*updates_of(count), strict=True):
+def combined(rule: Aggregator, updates: list[Update], weights: list[float]) -> Update:
+    for update, weight in zip(updates, weights, strict=True):
         rule.add(update, weight)
     return dict(rule.finish())
 
 
-@case('mean', 'a running float32 sum', (10, 1000), 'updates')
-def mean(count: int, _: Path) -> tuple[Call, Call]:
-    updates, weights = updates_of(count)
-
+def mean_calls(updates: list[Update], weights: list[float]) -> tuple[Call, Call]:
     def plain() -> Update:
-        totals = {name: torch.zeros_like(tensor) for name, tensor in updates[0].items()}
+        totals = {name: torch.zeros_like(tensor, dtype=torch.float64) for name, tensor in updates[0].items()}
         for update, weight in zip(updates, weights, strict=True):
             for name, tensor in update.items():
                 totals[name].add_(tensor, alpha=weight)
-        return {name: total / sum(weights) for name, total in totals.items()}
+        return {name: total.div_(sum(weights)).float() for name, total in totals.items()}
 
-    return agreeing(lambda: combined(Mean(), count), plain)
+    return agreeing(lambda: combined(Mean(), updates, weights), plain)
+
+
+@case('mean', 'a running sum, in float64 as well', (10, 1000), 'updates')
+def mean(count: int, _: Path) -> tuple[Call, Call]:
+    return mean_calls(*updates_of(count))
+
+
+@case('mean of 12 updates', 'a running sum, in float64 as well', ENTRIES, 'entries')
+def long_mean(entries: int, _: Path) -> tuple[Call, Call]:
+    return mean_calls([update_of(entries, seed) for seed in range(4)] * 3, [20.0 + client for client in range(12)])
 
 
 def rule_case(name: str, against: str, rule: Callable[[int], Aggregator], combine: Callable[..., Tensor]) -> None:
@@ -80,7 +90,7 @@ def rule_case(name: str, against: str, rule: Callable[[int], Aggregator], combin
             matrix = flat({(i, key): t for i, update in enumerate(updates) for key, t in update.items()})
             return shaped(combine(matrix.view(count, -1), torch.tensor(weights)), updates[0])
 
-        pair = (lambda: combined(rule(count), count)), plain
+        pair = (lambda: combined(rule(count), updates, weights)), plain
         return agreeing(*pair) if count < 100 and name != 'median' else pair  # torch gives the lower middle value.
 
 
@@ -96,7 +106,7 @@ def plain_krum(matrix: Tensor, _: Tensor, multi: bool = False) -> Tensor:
 
 
 def plain_weiszfeld(matrix: Tensor, weights: Tensor) -> Tensor:
-    shares = weights / weights.sum()
+    matrix, shares = matrix.double(), weights.double() / weights.sum()
     point = shares @ matrix
     for _ in range(300):
         distances = torch.cdist(matrix, point[None], compute_mode='donot_use_mm_for_euclid_dist')[:, 0]
@@ -104,14 +114,16 @@ def plain_weiszfeld(matrix: Tensor, weights: Tensor) -> Tensor:
         previous, point = point, pulls / pulls.sum() @ matrix
         if torch.dist(point, previous) * pulls.sum() <= 1e-5:
             break
-    return point
+    return point.float()
 
 
 rule_case('median', 'torch.median', lambda _: robust.Median(), lambda matrix, _: matrix.median(0).values)
 rule_case('trimmed mean', 'torch.sort', lambda _: robust.TrimmedMean(0.2), plain_trimmed_mean)
 rule_case('Krum', 'torch.cdist', lambda count: robust.Krum(count // 5), plain_krum)
 rule_case('multi-Krum', 'torch.cdist', lambda m: robust.MultiKrum(m // 5), functools.partial(plain_krum, multi=True))
-rule_case('geometric median', "Weiszfeld's steps", lambda _: robust.GeometricMedian(), plain_weiszfeld)
+rule_case(
+    'geometric median', "Weiszfeld's steps, in float64 as well", lambda _: robust.GeometricMedian(), plain_weiszfeld
+)
 
 
 @case('server momentum', 'in-place torch', ENTRIES, 'entries')
@@ -191,12 +203,13 @@ quantize_case(8)
 quantize_case(4)
 
 
-@case('clipping', 'float32 norms', ENTRIES, 'entries')
+@case('clipping', 'norms, in float64 as well', ENTRIES, 'entries')
 def clipping(entries: int, _: Path) -> tuple[Call, Call]:
     update = update_of(entries, 0)
 
     def plain() -> Update:
-        factor = (0.5 / torch.nn.utils.get_total_norm(update.values())).clamp_max(1)
+        norms = [torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in update.values()]
+        factor = (0.5 / torch.stack(norms).norm()).clamp_max(1).float()
         return {name: tensor * factor for name, tensor in update.items()}
 
     return agreeing(lambda: privacy.clip(update, 0.5), plain, 1e-5)

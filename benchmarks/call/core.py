@@ -1,6 +1,7 @@
 """``fling.core`` against the same job as a plain torch loop. Tracing is timed in cases of its own."""
 
 import functools
+import hashlib
 import os
 import runpy
 from collections.abc import Callable
@@ -52,10 +53,10 @@ def local_call(entries: int, _: Path) -> tuple[Call, Call]:
     return agreeing(lambda: traced(x, y), lambda: body(x, y))
 
 
-def operator_case(name: str, body: Callable[..., Any], plain: Callable[..., Any]) -> None:
+def operator_case(name: str, body: Callable[..., Any], plain: Callable[..., Any], against: str = 'plain torch') -> None:
     """Both take each client's row and, if they have a second parameter, a count of its own."""
 
-    @case(name, 'plain torch', CLIENTS, 'clients')
+    @case(name, against, CLIENTS, 'clients')
     def prepare(clients: int, _: Path) -> tuple[Call, Call]:
         used = body.__code__.co_argcount
         program = fc.federated_computation(body, *[at_clients(ROW), at_clients(int32)][:used])
@@ -76,8 +77,8 @@ def centred(rows: Any) -> Any:
 
 
 def plain_centred(rows: list[Tensor]) -> list[Tensor]:
-    matrix = torch.stack(rows)
-    return list(matrix - matrix.mean(0))
+    mean = torch.stack(rows).mean(0)
+    return [row - mean for row in rows]
 
 
 operator_case('federated_sum', lambda x: fc.federated_sum(x), lambda x: torch.stack(x).sum(0))
@@ -92,7 +93,7 @@ operator_case(
     lambda x, n: fc.federated_map(shrink, [x, n]),
     lambda x, n: list(map(shrink, x, n)),
 )
-operator_case('federated_broadcast of a mean', centred, plain_centred)
+operator_case('federated_broadcast of a mean', centred, plain_centred, 'plain torch, results that share no memory')
 operator_case(
     'federated_reduce',
     lambda x: fc.federated_reduce(x, torch.zeros(WIDTH), decay),
@@ -157,30 +158,34 @@ def scalars(clients: int, _: Path) -> tuple[Call, Call]:
     return agreeing(lambda: program(numbers), lambda: torch.stack([tensor + 0.5 for tensor in tensors]).mean())
 
 
-@case('weighted mean of 700,000 entries a client', 'a running float32 sum', (5, 200), 'clients')
+@case('weighted mean of 700,000 entries a client', 'a running sum, in float64 as well', (5, 200), 'clients')
 def large_mean(clients: int, _: Path) -> tuple[Call, Call]:
     program = fc.federated_computation(fc.federated_mean, at_clients((float32, [700_000])), at_clients(int32))
     rows, counts = [row.clone() for row in rows_of(5, 700_000) * (clients // 5)], list(range(1, clients + 1))
 
     def plain() -> Tensor:
-        total = torch.zeros_like(rows[0])
+        total = torch.zeros_like(rows[0], dtype=torch.float64)
         for row, count in zip(rows, counts, strict=True):
             total.add_(row, alpha=count)
-        return total / sum(counts)
+        return total.div_(sum(counts)).float()
 
     return agreeing(lambda: program(rows, counts), plain)
 
 
-@case('map and mean of results of 1,200,000 entries', 'a running float32 sum', (10, 300), 'clients')
+@case('map and mean of results of 1,200,000 entries', 'a running sum, in float64 as well', (10, 300), 'clients')
 def large_results(clients: int, _: Path) -> tuple[Call, Call]:
     model, factors = randn(1_200_000), randn(clients).tolist()
     program = fc.federated_computation(
         lambda x: fc.federated_mean(fc.federated_map(lambda factor: model * factor, x)), at_clients(float32)
     )
-    return agreeing(
-        lambda: program(factors),
-        lambda: functools.reduce(Tensor.add_, (model * factor for factor in factors)) / clients,
-    )
+
+    def plain() -> Tensor:
+        total = torch.zeros_like(model, dtype=torch.float64)
+        for factor in factors:
+            total.add_(model * factor)
+        return total.div_(clients).float()
+
+    return agreeing(lambda: program(factors), plain)
 
 
 @case('sequence_map and sequence_sum of one sequence', 'a loop', (10, 10_000), 'elements')
@@ -299,16 +304,22 @@ def stored_program(layers: int, folder: Path) -> tuple[Call, None]:
     return lambda: (fc.save(program, folder / 'round.fc'), fc.load(folder / 'round.fc')), None
 
 
-@case('saving and loading constants', 'torch.save, fsync and torch.load', (50_000, 12_000_000), 'entries')
+@case(
+    'saving and loading constants', 'torch.save, fsync, rename, torch.load and SHA-256', (50_000, 12_000_000), 'entries'
+)
 def stored_constants(entries: int, folder: Path) -> tuple[Call, Call]:
     tensors = {f'layer{index}': row for index, row in enumerate(rows_of(10, entries // 10))}
     program = fc.federated_computation(lambda: fc.federated_value(tensors, fc.SERVER))
 
     def plain() -> Any:
-        with (folder / 'start.pt').open('wb') as file:
+        with (folder / 'draft.pt').open('w+b') as file:
             torch.save(tensors, file)
             file.flush()
             os.fsync(file.fileno())
+            file.seek(0)
+            written = hashlib.file_digest(file, 'sha256').digest()
+        with (folder / 'draft.pt').replace(folder / 'start.pt').open('rb') as file:
+            assert hashlib.file_digest(file, 'sha256').digest() == written
         return torch.load(folder / 'start.pt')
 
     return lambda: (fc.save(program, folder / 'start.fc'), fc.load(folder / 'start.fc')), plain
