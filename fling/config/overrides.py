@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fling.config import schema
-from fling.config.dicts import flatten, merge
+from fling.config.dicts import merge
 from fling.config.resolve import resolve_config
 from fling.utils.errors import ConfigError, suggest
+from fling.utils.nested import flatten
 
 
 def parse_value(text: str) -> Any:

@@ -1,11 +1,9 @@
 """From the dict that a user wrote to a complete, checked config."""
 
-import contextlib
 import copy
 import difflib
 import inspect
 import re
-import weakref
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -24,7 +22,7 @@ from fling.engine.optimizers import local_optimizer
 from fling.model import check_model
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
-from fling.utils.folders import Reservation, claim_folder
+from fling.utils.folders import reserve_folder
 from fling.utils.optimizer import check_optimizer
 from fling.utils.options import BaseOptions, check, check_named
 from fling.utils.registry_utils import (
@@ -48,10 +46,7 @@ def compile_config(args: Mapping[str, Any], seed: int = 0) -> EasyDict:
     No other process's run goes to that folder for as long as the config is referenced.
     """
     config = resolve_config(args, seed)
-    with contextlib.suppress(ConfigError):  # a program that logs nothing needs no folder; `Logger` tells the others
-        reservation = claim_folder(config.other.logging_path, Reservation.of)
-        config.other.logging_path = str(reservation.path)
-        weakref.finalize(config, id, reservation)  # which keeps it alive
+    config.other.logging_path = str(reserve_folder(config.other.logging_path, config))
     seed_everything(config.seed)
     return config
 

@@ -12,10 +12,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from fling.config.dicts import as_json, flatten
+from fling.config.dicts import as_json
 from fling.dataset import Partition
 from fling.dataset.base import reads_in_blocks
 from fling.utils.logger import Logger
+from fling.utils.nested import flatten
 
 PICTURE_TAG = 'partition/clients_down_classes_across'
 _MAX_CLIENTS = 50

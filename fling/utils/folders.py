@@ -68,21 +68,31 @@ def claim_folder(wanted: str, hold: Callable[[Path], Held]) -> Held:
     raise AssertionError('there is always another sibling')
 
 
-class Reservation:
-    """Keeps other processes' runs out of a folder while it is referenced. If nothing is written, no folder remains."""
+def reserve_folder(wanted: str, owner: object) -> Path:
+    """A free folder that no other process's run enters while ``owner`` lives. If nothing is written, none remains."""
+
+    def hold(path: Path) -> tuple[Path, _Reservation | None]:
+        try:
+            return path, _reservations.get((os.getpid(), os.path.realpath(path))) or _Reservation(path)
+        except ConfigError:  # a program that logs nothing needs no folder, and `Logger` tells the others
+            return path, None
+
+    path, reservation = claim_folder(wanted, hold)
+    weakref.finalize(owner, id, reservation)  # which keeps it alive
+    return path
+
+
+class _Reservation:
+    """A lock that the owners in one process share."""
 
     def __init__(self, path: Path) -> None:
-        self.path, real = path, Path(os.path.realpath(path))
+        real = Path(os.path.realpath(path))
         made = [folder for folder in (real, *real.parents) if not os.path.exists(folder)]
         self.end = weakref.finalize(self, _let_go, os.getpid(), lock_folder(path), made)
         _reservations[os.getpid(), str(real)] = self
 
-    @classmethod
-    def of(cls, path: Path) -> 'Reservation':
-        return _reservations.get((os.getpid(), os.path.realpath(path))) or cls(path)
 
-
-_reservations: weakref.WeakValueDictionary[tuple[int, str], Reservation] = weakref.WeakValueDictionary()
+_reservations: weakref.WeakValueDictionary[tuple[int, str], _Reservation] = weakref.WeakValueDictionary()
 
 
 def _let_go(process: int, lock: 'BaseFileLock', made: list[Path]) -> None:

@@ -69,3 +69,10 @@ def test_a_folder_that_cannot_be_written(tmp_path):
     args = compile_config(config)
     with pytest.raises(ConfigError, match='other.logging_path: cannot write'):
         Logger(args.other.logging_path)
+
+
+def test_a_run_is_not_entered_when_no_sibling_can_be_made(tmp_path):
+    config = tiny(tmp_path / ('x' * 255))
+    Logger(compile_config(config).other.logging_path)
+    with pytest.raises(ConfigError, match='File name too long'):
+        Logger(compile_config(config).other.logging_path)
