@@ -5,13 +5,14 @@ Where the server compares all pairs of clients, the loop does that too.
 """
 
 import functools
+import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from call import Call, case
 from call._federation import EPOCHS, Data, Plain, config, opened
@@ -82,9 +83,29 @@ def register(algorithm: str) -> None:
     @case(f'A round of `{algorithm}`', 'plain loop, same passes', (8, 200), 'clients')
     def prepare(size: int, folder: Path) -> Iterator[tuple[Call, Call]]:
         with opened(config(folder, size, algorithm=algorithm, **SETTINGS.get(algorithm, {})), folder) as (ours, plain):
+            if algorithm == 'fedala':  # a client's second round, which is dropped next, learns the blend at length
+                ours.play_round()
             rounds = size // ours.args.learn.get('buffer_size', size)  # until as many clients have trained
             yield lambda: [ours.play_round() for _ in range(rounds)], functools.partial(plain_round, plain, algorithm)
 
 
 for name in ALGORITHMS:
     register(name)
+
+
+@case('A round of `fedamp` with a cohort of 10', 'plain loop, same passes', (30, 1000), 'clients')
+def fedamp_cohort(size: int, folder: Path) -> Iterator[tuple[Call, Call]]:
+    def cohort_round() -> None:
+        cohort = random.sample(plain.clients, 10)
+        shares = (-(torch.cdist(models[cohort], models) ** 2) / 100).exp() / size
+        shares[range(10), cohort] += 1 - shares.sum(1)
+        scores = []
+        for client_id, centre in zip(cohort, shares @ models, strict=True):
+            vector_to_parameters(centre, plain.model.parameters())
+            scores.append(plain.train(plain.train_sets[client_id]))
+            models[client_id] = centre
+        plain.log(scores)
+
+    with opened(config(folder, size, algorithm='fedamp', client=dict(sample_rate=10 / size)), folder) as (ours, plain):
+        models = parameters_to_vector(plain.model.parameters()).detach().repeat(size, 1)
+        yield ours.play_round, cohort_round
