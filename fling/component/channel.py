@@ -34,6 +34,6 @@ def transmit(client: 'BaseClient', fields: dict[str, Weights]) -> tuple[dict[str
             others = ', '.join(name for name in fields if name != 'update')
             raise ConfigError(f'group.privacy: {type(client).__name__} uploads {others}, which would get no noise')
         # Clipping cannot bound NaN, and an error would tell on the client, so such an update counts as zero.
-        update = fields['update']
-        fields = {'update': clip(update, args.group.privacy.clip) if update.norm().isfinite() else update.zeros()}
+        clipped = clip(fields['update'], args.group.privacy.clip)  # then all zeros and NaN
+        fields = {'update': clipped.map(lambda tensor: tensor.nan_to_num(0))}
     return fields, nbytes

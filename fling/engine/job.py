@@ -87,6 +87,8 @@ class Job:
     after_epoch: Callable[[Outcome], None] | None = None
     """Called with the state after each epoch and that epoch's metrics. It may assign to the outcome's context."""
     autocast: torch.dtype | None = None
+    settings: Mapping[str, Any] | None = None
+    """Given only if a step runs no code of a user's: all that it can read apart from this job."""
 
 
 class Stack(ABC):

@@ -14,6 +14,7 @@ from fling.engine import kernels
 from fling.engine.job import Batch, Job, Outcome, Step
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.optimizers import local_optimizer
+from fling.engine.process import to_host
 from fling.utils.monitor import VariableMonitor
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
@@ -25,19 +26,23 @@ Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class Tally(VariableMonitor):
-    """A monitor that leaves tensors on their device until the means are asked for."""
+    """A monitor that leaves tensors on a GPU until the means are asked for, and then reads them all at once."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._waiting: list[tuple[Mapping[str, Any], float]] = []
+        self._waiting: list[tuple[str, Tensor, float]] = []
 
     def append(self, item: Mapping[str, Any], weight: float = 1) -> None:
-        self._waiting.append(({name: x.detach() if isinstance(x, Tensor) else x for name, x in item.items()}, weight))
+        far = {name: x.detach() for name, x in item.items() if isinstance(x, Tensor) and not x.is_cpu}
+        self._waiting += [(name, x, weight) for name, x in far.items()]
+        super().append({name: 0 if name in far else x for name, x in item.items()}, weight)
 
     def variable_mean(self) -> dict[str, float]:
-        for item, weight in self._waiting:
-            super().append(item, weight)
-        self._waiting.clear()
+        if self._waiting:
+            values = to_host(torch.stack([x.view(()).double() for _, x, _ in self._waiting])).tolist()
+            for (name, _, weight), value in zip(self._waiting, values, strict=True):
+                self._totals[name][0] += value * weight
+            self._waiting.clear()
         return super().variable_mean()
 
 
@@ -132,7 +137,7 @@ def run(job: Job) -> Outcome:
     Some code takes only contiguous tensors. If it fails on ours, the job starts again on torch's own kernels, where
     any other error comes up as well. Once ``after_epoch`` has seen an epoch, there is no starting again.
     """
-    if not kernels.suits(job.weights.values()):
+    if not kernels.suits(job.weights.values(), job.feed.batch_size):
         return _run_hooks(job, contextlib.nullcontext)
     afresh = dataclasses.replace(job, feed=copy.copy(job.feed), second_feed=copy.copy(job.second_feed))
     context, reported = _laid_out(job.context, torch.channels_last), False
@@ -147,7 +152,7 @@ def run(job: Job) -> Outcome:
     weights = _laid_out(job.weights, torch.channels_last)
     fast = dataclasses.replace(job, weights=weights, context=context, after_epoch=job.after_epoch and after_epoch)
     try:
-        return _contiguous(_run_hooks(fast, kernels.FastConvolutions))
+        return _contiguous(_run_hooks(fast, kernels.FastKernels))
     except (RuntimeError, AssertionError):
         if reported:
             raise
@@ -185,29 +190,28 @@ def _run_hooks(job: Job, scope: Scope) -> Outcome:
 
 def run_epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
     """Go through the job's batches on ``model`` itself, which is in the job's mode for that long."""
-    fast = kernels.suits(model.parameters())
+    fast = kernels.suits(model.parameters(), getattr(job.feed, 'batch_size', None) or 1)
     with kernels.fast_builtin_models() if fast else contextlib.nullcontext():
         return _epochs(job, model, take_step)
 
 
 def _epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
     total, steps, samples = VariableMonitor(), 0, len(job.feed.dataset)
-    epochs = job.epochs if job.train else 1
+    tallies = [Tally() for _ in range(job.epochs if job.train else 1)]
     with seeded(job.seed), _training_only(model, job), torch.set_grad_enabled(job.train):
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = local_optimizer(trained, **job.optimizer) if job.train and job.optimizer else None
-        for _ in range(epochs):
-            tally = Tally()
+        for tally in tallies:
             seconds = iter(job.second_feed or ())
             for data in job.feed:
                 take_step(data, next(seconds, None), tally, optimizer)
                 steps += 1
-            metrics = tally.variable_mean()
-            total.append(metrics)
             if job.after_epoch:
-                job.after_epoch(Outcome(weights_of(model).clone(), job.context, steps, metrics, samples))
+                job.after_epoch(Outcome(weights_of(model).clone(), job.context, steps, tally.variable_mean(), samples))
+    for tally in tallies:
+        total.append(tally.variable_mean())
     weights = weights_of(model) if job.train else job.weights
-    return Outcome(weights, job.context, steps, total.variable_mean(), samples * epochs)
+    return Outcome(weights, job.context, steps, total.variable_mean(), samples * len(tallies))
 
 
 @contextlib.contextmanager

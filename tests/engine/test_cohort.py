@@ -681,6 +681,19 @@ def test_everything_stays_on_the_device(name, monkeypatch):
             assert row.stack.weighted_sum(key, torch.ones(len(jobs)), jobs[0].weights[key]).is_meta
 
 
+@pytest.mark.parametrize('name', ['residual', 'attention'])
+def test_the_loop_engine_reads_the_device_only_after_its_last_step(name, monkeypatch):
+    events, (build, shape) = [], MODELS[name]
+    monkeypatch.setattr(loop, 'to_host', lambda x: events.append('read') or np.full(len(x), 3.0))
+    (job,) = make_jobs(build(), shape, (8,), Proximal, HOOKS[Proximal], device='meta', optimizer=MOMENTUM, epochs=2)
+    objective = job.objective
+    job.objective = lambda *args: events.append('step') or objective(*args)
+    with OnlyMeta():
+        outcome = loop.run(job)
+    assert events == ['step'] * outcome.steps + ['read'] * 2 and set(outcome.metrics.values()) == {3.0}
+    assert all(tensor.is_meta for tensor in outcome.weights.values())
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
 @pytest.mark.parametrize('name', ['lenet', 'residual', 'wide', 'sequences'])
 def test_a_gpu_agrees_with_the_cpu(name):

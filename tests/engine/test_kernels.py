@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from fling.engine.kernels import FastConvolutions, fast_builtin_models, hold_constant, suits
+from fling.engine.kernels import FastKernels, fast_builtin_models, hold_constant, suits
 from fling.engine.kernels.convolution import conv2d
+from fling.engine.kernels.linear import matmul
 from fling.model import get_model
 
 pytestmark = pytest.mark.skipif(not suits([torch.empty(64, 64, 3, 3)]), reason='the kernels are for x86')
@@ -89,7 +91,7 @@ def test_constant_weights_at_changing_batch_sizes(name, bfloat16):
 def test_constant_weights_are_packed_once_and_again_after_a_write():
     (x,) = draw((8, 3, 4, 4))
     layer = hold_constant(nn.Conv2d(3, 32, 3, bias=False))
-    with torch.no_grad(), FastConvolutions():
+    with torch.no_grad(), FastKernels():
         first = layer(x)
         (packed,) = layer.weight.packed_copies.values()
         layer(x)
@@ -152,7 +154,7 @@ def test_layers_between_convolutions(layer):
         (again,) = torch.autograd.grad(y.sin().sum(), weights[0], create_graph=True)
         return y, first, torch.autograd.grad(again.square().mean(), weights[0]), list(own.buffers())
 
-    with FastConvolutions():
+    with FastKernels():
         assert model[0](x).permute(2, 3, 0, 1).is_contiguous()
         ours = derive()
     for value, expected in zip(tree_leaves(ours), tree_leaves(derive()), strict=True):
@@ -162,9 +164,30 @@ def test_layers_between_convolutions(layer):
 @pytest.mark.parametrize('dim', [0, 1, 2])
 def test_joining_images(dim):
     parts = [pixels.permute(2, 3, 0, 1) for pixels in draw((2, 3, 8, 4), (2, 3, 8, 4))]
-    with FastConvolutions():
+    with FastKernels():
         joined = torch.cat(parts, dim=dim)
     assert torch.equal(joined, torch.cat(parts, dim))
+
+
+@pytest.mark.parametrize('training', [True, False])
+def test_large_linear_layers_and_attention(training, monkeypatch):
+    calls = []
+    monkeypatch.setattr('fling.engine.kernels.linear.matmul', lambda *args: calls.append(1) or matmul(*args))
+    model = nn.TransformerEncoderLayer(128, 2, 192, 0, nn.ReLU(inplace=True), batch_first=True).train(training)
+    (x,) = draw((8, 33, 128))
+
+    def derive(model, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = model(x)
+        first = torch.autograd.grad(y.sin().sum(), list(model.parameters()), retain_graph=True)
+        (again,) = torch.autograd.grad(y.sin().sum(), model.linear1.weight, create_graph=True)
+        return y, *first, *torch.autograd.grad(again.square().sum(), model.self_attn.in_proj_weight)
+
+    with FastKernels():
+        ours = derive(model, x)
+    assert len(calls) == 4 + 2 * 7  # four layers; in a backward pass two products each, but one for the first
+    for value, exact in zip(ours, derive(model.double(), x.double()), strict=True):
+        assert_near(value, exact, 1e-3)
 
 
 def test_a_wrong_shape_gets_torchs_own_error():
@@ -177,7 +200,7 @@ def test_a_wrong_shape_gets_torchs_own_error():
 
 def test_a_view_of_the_result_has_the_usual_order():
     x, weight = draw((2, 3, 5, 5), (4, 3, 3, 3))
-    with FastConvolutions():
+    with FastKernels():
         y = F.conv2d(x, weight)
         flat = y.view(2, -1)
         with pytest.raises(RuntimeError, match='invalid for input of size'):
@@ -189,7 +212,7 @@ def test_a_view_of_the_result_has_the_usual_order():
 @pytest.mark.parametrize('side', [0, 1])
 def test_a_write_that_a_view_would_share_is_noticed(side):
     x, weight = draw((2, 3, 5, 5), (4, 3, 3, 3))
-    with pytest.raises(RuntimeError, match='written to'), FastConvolutions():
+    with pytest.raises(RuntimeError, match='written to'), FastKernels():
         y = F.conv2d(x, weight)
         (y, y.view(2, -1))[side].zero_()
 

@@ -14,7 +14,7 @@ from fling.dataset.batches import Feed
 from fling.engine import loop
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
-from fling.engine.kernels import FastConvolutions, fold_batch_norms
+from fling.engine.kernels import FastKernels, fold_batch_norms
 from fling.engine.modules import weights_of
 from fling.engine.optimizers import local_optimizer
 from fling.model import FEATURE_MODE, features_and_logits, get_model
@@ -175,7 +175,7 @@ def test_a_teacher_computes_what_its_module_would(kind, keywords):
     model(x)  # The statistics leave their first values.
     before = weights_of(model).clone()
     teacher, exact = Frozen(model, weights_of(model)), copy.deepcopy(model).double().eval()
-    with FastConvolutions():
+    with FastKernels():
         teacher(-x)
         torch.testing.assert_close(teacher(x, **keywords), exact(x.double(), **keywords).float())
         features, logits = features_and_logits(teacher, x)

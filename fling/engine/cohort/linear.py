@@ -9,34 +9,11 @@ from torch import Tensor
 from fling import jit
 from fling.engine.cohort.graph import Node
 from fling.engine.cohort.rules import aten, rule, spread
+from fling.engine.kernels.linear import matmul
 from fling.engine.kernels.products import products
 
-_MIN_ONEDNN_WORK = 2**20
-"""Multiply-adds below which oneDNN's set-up costs more than it saves."""
-_MIN_ONEDNN_ROWS = 16
 _MIN_KERNEL_WORK = 2**17
 """Multiply-adds below which a kernel of our own is not worth compiling."""
-
-
-def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """On some processors oneDNN is twice as fast as torch's BLAS, but it takes one pair of matrices at a time."""
-    rows, inner, columns = *left.shape[-2:], right.shape[-1]
-    return (
-        rows * inner * columns >= _MIN_ONEDNN_WORK
-        and rows >= _MIN_ONEDNN_ROWS
-        and left.is_cpu
-        and left.dtype is torch.float32
-        and torch.backends.mkldnn.is_available()
-    )
-
-
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``left @ right + bias``, for two matrices and a row."""
-    if suits_onednn(left, right):
-        stored = right.mT if right.is_contiguous() else right.mT.contiguous()
-        bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise.default(left, stored, bias, 'none', [], '')
-    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
 def _suits_kernel(left: Tensor, right: Tensor) -> bool:

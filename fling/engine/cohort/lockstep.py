@@ -18,6 +18,7 @@ from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Batches, Resident, streamed
 from fling.engine.cohort.trees import job_columns, replace_leaves
 from fling.engine.job import Job, Outcome, Row, Stack
+from fling.engine.process import to_host
 from fling.utils.streams import derive
 
 
@@ -195,10 +196,6 @@ class Lockstep:
         paths = [path for path in self.state if path not in self.columns]
         for row, client in enumerate(self.clients):
             client.optimizer = {path: self.state[path][row] for path in paths}
-
-
-def to_host(tensor: Tensor) -> np.ndarray:
-    return tensor.cpu().numpy()
 
 
 def _stacked(column: Sequence[Tensor], clients: int) -> Tensor:

@@ -15,12 +15,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.linear import Implicit, add_each_matmul, each_matmul, matmul
+from fling.engine.cohort.linear import Implicit, add_each_matmul, each_matmul
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Resident, repeats_its_samples
 from fling.engine.cohort.trees import Columns
 from fling.engine.job import Job
+from fling.engine.kernels.linear import matmul
 
 Products = Sequence[tuple[float, Tensor, Tensor]]
 """``(c, left, right)`` stands for each client's ``c * left.T @ right``."""

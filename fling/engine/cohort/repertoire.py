@@ -2,7 +2,8 @@
 
 Recording is cheap next to a chunk's training, and compiling every shape anew is not. So each call records one step
 afresh, and takes over the programs of an earlier call only if that began with the very same recording. A setting, a
-global or a constant that has changed in between therefore never meets a stale program.
+global or a constant that has changed in between therefore never meets a stale program. Only where all the code
+is fling's own is it enough to compare the job and its settings.
 """
 
 import weakref
@@ -17,7 +18,7 @@ from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.schedule import Batches, batches_of
 from fling.engine.cohort.step import Recording
-from fling.engine.cohort.trees import is_number, leaves_of
+from fling.engine.cohort.trees import form_of, is_number, leaves_of
 from fling.engine.job import Job
 
 _MAX_FAMILIES = 32
@@ -29,6 +30,7 @@ class _Family:
     key: tuple[Any, ...]
     first: Graph
     programs: dict[Hashable, Program] = field(default_factory=dict)
+    premises: tuple[Any, ...] | None = None
 
 
 _FAMILIES: weakref.WeakKeyDictionary[nn.Module, list[_Family]] = weakref.WeakKeyDictionary()
@@ -53,26 +55,40 @@ class Repertoire:
         job = jobs[0]
         self.optimizer = optimizer_of(job.optimizer or {}) if job.train else None
         self._split = self.optimizer is not None and self.optimizer.takes_terms
-        second = job.second_feed and next(job.second_feed.epoch(0))
-        batches = {path: tensor[None] for path, tensor in batches_of(next(job.feed.epoch(0)), second or None).items()}
-        families = _FAMILIES.setdefault(job.model, [])
-        with Recording(jobs, numbers) as recording:
-            graph = recording.record(_first_client(batches))
-            fixed = {path: x for path, x in leaves_of(job.context, ('context',)).items() if is_number(x)}
-            key = (
-                *(getattr(hook, '__code__', None) for hook in (job.objective, job.gradient)),
-                {path: number for path, number in fixed.items() if path not in numbers},
-                dict(recording.seen),
-                self._split,
-            )
-            family = next((each for each in families if each.key == key and each.first.same_as(graph)), None)
-            if family is None:
-                recording.confirm(graph, _first_client(batches))
-        if family is None:
-            family = _Family(key, graph, {_shapes(batches): Program(graph, self._split)})
+        second = job.second_feed and job.second_feed.first_batch()
+        batches = {path: tensor[None] for path, tensor in batches_of(job.feed.first_batch(), second or None).items()}
+        families, premises = _FAMILIES.setdefault(job.model, []), self._premises(batches)
+        family = next((each for each in families if premises and each.premises == premises), None)
+        family = family or self._recorded(families, batches, premises)
         families[:] = [family, *(each for each in families if each is not family)][:_MAX_FAMILIES]
         self._programs = family.programs
         self.first = self.program_for(batches)
+
+    def _fixed_numbers(self) -> dict[Path, Any]:
+        leaves = leaves_of(self.jobs[0].context, ('context',))
+        return {path: leaf for path, leaf in leaves.items() if is_number(leaf) and path not in self.numbers}
+
+    def _premises(self, batches: Batches) -> tuple[Any, ...] | None:
+        """Everything that the step follows from, if that is known."""
+        job = self.jobs[0]
+        if job.settings is None or any(each.settings is not job.settings for each in self.jobs):
+            return None
+        code = type(job.hooks), job.objective, job.gradient, job.train, job.trainable, job.autocast, self._split
+        inputs = form_of(job.context), self._fixed_numbers(), tuple(batches), _shapes(batches), job.feed.device
+        return code, inputs, repr(job.settings)
+
+    def _recorded(self, families: list[_Family], batches: Batches, premises: tuple[Any, ...] | None) -> _Family:
+        job = self.jobs[0]
+        with Recording(self.jobs, self.numbers) as recording:
+            graph = recording.record(_first_client(batches))
+            code = [getattr(hook, '__code__', None) for hook in (job.objective, job.gradient)]
+            key = code, self._fixed_numbers(), dict(recording.seen), self._split
+            family = next((each for each in families if each.key == key and each.first.same_as(graph)), None)
+            if family is None:
+                recording.confirm(graph, _first_client(batches))
+        family = family or _Family(key, graph, {_shapes(batches): Program(graph, self._split)})
+        family.premises = None if recording.seen else premises
+        return family
 
     def program_for(self, batches: Batches) -> Program:
         shapes = _shapes(batches)

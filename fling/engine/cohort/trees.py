@@ -1,5 +1,6 @@
 """Contexts and batches are nested containers. These functions find the tensors and numbers in them."""
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def form_of(tree: Any, known: dict[int, Hashable] | None = None) -> Hashable:
     children = _children(tree)
     if children is None:
         raise Unsupported(f'the context or a batch holds an object of type {type(tree).__name__}')
-    kind = tree.model if isinstance(tree, Frozen) else Weights if isinstance(tree, Weights) else type(tree)
+    kind = weakref.ref(tree.model) if isinstance(tree, Frozen) else Weights if isinstance(tree, Weights) else type(tree)
     form: Any = kind, tuple([(key, form_of(child, known)) for key, child in children])
     if known is not None:
         known[id(tree)] = form

@@ -1,7 +1,7 @@
-"""Faster ways to compute convolutions on a CPU. They change rounding, and nothing else."""
+"""Faster ways to compute large layers on a CPU. They change rounding, and nothing else."""
 
 from fling.engine.kernels.convolution import hold_constant
 from fling.engine.kernels.folding import fold_batch_norms
-from fling.engine.kernels.mode import FastConvolutions, fast_builtin_models, suits
+from fling.engine.kernels.mode import FastKernels, fast_builtin_models, suits
 
-__all__ = ['FastConvolutions', 'fast_builtin_models', 'fold_batch_norms', 'hold_constant', 'suits']
+__all__ = ['FastKernels', 'fast_builtin_models', 'fold_batch_norms', 'hold_constant', 'suits']

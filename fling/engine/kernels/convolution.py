@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fling.engine.kernels.direct import Direct, Pair, pair
-from fling.engine.kernels.layouts import CHANNELS_LAST, PIXELS_FIRST, pixels_of
+from fling.engine.kernels.layouts import PIXELS_FIRST, pixels_of
 from fling.engine.kernels.onednn import OneDNN, native_backward
 from fling.engine.kernels.winograd import TILE, Winograd
 
@@ -52,9 +52,6 @@ def conv2d(
         x, weight = (t.view(-1).view(t.shape) if t.requires_grad and t.is_contiguous() else t for t in (x, weight))
     if method is None:
         return F.conv2d(x.to(memory_format=torch.channels_last), weight, bias, stride, padding, dilation, groups)
-    if x.shape[2:] == (1, 1) and weight.shape[2:] == (2 * method.padding[0] + 1, 2 * method.padding[1] + 1):
-        centre = weight.permute(CHANNELS_LAST)[:, method.padding[0], method.padding[1]]  # The rest meets only padding.
-        return F.linear(x.flatten(1), centre, bias).view(1, 1, len(x), -1).permute(PIXELS_FIRST)
     return _Convolution.apply(x, _as(weight, x), _as(bias, x), method)
 
 

@@ -46,9 +46,14 @@ class Direct:
         return _Joins((height, width), *(each[inside] for each in flat))
 
     @functools.cached_property
+    def _used(self) -> slice:
+        """On a tiny map, the taps outside this range meet only padding."""
+        return slice(int(self._joins.taps.min()), int(self._joins.taps.max()) + 1)
+
+    @functools.cached_property
     def _to_output(self) -> Sums:
         (height, width), outputs, inputs, taps = self._joins
-        return Sums.of(height * width, outputs, inputs, taps)
+        return Sums.of(height * width, outputs, inputs, taps - self._used.start)
 
     @functools.cached_property
     def _to_input(self) -> Sums:
@@ -68,7 +73,8 @@ class Direct:
         return with_contiguous_rows(self.filters(weight).mT).mT
 
     def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
-        return products(x.flatten(0, 1), filters.mT, self._to_output, start=bias).unflatten(0, self._joins.sides)
+        y = products(x.flatten(0, 1), filters[self._used].mT, self._to_output, start=bias)
+        return y.view(*self._joins.sides, *y.shape[1:])
 
     def backward(
         self, grad: Tensor, x: Tensor, filters: Tensor, needs: tuple[bool, bool]

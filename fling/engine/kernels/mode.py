@@ -1,11 +1,13 @@
-"""Sends the convolutions of unmodified modules to the faster kernels."""
+"""Sends the large layers of unmodified modules to the faster kernels."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
@@ -14,23 +16,34 @@ from fling import jit
 from fling.engine.kernels.convolution import conv2d
 from fling.engine.kernels.layers import LAYERS, cat, contiguous_both_ways, is_norm_of_one_sample
 from fling.engine.kernels.layouts import is_pixels_first
+from fling.engine.kernels.linear import linear
 from fling.model.classifier import Classifier
 
-MIN_CONVOLUTION_WEIGHTS = 2**14
-"""Where no convolution has this many weights, the detour through Python costs more than the kernels gain."""
+_MIN_CONVOLUTION_WEIGHTS = 2**14
+_MIN_MATRIX_WORK = 2**23
+"""Without a convolution of that many weights, or this many weights in matrices times the batch size, the detour through
+Python costs more than the kernels gain."""
+
+_attention = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    vars(F) | {'has_torch_function': lambda _: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+"""torch's own function, but a mode sees the layers inside it rather than the one call."""
 
 
-def suits(weights: Iterable[Tensor]) -> bool:
+def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
     """Whether the kernels are worth using for a model with these weights."""
-    large = (weight for weight in weights if weight.dim() == 4 and weight.numel() >= MIN_CONVOLUTION_WEIGHTS)
-    return (
-        any(weight.dtype == torch.float32 and jit.supports(weight.dtype, weight.device) for weight in large)
-        and torch.backends.mkldnn.is_available()
-    )
+    usable = [
+        weight for weight in weights if weight.dtype == torch.float32 and jit.supports(weight.dtype, weight.device)
+    ]
+    convolves = any(weight.dim() == 4 and weight.numel() >= _MIN_CONVOLUTION_WEIGHTS for weight in usable)
+    multiplies = batch_size * sum(weight.numel() for weight in usable if weight.dim() == 2) >= _MIN_MATRIX_WORK
+    return (convolves or multiplies) and torch.backends.mkldnn.is_available()
 
 
-class FastConvolutions(TorchFunctionMode):
-    """Within it ``conv2d`` is the faster one, and so images are not contiguous.
+class FastKernels(TorchFunctionMode):
+    """Within it ``conv2d`` and ``linear`` are the faster ones, and so images are not contiguous.
 
     Code written for contiguous tensors may ``view`` them in ways that other layouts do not allow, and gets a copy. That
     is as good as a view while neither side is written to. If one is, leaving the mode raises a ``RuntimeError``.
@@ -44,6 +57,11 @@ class FastConvolutions(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.conv2d:
             return conv2d(*args, **kwargs)
+        if func is F.linear:
+            return linear(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
+            with FastKernels():
+                return _attention(*args, **kwargs)
         if func is torch.cat:
             return cat(*args, **kwargs)
         if func in LAYERS and args and is_pixels_first(args[0]):
@@ -74,12 +92,12 @@ def fast_builtin_models() -> Iterator[None]:
     features and logits leave such a pass, so nothing outside it can tell the layout.
     """
     thread = threading.current_thread()
-    inside: dict[nn.Module, FastConvolutions] = {}
+    inside: dict[nn.Module, FastKernels] = {}
 
     def enter(module: nn.Module, _: Any) -> None:
         ours = isinstance(module, Classifier) and threading.current_thread() is thread
         if ours and not _already_fast() and _sealed(module):
-            inside[module] = FastConvolutions().__enter__()
+            inside[module] = FastKernels().__enter__()
 
     def leave(module: nn.Module, *_: Any) -> None:
         if isinstance(module, Classifier) and module in inside:
@@ -94,7 +112,7 @@ def fast_builtin_models() -> Iterator[None]:
 
 
 def _already_fast() -> bool:
-    return any(isinstance(mode, FastConvolutions) for mode in _get_current_function_mode_stack())
+    return any(isinstance(mode, FastKernels) for mode in _get_current_function_mode_stack())
 
 
 def _sealed(model: nn.Module) -> bool:
