@@ -17,16 +17,20 @@ from fling.utils.errors import ConfigError
 if TYPE_CHECKING:
     from fling.engine.cohort.cost import Cost
 
-_HEAVY_STEP_FLOPS = 3e8
+_HEAVY_STEP_FLOPS = 2e9
 """On a CPU, a step this large spends its time on arithmetic, and stacking it saves nothing."""
-_MIN_WIDTH = 4
-"""Nor does it with fewer clients than this in a round, or in the cache."""
+_HEAVY_TILED_FLOPS = 3e8
+"""Nor with this much in convolutions that the loop engine computes with fewer multiplications."""
+_MAX_FILTER_BYTES = 3 * 2**20
+"""Nor if each client's convolutions have so many weights that few clients' fit in the cache."""
+_MAX_STEP_BYTES = 2**26
+_MAX_DEVICE_STEP_BYTES = 2**29
 _CALL_FLOPS = 3e5
 """What it costs to call an operator, in arithmetic at the pace of a small model."""
 _RECORDING_CALLS = 8
 """Recording an operator costs as much as calling it this often."""
 _SAVED_ARITHMETIC = 0.25
-"""The share of the time for arithmetic that larger kernels save; fused ones save twice that."""
+"""The share of the time for arithmetic that larger kernels save; those for narrow convolutions save twice that."""
 _OPERATOR_FLOPS = 5e4
 """What an operator costs one client of a stack apart from its arithmetic."""
 _CHUNK_FLOPS = 6e9
@@ -39,7 +43,6 @@ _CHUNK_BYTES = 2**28
 """An algorithm may ask for the weights of a chunk's clients all at once."""
 _MAX_LOOP_CHUNKS = 64
 _LOOP_CHUNK_SAMPLES = 500
-_TOO_FEW = 'a round has too few clients to stack'
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,9 @@ def choose(job: Job, cohort: int, requested: str) -> Plan:
     """The engine for rounds of ``cohort`` clients with jobs like ``job``, which is left as it was."""
     if requested == 'loop':
         return Plan('loop', "learn.engine is 'loop'", 1)
-    if requested == 'auto' and cohort < 2:
-        return Plan('loop', _TOO_FEW, 1)
+    on_cpu, filters = job.feed.device.type == 'cpu', [job.weights[name] for name in job.trainable]
+    if requested == 'auto' and on_cpu and sum(each.nbytes for each in filters if each.dim() > 2) > _MAX_FILTER_BYTES:
+        return Plan('loop', 'the convolutions have too many weights to gain from stacking', 1)
     from fling.engine.cohort import Unsupported
     from fling.engine.cohort.cost import cost_of
 
@@ -66,8 +70,8 @@ def choose(job: Job, cohort: int, requested: str) -> Plan:
         if requested == 'cohort':
             raise ConfigError(f"learn.engine: 'cohort' cannot run this: {refusal}; use 'auto' or 'loop'") from refusal
         return Plan('loop', f'the cohort engine cannot run this: {refusal}', 1)
-    steps, on_cpu = len(job.feed) * (job.epochs if job.train else 1), job.feed.device.type == 'cpu'
-    if requested == 'auto' and (objection := _objection(cost, cohort, steps, on_cpu)):
+    steps = len(job.feed) * (job.epochs if job.train else 1)
+    if requested == 'auto' and (objection := _objection(cost, job, cohort, steps, on_cpu)):
         return Plan('loop', objection, 1)
     worthwhile = math.ceil(_CHUNK_FLOPS / max(1, steps * (cost.flops + cost.operators * _OPERATOR_FLOPS)))
     wanted = max(worthwhile, min(cost.width, _GOOD_WIDTH)) if on_cpu else cost.width
@@ -76,21 +80,19 @@ def choose(job: Job, cohort: int, requested: str) -> Plan:
     return Plan('cohort', reason, width)
 
 
-def _objection(cost: 'Cost', cohort: int, steps: int, on_cpu: bool) -> str | None:
-    """Why stacking would not be faster, if it would not. A round has at least two chunks, and each records a step."""
-    if cohort < _MIN_WIDTH and not cost.fused:
-        return _TOO_FEW
+def _objection(cost: 'Cost', job: Job, cohort: int, steps: int, on_cpu: bool) -> str | None:
+    """Why stacking would not be faster, if it would not."""
     if cost.recurrent:
         return 'recurrent layers gain nothing from stacking'
-    if on_cpu and cost.flops > _HEAVY_STEP_FLOPS:
+    if on_cpu and (cost.flops > _HEAVY_STEP_FLOPS or cost.tiled_flops > _HEAVY_TILED_FLOPS):
         return f'steps of {_size(cost)} are too large to gain from stacking'
-    if cost.width < _MIN_WIDTH:
+    if cost.peak_bytes > (_MAX_STEP_BYTES if on_cpu else _MAX_DEVICE_STEP_BYTES):
         return 'a step takes too much memory to gain from stacking'
-    calls, arithmetic = cost.operators * _CALL_FLOPS, cost.flops * on_cpu
-    saved = steps * ((cohort - 2) * calls + cohort * (1 + cost.fused) * _SAVED_ARITHMETIC * arithmetic)
-    if saved < 2 * (_RECORDING_CALLS * calls + arithmetic):
-        return 'a round has too few steps to pay for recording them'
-    return None
+    chunks, calls, arithmetic = min(2, cohort), cost.operators * _CALL_FLOPS, cost.flops * on_cpu
+    share = _SAVED_ARITHMETIC * (2 if cost.narrow else cohort > chunks)
+    saved = steps * ((cohort - chunks) * calls + cohort * share * arithmetic)
+    recording = chunks * (_RECORDING_CALLS * calls + arithmetic) if job.settings is None else 0
+    return 'a round has too few clients or steps to pay for recording them' if saved < recording else None
 
 
 def _size(cost: 'Cost') -> str:

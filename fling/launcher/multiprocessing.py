@@ -152,6 +152,7 @@ class MultiprocessingLauncher(Launcher):
         super().__init__()
         self._num_proc = num_proc
         self._cores = usable_cores()
+        self._most = num_proc or 1 + psutil.virtual_memory().available // _WORKER_BYTES
         self._crew = _Crew()
         self._finalizer = weakref.finalize(self, self._crew.close)
 
@@ -167,7 +168,7 @@ class MultiprocessingLauncher(Launcher):
     def _lanes(self, count: int, threads: int) -> int:
         """How many processes compute at once."""
         usual = max(1, self._cores // threads) if self.devices == ['cpu'] else len(self.devices)
-        return min(count, self._num_proc or usual, MAX_WORKERS)
+        return min(count, self._num_proc or usual, self._most, MAX_WORKERS)
 
     def _places(self, lanes: int) -> list[str]:
         return [self.devices[lane % len(self.devices)] for lane in range(lanes)]
@@ -214,10 +215,9 @@ class AutoLauncher(MultiprocessingLauncher):
     def __init__(self, num_proc: PositiveInt | None = None) -> None:
         super().__init__(num_proc)
         self._patience = _PATIENCE
-        self._most = 1 + psutil.virtual_memory().available // _WORKER_BYTES
 
     def map(self, function: Function, common: Any, tasks: Iterable[Any], count: int, threads: int) -> Iterator[Any]:
-        lanes = min(self._lanes(count, threads), self._most)
+        lanes = self._lanes(count, threads)
         try:
             parcels = list(self.world.parcels()) if lanes > 1 else []
         except NotPicklable as error:

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -44,10 +45,13 @@ def test_flops_by_hand():
     ('build', 'cohort', 'engine', 'reason'),
     [
         (lambda: job_for(nn.Linear(4, 3), (4,)), 100, 'cohort', 'stacking pays'),
-        (lambda: job_for(nn.Linear(4, 3), (4,)), 3, 'loop', 'too few clients'),
-        (lambda: job_for(nn.Linear(4, 3), (4,)), 4, 'loop', 'too few steps'),
+        (lambda: job_for(nn.Linear(4, 3), (4,)), 1, 'loop', 'too few clients'),
+        (lambda: job_for(nn.Linear(4, 3), (4,)), 4, 'loop', 'too few clients or steps'),
+        (lambda: dataclasses.replace(job_for(nn.Linear(4, 3), (4,)), settings={}), 1, 'cohort', 'stacking pays'),
+        (lambda: job_for(nn.Conv2d(1024, 1024, 1), (1024, 1, 1)), 100, 'loop', 'too many weights'),
         (lambda: job_for(nn.Conv2d(64, 64, 3), (64, 18, 18)), 100, 'loop', '377.5 MFLOP'),
-        (lambda: job_for(nn.Conv2d(1, 8, 1), (1, 128, 128)), 100, 'loop', 'memory'),
+        (lambda: job_for(nn.Conv2d(64, 64, 3, 2), (64, 33, 33)), 100, 'cohort', '377.5 MFLOP'),
+        (lambda: job_for(nn.Conv2d(1, 8, 1), (1, 320, 320)), 100, 'loop', 'memory'),
         (lambda: job_for(nn.LSTM(4, 3, batch_first=True), (2, 4)), 100, 'loop', 'recurrent'),
         (lambda: job_for(nn.Linear(4, 3), (4,), curious), 100, 'loop', '.item()'),
     ],

@@ -11,6 +11,7 @@ from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import aten
 from fling.engine.cohort.trees import job_columns
 from fling.engine.job import Job
+from fling.engine.kernels.convolution import MIN_CHANNELS
 
 
 class Cost(NamedTuple):
@@ -21,8 +22,11 @@ class Cost(NamedTuple):
     """Whether the step has a fused recurrent layer, which is run client by client."""
     width: int
     """How many clients would step together."""
-    fused: bool
-    """Whether a convolution runs fused with its max-pool, which pays even for one client at a time."""
+    narrow: bool
+    """Whether a convolution has a kernel for few channels, which pays even for one client at a time."""
+    tiled_flops: int
+    """The part of ``flops`` that the loop engine would reduce by Winograd's method."""
+    peak_bytes: int
 
 
 def cost_of(job: Job) -> Cost:
@@ -35,8 +39,19 @@ def cost_of(job: Job) -> Cost:
     work = sum(map(_multiply_adds, graph.nodes))
     work += sum(math.prod(values[left].shape) * values[right].shape[1] for left, right in updates)
     recurrent = any(word in str(node.op) for node in graph.nodes for word in ('_rnn', '_lstm', '_gru'))
-    fused = any(node.op is convolve_and_pool for node in graph.nodes)
-    return Cost(2 * work, len(graph.nodes), recurrent, stack_width(repertoire, job, job_columns([job])), fused)
+    width, tiled = (
+        stack_width(repertoire, job, job_columns([job])),
+        sum(map(_multiply_adds, filter(_tiled, graph.nodes))),
+    )
+    narrow = any(isinstance(node.args[0], Layer) for node in graph.nodes)
+    return Cost(2 * work, len(graph.nodes), recurrent, width, narrow, 2 * tiled, repertoire.first.peak_bytes)
+
+
+def _tiled(node: Node) -> bool:
+    if node.op not in (aten.convolution.default, aten.convolution_backward.default):
+        return False
+    weight, _, stride = node.args[1:4] if node.op is aten.convolution.default else node.args[2:5]
+    return weight.shape[2:] == (3, 3) and set(stride) == {1} and min(weight.shape[:2]) >= MIN_CHANNELS
 
 
 def _multiply_adds(node: Node) -> int:

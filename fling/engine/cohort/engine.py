@@ -140,7 +140,7 @@ def stack_width(repertoire: Repertoire, job: Job, columns: Columns) -> int:
         for name in job.trainable:
             form = best_form(program, name, job, columns, len(optimizer.buffers))
             own['weights', name] = form.entries * job.weights[name].element_size()
-    budget = _CACHE_BYTES if job.feed.device.type == 'cpu' else _DEVICE_BYTES
+    budget = _CACHE_BYTES * torch.get_num_threads() if job.feed.device.type == 'cpu' else _DEVICE_BYTES
     return max(1, min(_MAX_WIDTH, budget // (1 + program.peak_bytes + sum(own.values()))))
 
 

@@ -17,7 +17,7 @@ from fling.engine.kernels.winograd import TILE, Winograd
 Method = Direct | Winograd | OneDNN
 
 _MIN_BATCH = 4
-_MIN_CHANNELS = 32
+MIN_CHANNELS = 32
 _MIN_INPUTS = 3
 _MAX_PIXELS = 256 * 256
 """Beyond these, torch's channels-last convolution is as fast. The tables of ``Direct`` also grow with the pixels."""
@@ -82,13 +82,13 @@ def _choose(images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair
         short = (width + 2 * padding[1] - columns) // stride[1] < _MAX_BFLOAT16_WIDTH
         supported = torch.ops.mkldnn._is_mkldnn_bf16_supported()
         return OneDNN(stride, padding) if short and batch >= _MIN_BFLOAT16_BATCH and supported else None
-    if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < _MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
+    if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
         return None
     tiled = ((rows, columns), stride, padding) == ((3, 3), (1, 1), (1, 1)) and (
         min(height, width) > 2 or height == width == 2
     )
     tiles = batch * math.ceil(height / TILE) * math.ceil(width / TILE)
-    if tiled and inputs >= _MIN_CHANNELS and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
+    if tiled and inputs >= MIN_CHANNELS and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
         return _method(Winograd, (height, width))
     return _method(Direct, (height, width), (rows, columns), stride, padding)
 

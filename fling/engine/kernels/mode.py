@@ -19,7 +19,7 @@ from fling.engine.kernels.layouts import is_pixels_first
 from fling.engine.kernels.linear import linear
 from fling.model.classifier import Classifier
 
-_MIN_CONVOLUTION_WEIGHTS = 2**14
+_MIN_CONVOLUTION_WEIGHTS = 2**13
 _MIN_MATRIX_WORK = 2**23
 """Without a convolution of that many weights, or this many weights in matrices times the batch size, the detour through
 Python costs more than the kernels gain."""
