@@ -73,8 +73,8 @@ Index = Any
 class Variable(Number):
     """A number that a loop carries from one turn to the next."""
 
-    def __init__(self, start: Number) -> None:
-        value = start.value
+    def __init__(self, start: Number | int) -> None:
+        (value,) = _alike(start)
         with _emit().goto_entry_block():
             self._address = _emit().alloca(value.type)
         self.set(Number(value))
@@ -224,7 +224,7 @@ def when(condition: Number) -> contextlib.AbstractContextManager[Any]:
 
 def loop(stop: Index, start: Index = 0, step: Index = 1) -> Iterator[Number]:
     """A loop in the machine code: the body of ``for i in loop(n)`` is traced once."""
-    index, builder = Variable(Number(_as(INTEGER, start))), _emit()
+    index, builder = Variable(start), _emit()
     body, after = builder.append_basic_block(), builder.append_basic_block()
     builder.cbranch((index < stop).value, body, after)
     builder.position_at_end(body)

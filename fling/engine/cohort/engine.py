@@ -21,7 +21,7 @@ from fling.utils.streams import seeded
 
 Result = Outcome | Unsupported
 
-_CACHE_BYTES = 12 * 2**20
+_CACHE_BYTES = 16 * 2**20
 _DEVICE_BYTES = 2**31
 _MAX_WIDTH = 256
 

@@ -27,8 +27,8 @@ Products = Sequence[tuple[float, Tensor, Tensor]]
 """``(c, left, right)`` stands for each client's ``c * left.T @ right``."""
 
 _MIN_ENTRIES = 2**14
-_SMALL_PRODUCT, _MEMORY_PASS = 2, 18
-"""The cost of a multiply-add in many small products, and of reading an entry, in multiply-adds of one large product."""
+_MEMORY_PASS = 3
+"""The cost of reading a client's own entry, in multiply-adds."""
 
 
 class LowRank(Implicit):
@@ -198,7 +198,7 @@ def best_form(program: Program, name: str, job: Job, columns: Columns, buffers: 
     (outputs, inputs), samples = start.shape, len(job.feed.dataset)
     rank = math.ceil(program.products_per_sample(name)) * samples * job.epochs
     reading = _MEMORY_PASS / min(samples, job.feed.batch_size)
-    small = _SMALL_PRODUCT + reading
+    small = 1 + reading
     history = Form(History, rank, rank * (outputs + inputs))
     costs = {
         dense: entries * ((uses + 1) * small + 2 * buffers * reading),

@@ -60,6 +60,7 @@ def products(
     by_panels = not _has_contiguous_rows(right) and right.stride(1) == 1 and not sums and depth <= _MAX_PANEL_DEPTH
     right = right if by_panels else with_contiguous_rows(right)
     tiling = _tiling(rows, columns, jit.lanes_of(out.dtype), by_panels)
+    start, beta = (out, 0) if start is None else (start, beta)
     _products(tiling, left, right, out, start, float(alpha), float(beta), *(sums or (None, None)))
     return out
 
@@ -104,7 +105,7 @@ def _products(
     left: Array,
     right: Array,
     out: Array,
-    start: Array | None,
+    start: Array,
     alpha: Number,
     beta: Number,
     bounds: Array | None,
@@ -136,14 +137,15 @@ def _products(
                         scale = out.repeat(factor[k].scalar())
                         for index, vector in enumerate(vectors):
                             tile[row, index].set(multiply_add(scale, vector, tile[row, index]))
-            results = {place: value * out.repeat(alpha) for place, value in tile.items()}
-            if start:
+            for value in tile.values():
+                value.set(value * alpha)
+            with when(beta.differs(0)):
                 for row, index in places:
                     before = start[matrix, lines[row], column].strided(lanes)[index]
                     before.prefetch(start.strides[0])
-                    results[row, index] = multiply_add(before.vector(counts[index]), beta, results[row, index])
+                    tile[row, index].set(multiply_add(before.vector(counts[index]), beta, tile[row, index]))
             for row, index in places:
-                out[matrix, lines[row], column].strided(lanes)[index].store(results[row, index], counts[index])
+                out[matrix, lines[row], column].strided(lanes)[index].store(tile[row, index], counts[index])
 
 
 @kernel

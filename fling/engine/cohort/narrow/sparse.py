@@ -14,7 +14,7 @@ from torch import Tensor
 from fling import jit
 from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, round_up
 from fling.engine.cohort.rules import clients_in, spread
-from fling.jit import Array, Index, Variable, kernel, loop, multiply_add, shared_loop
+from fling.jit import Array, Index, Number, Variable, kernel, loop, multiply_add, shared_loop
 
 
 def unpool_and_convolve(
@@ -82,7 +82,7 @@ def _backward(
     shape = _Shape.of(layer, lanes, aligned=dx is not None)  # Adding to memory is far quicker in aligned vectors.
     sides, line = (layer.inputs, *layer.image), layer.kernel[1] * layer.inputs
     values, gradients = (_Scratch.of(x, layer, shape) for _ in range(2))
-    starts = winners.scratch(*layer.result)
+    starts, lists = winners.scratch(*layer.result), [each.scratch(math.prod(layer.result)) for each in (g, winners)]
     for row in loop(layer.result[0]):
         for column in loop(layer.result[1]):
             starts[row, column].store((column * layer.padded[0] + row) * shape.pitch)
@@ -98,7 +98,7 @@ def _backward(
                 target.store(source.vector())
             for first in loop(layer.outputs, step=shape.group):
                 for part in loop(shape.patch, step=shape.run * lanes):
-                    planes = g[client, sample], winners[client, sample], starts.strided(1)
+                    planes = g[client, sample], winners[client, sample], starts.strided(1), *lists
                     _visit_winners(shape, first, part, planes, values, gradients, dx is not None)
             if dx:
                 for target, source in _strip_pieces(layer, gradients, lanes):
@@ -117,27 +117,45 @@ def _visit_winners(
     shape: _Shape, first: Index, part: Index, planes: Sequence[Array], values: _Scratch, gradients: _Scratch, both: bool
 ) -> None:
     """One image's share in a ``part`` of the filters from ``first`` on; with ``both``, theirs in the image's too."""
-    (g, winners, starts), outputs = planes, [first + index for index in range(shape.group)]
+    (g, winners, starts, *lists), outputs = planes, [first + index for index in range(shape.group)]
     offsets = [part + vector * g.lanes for vector in range(shape.run)]
     sums = [[Variable(gradients.filters[output, at].vector()) for at in offsets] for output in outputs]
     filters = [[values.filters[output, at].vector() for at in offsets] for output in outputs]
     biases = [Variable(gradients.biases[output].vector()) for output in outputs]
-    for row in loop(g.shape[1]):
-        for column in loop(g.shape[2]):
-            for output, own_sums, own_filters, bias in zip(outputs, sums, filters, biases, strict=True):
-                slope = g.repeat(g[output, row, column].scalar())
-                start = starts[winners[output, row, column].scalar()].scalar() + part
-                patch, to_patch = (each.strips.strided(1)[start].strided(g.lanes) for each in (values, gradients))
-                bias.set(bias + slope)
-                for index, (total, piece) in enumerate(zip(own_sums, own_filters, strict=True)):
-                    total.set(multiply_add(slope, patch[index].vector(), total))
-                    if both:
-                        to_patch[index].store(multiply_add(slope, piece, to_patch[index].vector()))
+    for entries in _nonzeros(g[first], winners[first], lists) if shape.group == 1 else _cells(g, winners, outputs):
+        for (value, winner), own_sums, own_filters, bias in zip(entries, sums, filters, biases, strict=True):
+            slope, start = g.repeat(value), starts[winner].scalar() + part
+            patch, to_patch = (each.strips.strided(1)[start].strided(g.lanes) for each in (values, gradients))
+            bias.set(bias + slope)
+            for index, (total, piece) in enumerate(zip(own_sums, own_filters, strict=True)):
+                total.set(multiply_add(slope, patch[index].vector(), total))
+                if both:
+                    to_patch[index].store(multiply_add(slope, piece, to_patch[index].vector()))
     for output, own_sums, bias in zip(outputs, sums, biases, strict=True):
         for at, total in zip(offsets, own_sums, strict=True):
             gradients.filters[output, at].store(total)
         with jit.when(part < 1):
             gradients.biases[output].store(bias)
+
+
+def _cells(g: Array, winners: Array, outputs: Sequence[Index]) -> Iterator[list[tuple[Number, Number]]]:
+    """For each cell of the pool, its gradient and its winner in those channels."""
+    for row in loop(g.shape[1]):
+        for column in loop(g.shape[2]):
+            yield [(g[output, row, column].scalar(), winners[output, row, column].scalar()) for output in outputs]
+
+
+def _nonzeros(g: Array, winners: Array, lists: Sequence[Array]) -> Iterator[list[tuple[Number, Number]]]:
+    """As ``_cells`` for one channel, less those that a ReLU has zeroed. Listing them pays if a patch is long."""
+    count = Variable(0)
+    for row in loop(g.shape[0]):
+        for column in loop(g.shape[1]):
+            value = g[row, column].scalar()
+            lists[0][count].store(value)
+            lists[1][count].store(winners[row, column].scalar())
+            count.set(jit.where(value.differs(0), count + 1, count))
+    for index in loop(count):
+        yield [(lists[0][index].scalar(), lists[1][index].scalar())]
 
 
 def _filter_pieces(layer: Layer, lanes: int) -> Iterator[tuple[Index, Index, int]]:
