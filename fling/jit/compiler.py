@@ -47,8 +47,10 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         words = [0, threads]
         for arg in args:
             if isinstance(arg, Tensor):
+                if not (address := arg.data_ptr()) and arg.numel():  # Such as the zeros of some gradients.
+                    raise RuntimeError('a kernel was given a tensor without memory')
                 kinds.append((arg.dtype, arg.dim()))
-                words += (arg.data_ptr(), *arg.shape, *arg.stride())
+                words += (address, *arg.shape, *arg.stride())
             else:
                 kinds.append(type(arg))
                 words.append(arg or 0)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from fling import jit
 from fling.dataset.base import ArraySource
@@ -143,6 +144,12 @@ def odd_operators(self, x):
     return F.normalize(hidden[:, [0, 2, 3]] + F.one_hot(x.argmax(1), 6)[:, :3]) * self.scale
 
 
+def recomputed_and_unpooled(self, x):
+    x = checkpoint(self.second, self.first(x), use_reentrant=False)
+    pooled, places = F.max_pool2d(x, 2, return_indices=True)
+    return self.fc(F.max_unpool2d(pooled * (places * 10**8 % 7), places, 2).flatten(1))
+
+
 def tied():
     model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.GELU(), nn.Linear(6, 3))
     model[2].weight = model[0].weight
@@ -231,6 +238,10 @@ MODELS = {
             odd_operators, first=nn.Linear(6, 4), mix=nn.Parameter(torch.eye(4)), scale=nn.Parameter(torch.ones(()))
         ),
         (6,),
+    ),
+    'recomputed and unpooled': (
+        lambda: Net(recomputed_and_unpooled, first=nn.Conv2d(1, 2, 1), second=nn.Conv2d(2, 2, 1), fc=nn.Linear(32, 3)),
+        (1, 4, 4),
     ),
     'tied and unused': (tied, (6,)),
     'wide': (wide, (6,)),

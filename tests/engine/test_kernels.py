@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -196,6 +197,30 @@ def test_a_wrong_shape_gets_torchs_own_error():
         conv2d(x, weight, padding=1)
     with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
         conv2d(x, weight[:, :64])
+
+
+@pytest.mark.parametrize('bias', [torch.ones(1), torch.ones(5), torch.ones(32).double()])
+@pytest.mark.parametrize('size', [1, 3])
+def test_a_wrong_bias_gets_torchs_own_error(bias, size):
+    with pytest.raises(RuntimeError, match='bias'):
+        conv2d(*draw((4, 32, 8, 8), (32, 32, size, size)), bias, padding=size // 2)
+
+
+def test_sizes_that_only_torch_converts_or_refuses():
+    x, weight = draw((4, 32, 8, 8), (32, 32, 3, 3))
+    with FastKernels():
+        y = F.conv2d(x, weight)
+        pooled = F.max_pool2d(y, np.int64(2))
+        for wrong in (lambda: F.max_pool2d(y, 2, 0), lambda: F.conv2d(x, weight, stride=(1, 1, 1))):
+            with pytest.raises(RuntimeError, match='stride'):
+                wrong()
+    assert_near(pooled, F.max_pool2d(F.conv2d(x.double(), weight.double()), 2))
+
+
+def test_a_gradient_without_memory_is_refused():
+    x, weight = draw((4, 32, 1, 1), (32, 32, 1, 1))
+    with pytest.raises(RuntimeError, match='without memory'):
+        conv2d(x, weight.requires_grad_()).sgn().sum().backward()
 
 
 def test_a_view_of_the_result_has_the_usual_order():

@@ -9,13 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fling.dataset.batches import Feed
 from fling.engine import loop
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.kernels import FastKernels, fold_batch_norms
-from fling.engine.modules import weights_of
+from fling.engine.modules import instantiate, weights_of
 from fling.engine.optimizers import local_optimizer
 from fling.model import FEATURE_MODE, features_and_logits, get_model
 
@@ -54,6 +55,15 @@ def blank_through_a_view(x):
     return x
 
 
+class Recomputed(nn.Linear):
+    """It is square, so the matrix that torch saves has the shape of its transpose."""
+
+    def forward(self, x):
+        rows = x.reshape(-1, self.in_features).repeat(4, 1)
+        y = checkpoint(lambda x: F.linear(x, self.weight, self.bias).tanh(), rows, use_reentrant=False)
+        return y.view(4, *x.shape).mean(0)
+
+
 MIDDLES = {
     'nothing': nn.Identity,
     'group norm': lambda: nn.GroupNorm(4, 64),
@@ -61,6 +71,7 @@ MIDDLES = {
     'depthwise': lambda: nn.Conv2d(64, 64, 3, padding=1, groups=64, padding_mode='reflect'),
     'pool and upsample': lambda: nn.Sequential(nn.AvgPool2d(3, 2, 1), nn.ConvTranspose2d(64, 64, 2, 2)),
     'write through a view': lambda: blank_through_a_view,
+    'activation checkpointing': lambda: Recomputed(256, 256),
     'own backward pass': lambda: Doubling.apply,
 }
 
@@ -288,3 +299,31 @@ for name in ('sgd', 'adam'):
 """
     printed = subprocess.run([sys.executable, '-c', script], capture_output=True, text=True, check=True).stdout
     assert printed.split() == ['0.5', 'False'] * 2
+
+
+def test_an_instance_shares_nothing_and_keeps_ties_hooks_and_cycles():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.memory = nn.Linear(3, 3), nn.Linear(3, 3), nn.GRU(3, 3)
+            self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+            self.second.weight, self.calls, self.table = self.first.weight, [], {}
+            self.notes = {self.first: (self.table, self), 'empty': self.table}
+            self.first.register_forward_hook(self.count)
+
+        def count(self, *_):
+            self.calls.append(1)
+
+        def forward(self, x):
+            return self.memory(self.normed(self.second(self.first(x))))[0]
+
+    template, x = Odd(), torch.randn(2, 3)
+    weights = weights_of(template) * 2
+    twin, expected = instantiate(template, weights), copy.deepcopy(template)
+    expected.load_state_dict(dict(weights), strict=False)
+    assert torch.equal(twin(x), expected(x))
+    assert (twin.calls, template.calls) == ([1], [])
+    assert twin.second.weight is twin.first.weight is not template.first.weight
+    assert twin.notes[twin.first][0] is twin.notes['empty'] is twin.table is not template.table
+    assert twin.notes[twin.first][1] is twin
+    assert twin.second._forward_hooks is not template.second._forward_hooks

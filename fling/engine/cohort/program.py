@@ -61,6 +61,7 @@ class Program:
         )
         rewrite.find_products(graph)
         rewrite.pool_before_relu(graph)
+        rewrite.widen_indices(graph)
         rewrite.use_narrow_kernels(graph)
         self.terms = rewrite.split_gradients(graph) if split else {}
         self.multiplications = rewrite.count_multiplications(graph, list(self.terms))

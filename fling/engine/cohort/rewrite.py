@@ -100,6 +100,18 @@ def pool_before_relu(graph: Graph) -> None:
 _POOL_AND_RELU_BACKWARD = [aten.max_pool2d_with_indices_backward.default, aten.threshold_backward.default]
 
 
+def widen_indices(graph: Graph) -> None:
+    """Our max-pools give 32-bit indices, which will do for their own backward pass only."""
+    editor, nodes = Editor(graph), []
+    for node in graph.nodes:
+        nodes.append(node)
+        if node.op is aten.max_pool2d_with_indices.default and (places := node.outs[1]):
+            if any(not user or user.op is not _POOL_AND_RELU_BACKWARD[0] for user in editor.users[places]):
+                narrow = editor.like(places)
+                nodes[-1:] = node._replace(outs=(node.outs[0], narrow)), Node(Tensor.long, (narrow,), (places,))
+    graph.nodes = nodes
+
+
 def use_narrow_kernels(graph: Graph) -> None:
     """Give small convolutions to the kernels for them, together with the max-pool after them where there is one."""
     editor, nodes = Editor(graph), []

@@ -106,27 +106,29 @@ class _RecordedStep(Step):
         variables = {name: at[name].detach().requires_grad_() for name in self.weights}
         others = {name: x if track else x.clone() for name, x in self.tensors.items() if name not in variables}
         tensors = others | variables
-        with torch.enable_grad():
-            loss, metrics = self.objective(tensors, batch or self.batch, self.context if track else dict(self.context))
+        # The backward pass may read the model too: activation checkpointing runs its layers again.
+        with torch.enable_grad(), _lent(self.job.model, tensors, self.job.train):
+            loss, metrics = self.objective(batch or self.batch, self.context if track else dict(self.context))
             gradients = torch.autograd.grad(loss, list(variables.values()), allow_unused=True)
         if track:
             self.tensors.update({name: tensors[name] for name in (tensors if weights is None else others)})
             self.log(**metrics)
         return {name: gradient for name, gradient in zip(variables, gradients, strict=True) if gradient is not None}
 
-    def objective(self, tensors: dict[str, Tensor], batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+    def objective(self, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         job, device = self.job, torch.device(self.job.feed.device).type
         precision = (
             torch.autocast(device, job.autocast, cache_enabled=False) if job.autocast else contextlib.nullcontext()
         )
-        with _lent(job.model, tensors, job.train), precision:
+        with precision:
             return job.objective(self.hooks, job.model, batch, context)
 
     def take(self) -> Mapping[str, Tensor]:
         """Do the step up to the optimizer, and return what that gets."""
         with torch.no_grad():
             if not self.job.train:
-                self.log(**self.objective(self.tensors, self.batch, self.context)[1])
+                with _lent(self.job.model, self.tensors, False):
+                    self.log(**self.objective(self.batch, self.context)[1])
                 return {}
             if self.job.gradient is None:
                 return self.reached_gradients()

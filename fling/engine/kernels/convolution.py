@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fling.engine.kernels.direct import Direct, Pair, pair
+from fling.engine.kernels.direct import Direct, Pair, pairs
 from fling.engine.kernels.layouts import PIXELS_FIRST, pixels_of
 from fling.engine.kernels.onednn import OneDNN, native_backward
 from fling.engine.kernels.winograd import TILE, Winograd
@@ -20,7 +20,9 @@ _MIN_BATCH = 4
 MIN_CHANNELS = 32
 _MIN_INPUTS = 3
 _MAX_PIXELS = 256 * 256
-"""Beyond these, torch's channels-last convolution is as fast. The tables of ``Direct`` also grow with the pixels."""
+"""Beyond these, torch's channels-last convolution is as fast."""
+_MAX_JOINS = 2**21
+"""The tables of ``Direct`` take about 80 bytes for each tap at each pixel of the result."""
 _MIN_WINOGRAD_TILES = 16
 _MAX_WINOGRAD_FILTERS = 256 * 256
 """With fewer tiles in a batch, or more filters, the transforms cost more than they save."""
@@ -40,12 +42,12 @@ def conv2d(
 ) -> Tensor:
     """As ``F.conv2d``, with a result that is pixels-first or channels-last."""
     autocast = torch.is_autocast_enabled('cpu')
-    if not _ordinary(input, weight, autocast):
+    if not _ordinary(input, weight, bias, autocast):
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     x, method = input.to(torch.get_autocast_dtype('cpu')) if autocast else input, None
     constant = hasattr(weight, _COPIES) and not torch.is_grad_enabled()
-    if not isinstance(padding, str) and groups == 1 and pair(dilation) == (1, 1):
-        method = _choose(x.shape, weight.shape, pair(stride), pair(padding), x.dtype)
+    if groups == 1 and (sizes := pairs(stride, padding, dilation)) and sizes[2] == (1, 1):
+        method = _choose(x.shape, weight.shape, sizes[0], sizes[1], x.dtype)
     if method and constant:
         return _constant(x, weight, bias, method)
     if torch.is_grad_enabled():  # Whichever came contiguous gets a contiguous gradient, which its owner may ``view``.
@@ -63,12 +65,18 @@ def hold_constant(model: nn.Module) -> nn.Module:
     return model
 
 
-def _ordinary(x: Tensor, weight: Tensor, autocast: bool) -> bool:
+def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: bool) -> bool:
     """Whether this is a batch of images and float32 weights in memory, outside ``vmap`` and its kin."""
     if type(x) is not Tensor or not x.is_cpu or x.dim() != 4 or weight.dim() != 4 or weight.dtype != torch.float32:
         return False
+    if not weight.is_cpu or not (bias is None or _is_bias_of(weight, bias)):
+        return False
     typed = x.dtype == torch.float32 or (autocast and x.dtype == torch.bfloat16)
     return typed and not torch._C._are_functorch_transforms_active()
+
+
+def _is_bias_of(weight: Tensor, bias: Tensor) -> bool:
+    return bias.is_cpu and bias.dtype == weight.dtype and bias.shape == weight.shape[:1]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -90,7 +98,8 @@ def _choose(images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair
     tiles = batch * math.ceil(height / TILE) * math.ceil(width / TILE)
     if tiled and inputs >= MIN_CHANNELS and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
         return _method(Winograd, (height, width))
-    return _method(Direct, (height, width), (rows, columns), stride, padding)
+    small = height * width * rows * columns <= _MAX_JOINS * math.prod(stride)
+    return _method(Direct, (height, width), (rows, columns), stride, padding) if small else None
 
 
 @functools.lru_cache(maxsize=128)

@@ -1,9 +1,8 @@
 """Pixels-first convolution as sums of matrix products: one for each pair of pixels that a tap of the kernel joins."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -102,8 +101,11 @@ class Direct:
         return weight
 
 
-def pair(value: int | Sequence[int]) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+def pairs(*values: Any) -> list[Pair] | None:
+    """Sizes as a layer takes them, for both axes. With ``None``, torch is to convert or refuse one of them."""
+    sizes = [value if isinstance(value, tuple | list) else (value,) for value in values]
+    usual = all(len(each) in (1, 2) and type(each[0]) is type(each[-1]) is int for each in sizes)
+    return [(each[0], each[-1]) for each in sizes] if usual else None
 
 
 def taps_of(weight: Tensor) -> Tensor:

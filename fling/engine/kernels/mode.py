@@ -47,6 +47,7 @@ class FastKernels(TorchFunctionMode):
 
     Code written for contiguous tensors may ``view`` them in ways that other layouts do not allow, and gets a copy. That
     is as good as a view while neither side is written to. If one is, leaving the mode raises a ``RuntimeError``.
+    So does activation checkpointing: it repeats layers outside the mode, and would hand torch's saved tensors to ours.
     """
 
     def __init__(self) -> None:
@@ -55,6 +56,8 @@ class FastKernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _may_recompute():
+            raise RuntimeError('the kernels cannot be used under hooks for saved tensors')
         if func is torch.conv2d:
             return conv2d(*args, **kwargs)
         if func is F.linear:
@@ -96,7 +99,7 @@ def fast_builtin_models() -> Iterator[None]:
 
     def enter(module: nn.Module, _: Any) -> None:
         ours = isinstance(module, Classifier) and threading.current_thread() is thread
-        if ours and not _already_fast() and _sealed(module):
+        if ours and not (_already_fast() or _may_recompute()) and _sealed(module):
             inside[module] = FastKernels().__enter__()
 
     def leave(module: nn.Module, *_: Any) -> None:
@@ -109,6 +112,10 @@ def fast_builtin_models() -> Iterator[None]:
     finally:
         for module in list(inside):  # Ctrl-C skips the hook.
             leave(module)
+
+
+def _may_recompute() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _already_fast() -> bool:

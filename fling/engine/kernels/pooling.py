@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fling.engine.kernels.direct import Pair, pair
+from fling.engine.kernels.direct import Pair, pairs
 from fling.jit import Array, Number, kernel, loop, minimum, shared_loop, strips, where
 
 _MAX_AREA = 16
@@ -30,10 +30,13 @@ class Window(NamedTuple):
         return_indices: bool = False,
     ) -> 'Window | None':
         """From the sides of an image and the arguments of ``F.max_pool2d``; ``None`` if that is a job for torch."""
-        window = cls(pair(kernel_size), pair(stride or kernel_size), pair(padding))
-        usual = pair(dilation) == (1, 1) and not (ceil_mode or return_indices)
+        unset = stride is None or isinstance(stride, tuple | list) and not stride
+        sizes = pairs(kernel_size, kernel_size if unset else stride, padding, dilation)
+        if not sizes or sizes[3] != (1, 1) or ceil_mode or return_indices:
+            return None
+        window = cls(*sizes[:3])
         fits = all(s > 0 and 0 <= 2 * p <= k and 0 < k <= n + 2 * p for n, k, s, p in zip(image, *window, strict=True))
-        return window if usual and fits and window.kernel[0] * window.kernel[1] <= _MAX_AREA else None
+        return window if fits and window.kernel[0] * window.kernel[1] <= _MAX_AREA else None
 
 
 def max_pool(window: Window, x: Tensor, with_winners: bool) -> tuple[Tensor, Any]:
