@@ -105,10 +105,10 @@ def widen_indices(graph: Graph) -> None:
     editor, nodes = Editor(graph), []
     for node in graph.nodes:
         nodes.append(node)
-        if node.op is aten.max_pool2d_with_indices.default and (places := node.outs[1]):
-            if any(not user or user.op is not _POOL_AND_RELU_BACKWARD[0] for user in editor.users[places]):
-                narrow = editor.like(places)
-                nodes[-1:] = node._replace(outs=(node.outs[0], narrow)), Node(Tensor.long, (narrow,), (places,))
+        places = node.outs[1] if node.op is aten.max_pool2d_with_indices.default else None
+        if places and any(not user or user.op is not _POOL_AND_RELU_BACKWARD[0] for user in editor.users[places]):
+            narrow = editor.like(places)
+            nodes[-1:] = node._replace(outs=(node.outs[0], narrow)), Node(Tensor.long, (narrow,), (places,))
     graph.nodes = nodes
 
 
