@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,10 +49,18 @@ class Tally(VariableMonitor):
 class ModuleStep(Step):
     """A step on a live module."""
 
-    def __init__(self, job: Job, model: nn.Module, batch: Batch, second_batch: Batch | None, lr: float) -> None:
+    def __init__(
+        self,
+        job: Job,
+        model: nn.Module,
+        batch: Batch,
+        second_batch: Batch | None,
+        lr: float,
+        named: Sequence[tuple[str, Tensor]] = (),
+    ) -> None:
         self.job, self.model, self.batch, self.second_batch, self.lr = job, model, batch, second_batch, lr
         self.context = job.context
-        self.parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        self.parameters = {name: tensor for name, tensor in named or model.named_parameters() if tensor.requires_grad}
         self.metrics: dict[str, Tensor] = {}
 
     @functools.cached_property
@@ -112,9 +120,10 @@ def train_on(
     monitor: VariableMonitor,
     optimizer: Any,
     scope: Scope = contextlib.nullcontext,
+    named: Sequence[tuple[str, Tensor]] = (),
 ) -> None:
-    """One optimizer step by the job's hooks."""
-    step = ModuleStep(job, model, batch, second_batch, optimizer.param_groups[0]['lr'])
+    """One optimizer step by the job's hooks. ``named`` are the model's parameters, if the caller has listed them."""
+    step = ModuleStep(job, model, batch, second_batch, optimizer.param_groups[0]['lr'], named)
     with torch.no_grad(), scope():
         gradients = job.gradient(job.hooks, step) if job.gradient else step.sparse_grad()
     for name, parameter in step.parameters.items():
@@ -175,12 +184,13 @@ def _contiguous(outcome: Outcome) -> Outcome:
 
 def _run_hooks(job: Job, scope: Scope) -> Outcome:
     model = instantiate(job.model, job.weights)
+    named = list(model.named_parameters()) if job.train else []
     if not job.train:
         kernels.hold_constant(model)
 
     def take_step(data: Any, second: Any, tally: Tally, optimizer: Any) -> None:
         if job.train:
-            train_on(job, model, as_batch(data), second and as_batch(second), tally, optimizer, scope)
+            train_on(job, model, as_batch(data), second and as_batch(second), tally, optimizer, scope, named)
         else:
             with scope():
                 score_on(job, model, as_batch(data), tally)
@@ -198,8 +208,7 @@ def run_epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
 def _epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
     total, steps, samples = VariableMonitor(), 0, len(job.feed.dataset)
     tallies = [Tally() for _ in range(job.epochs if job.train else 1)]
-    with seeded(job.seed), _training_only(model, job), torch.set_grad_enabled(job.train):
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with seeded(job.seed), _training_only(model, job) as trained, torch.set_grad_enabled(job.train):
         optimizer = local_optimizer(trained, **job.optimizer) if job.train and job.optimizer else None
         for tally in tallies:
             seconds = iter(job.second_feed or ())
@@ -215,8 +224,8 @@ def _epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
 
 
 @contextlib.contextmanager
-def _training_only(model: nn.Module, job: Job) -> Iterator[None]:
-    """Set the mode, and let only the job's parameters take gradients."""
+def _training_only(model: nn.Module, job: Job) -> Iterator[list[nn.Parameter]]:
+    """Set the mode, and let only the job's parameters take gradients; yields those."""
     flags = {name: (parameter, parameter.requires_grad) for name, parameter in model.named_parameters()}
     was_training = model.training
     model.train(job.train)
@@ -224,7 +233,7 @@ def _training_only(model: nn.Module, job: Job) -> Iterator[None]:
         for name, (parameter, _) in flags.items():
             parameter.requires_grad_(name in job.trainable)
     try:
-        yield
+        yield [parameter for parameter, _ in flags.values() if parameter.requires_grad]
     finally:
         model.train(was_training)
         for parameter, flag in flags.values():

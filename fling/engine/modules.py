@@ -1,6 +1,7 @@
 """Between modules and their weights."""
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fling.utils.weights import Weights
+
+_ATOMS = frozenset({type(None), bool, int, float, str})
+_COPY_HOOKS = ('__deepcopy__', '__reduce__', '__reduce_ex__', '__getstate__', '__new__', '__slots__', '__basicsize__')
 
 
 def live_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -26,13 +30,39 @@ def weights_of(model: nn.Module) -> Weights:
 
 def instantiate(template: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """A new module like ``template`` that holds copies of ``weights``."""
-    # Each module has a dozen empty tables of hooks, which would be most of `deepcopy`'s work.
-    tables = (table for module in template.modules() for table in vars(module).values())
-    copies: dict[int, Any] = {id(x): type(x)() for x in tables if type(x) in (OrderedDict, set) and not x}
+    copies: dict[int, Any] = {}
     for name, tensor in live_tensors(template).items():
         value = weights[name].detach().clone()
         copies[id(tensor)] = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-    return copy.deepcopy(template, copies)
+    return _copy(template, copies)
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """``deepcopy``, with a short way through ordinary modules and their dozen tables, most of which are empty."""
+    if id(value) in copies:
+        return copies[id(value)]
+    kind: Any = type(value)
+    if kind is not dict and not (_is_ordinary(kind) and '_compiled_call_impl' not in vars(value)):
+        return value if kind is tuple and _ATOMS.issuperset(map(type, value)) else copy.deepcopy(value, copies)
+    twin = copies[id(value)] = kind.__new__(kind)
+    source, target = (value, twin) if kind is dict else (vars(value), vars(twin))
+    for key, x in source.items():
+        if type(x) in (OrderedDict, dict, set) and not x:
+            x = copies.setdefault(id(x), type(x)())
+        elif type(x) not in _ATOMS:
+            x = _copy(x, copies)
+        target[key if type(key) is str else _copy(key, copies)] = x
+    return twin
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_ordinary(kind: Any) -> bool:
+    """Whether it is a module that is copied as its ``__dict__``. These two ``__setstate__`` only mend old pickles."""
+    return (
+        issubclass(kind, nn.Module)
+        and kind.__setstate__ in (nn.Module.__setstate__, nn.Conv2d.__setstate__)
+        and all(getattr(kind, name, None) == getattr(nn.Module, name, None) for name in _COPY_HOOKS)
+    )
 
 
 def same_structure(model: nn.Module, template: nn.Module) -> bool:
@@ -41,6 +71,8 @@ def same_structure(model: nn.Module, template: nn.Module) -> bool:
         return False
     for key, ours in vars(model).items():
         theirs = vars(template)[key]
+        if ours is theirs or (type(ours) is type(theirs) is OrderedDict and not ours and not theirs):
+            continue
         if key == '_modules':
             same = ours.keys() == theirs.keys() and all(
                 child is theirs[name] or same_structure(child, theirs[name]) for name, child in ours.items()
@@ -48,7 +80,7 @@ def same_structure(model: nn.Module, template: nn.Module) -> bool:
         elif key in ('_parameters', '_buffers'):
             same = _shapes(ours) == _shapes(theirs)
         else:
-            same = key == 'training' or ours is theirs or _equal_settings(ours, theirs)
+            same = key == 'training' or _equal_settings(ours, theirs)
         if not same:
             return False
     return True

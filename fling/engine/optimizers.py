@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from fling.utils.errors import ConfigError
 from fling.utils.optimizer import optimizer_class
 
 _FUSED_DTYPES = (torch.float32, torch.float64)
@@ -16,7 +17,11 @@ _FUSED_DTYPES = (torch.float32, torch.float64)
 
 def local_optimizer(parameters: Iterable[Tensor], name: str = 'sgd', **keywords: Any) -> Optimizer:
     """An instance of the torch optimizer of that name."""
-    return _eager(name)(parameters, **keywords)
+    kind = _eager(name)
+    try:
+        return kind(parameters, **keywords)
+    except ValueError as error:  # such as Muon, which takes only matrices
+        raise ConfigError(f'learn.optimizer: torch refuses to build {name!r}: {error}') from None
 
 
 @functools.cache
