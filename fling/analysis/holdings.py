@@ -107,6 +107,8 @@ def who_holds_what(
         raise ConfigError(f'clients: 1 to {MAX_CLIENTS:,} can be shown, not {clients}')
     source = open_source(config, pipeline, need_pipeline=False)
     with source.installed():
+        if seed is None and source.seed_problem:
+            raise ConfigError(source.seed_problem)
         args = source.resolve(with_overrides(source.args, overrides or {}), source.seed if seed is None else seed)
         with seeded(args.seed, 'data'):
             datasets = [get_dataset(args, train=train) for train in (True, False)[: 1 + test]]

@@ -34,6 +34,8 @@ class Source:
     seed: int
     entries: Entries
     file: str | None = None
+    seed_problem: str | None = None
+    """Why ``seed`` may not be the one that the file would use."""
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -83,7 +85,7 @@ def open_source(
     chosen = pipeline if callable(pipeline) else pipeline_of(experiment, pipeline)
     seed = experiment.args.get('seed', experiment.seed)
     file = str(path) if path.suffix.lower() != '.json' else None
-    return Source(name, merge({}, experiment.args), chosen, seed, new, file)
+    return Source(name, merge({}, experiment.args), chosen, seed, new, file, experiment.seed_problem())
 
 
 def _registered() -> Entries:

@@ -1,6 +1,7 @@
 """The tasks of the built-in round loop. A chunk carries ids and stored states; results are metrics and one bundle."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,7 @@ from fling.utils.weights import Weights
 Chunk = list[tuple[int, bytes | None]]
 Row = tuple[int, int, Any]
 """A client's id, the number of its samples behind the result, and the result."""
+_TEST = re.compile('(?<![a-z])test_')  # but not in `latest_loss`
 
 
 @dataclass
@@ -53,7 +55,8 @@ def run_chunk(codec: Codec, call: Call, chunk: Chunk) -> Reply:
     codec = codec.knowing({'broadcast': replace(call.shared, trained=set())})
     reply = Reply()
     folder = Folder(call.rules, call.shared.round) if call.rules else None
-    with call.runtime.applied(device_of(roster.args)), read_only(roster.kind, roster.args, call.shared):
+    datasets = codec.known['train data'], codec.known['test data']
+    with call.runtime.applied(device_of(roster.args)), read_only(roster.kind, roster.args, call.shared, datasets):
         for entries in _batches(chunk, call.plan):
             awake = [roster.wake(codec, client_id, state) for client_id, state in entries]
             clients = [client for client, _ in awake]
@@ -112,7 +115,7 @@ def _evaluate(clients: Sequence[BaseClient], split: str, plan: Plan) -> list[Row
         (
             client.client_id,
             len(client.test_dataset or ()),
-            {name.replace('test_', f'{split}_'): value for name, value in (results.get(id(client)) or {}).items()},
+            {_TEST.sub(f'{split}_', name): value for name, value in (results.get(id(client)) or {}).items()},
         )
         for client in clients
     ]

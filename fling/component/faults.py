@@ -72,6 +72,10 @@ class _Flipped:
 
 
 class _FlippedSamples(_Flipped, Dataset):
+    @property
+    def read_ahead(self) -> bool | None:
+        return getattr(self.root, 'read_ahead', None)
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample = as_sample(self.root[index])
         return {**sample, 'class_id': self.last_class - sample['class_id']}

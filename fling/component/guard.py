@@ -2,16 +2,21 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from fling.component.population import Staggered
 from fling.component.shared import Shared
+from fling.dataset.base import ArraySource, reads_in_blocks
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
 from fling.utils.registry_utils import is_builtin
+
+_LABELS = ('targets', 'labels', 'y')
 
 
 def check_config_kept(before: Mapping[str, Any], args: Mapping[str, Any], culprit: str) -> None:
@@ -36,14 +41,64 @@ def _writes(shared: Shared) -> dict[str, int]:
     return writes
 
 
+def _labels(dataset: Any) -> dict[str, Any]:
+    """Copies, to compare with ``==``, of the labels that a dataset keeps under the usual names."""
+    found: dict[str, Any] = {}
+    for name in _LABELS:
+        labels = getattr(dataset, '__dict__', {}).get(name)
+        if isinstance(labels, np.ndarray):
+            found[name] = labels.tobytes()
+        elif isinstance(labels, Tensor):
+            found[name] = labels.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        elif isinstance(labels, list) and labels and np.isscalar(labels[0]):
+            found[name] = labels.copy()
+    return found
+
+
 @contextlib.contextmanager
-def read_only(kind: type, args: Mapping[str, Any], shared: Shared) -> Iterator[None]:
-    """Around the work of clients of that class: it is an error if they change the config or the broadcast."""
+def _unwritten(dataset: Any, culprit: str) -> Iterator[None]:
+    """Labels are compared afterwards. Inputs are too large for that, so those of an ``ArraySource`` are locked."""
+
+    def refuse(name: str) -> FlingError:
+        return FlingError(
+            f'{culprit} wrote into {type(dataset).__name__}.{name}, which all clients share; '
+            'set self.train_dataset to a wrapper that changes the samples as they are read, or use client.faults'
+        )
+
+    labels, inputs = _labels(dataset), None
+    if (
+        isinstance(dataset, ArraySource)
+        and reads_in_blocks(dataset)
+        and type(vars(dataset).get('inputs')) is np.ndarray
+    ):
+        inputs, dataset.inputs = dataset.inputs, dataset.inputs.view()
+        dataset.inputs.flags.writeable = False
+    try:
+        yield
+    except ValueError as error:
+        if inputs is None or isinstance(error, FlingError) or 'read-only' not in str(error):
+            raise
+        raise refuse('inputs') from error
+    finally:
+        if inputs is not None:
+            dataset.inputs = inputs
+    now = _labels(dataset)
+    for name in labels:
+        if labels[name] != now.get(name):
+            raise refuse(name)
+
+
+@contextlib.contextmanager
+def read_only(kind: type, args: Mapping[str, Any], shared: Shared, datasets: Iterable[Any]) -> Iterator[None]:
+    """Around the work of clients of that class: it is an error if they change the config, broadcast or datasets."""
     if is_builtin(kind):
         yield
         return
     config, writes = flatten(args), _writes(shared)
-    yield
+    with contextlib.ExitStack() as stack:
+        for dataset in {id(dataset): dataset for dataset in datasets}.values():
+            stack.enter_context(_unwritten(dataset, kind.__name__))
+        yield
     check_config_kept(config, args, kind.__name__)
     for name, count in _writes(shared).items():
         if count != writes.get(name):

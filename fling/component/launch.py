@@ -8,7 +8,7 @@ from typing import Any
 from fling.component.client import BaseClient
 from fling.component.guard import read_only
 from fling.component.shared import Shared
-from fling.component.state import copy_of, dump_state, known_parts, revive, root_dataset
+from fling.component.state import apart, datasets_of, dump_state, known_parts, revive
 from fling.component.tasks import check_task, choose_plan, run_task
 from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of, devices_of
@@ -27,14 +27,16 @@ class _Call:
 
 
 def _run_chunk(
-    codec: Codec, call: _Call, chunk: list[tuple[type[BaseClient], bytes]]
+    codec: Codec, call: _Call, chunk: list[tuple[type[BaseClient], bytes, list[Any]]]
 ) -> list[tuple[Any, bytes | None]]:
+    """Each client comes as its class, its state and its datasets."""
     codec = codec.knowing(call.broadcasts)
     replies: list[tuple[Any, bytes | None]] = []
-    waiting = (revive(codec, *entry) for entry in chunk)
+    waiting = (revive(codec, kind, state) for kind, state, _ in chunk)
+    datasets = [dataset for _, _, some in chunk for dataset in some]
     first = next(waiting)
     everyone = itertools.chain([first], waiting)
-    with call.runtime.applied(device_of(first.args)), read_only(type(first), first.args, first._shared):
+    with call.runtime.applied(device_of(first.args)), read_only(type(first), first.args, first._shared, datasets):
         for clients in [list(everyone)] if call.plan.engine == 'cohort' else ([client] for client in everyone):
             results = run_task(clients, call.task_name, call.keywords, call.plan)
             states = [dump_state(codec, client) if call.task_name == 'train' else None for client in clients]
@@ -64,13 +66,14 @@ class ClientLauncher:
         self._introduce(clients)
         broadcasts = {f'broadcast {id(client._shared)}': client._shared for client in clients}
         codec = self._launcher.world.codec.knowing(broadcasts)
-        plan = self._plan(codec, clients, keywords)
+        plan = self._plan(clients, keywords)
         order = sorted(range(len(clients)), key=lambda position: clients[position].client_id)
         chunks = [[order[i] for i in chunk] for chunk in cut([clients[i].sample_num for i in order], plan)]
         threads = clients[0].args.learn.threads or max(1, self._cores // len(chunks))
         copies = {name: replace(shared, trained=set()) for name, shared in broadcasts.items()}
         call = _Call(task_name, keywords, plan, Runtime(threads), copies)
-        tasks = ([(type(clients[i]), dump_state(codec, clients[i])) for i in chunk] for chunk in chunks)
+        members = ([clients[i] for i in chunk] for chunk in chunks)
+        tasks = ([(type(x), dump_state(codec, x), datasets_of(x)) for x in some] for some in members)
         results: list[Any] = [None] * len(clients)
         for chunk, replies in zip(
             chunks, self._launcher.map(_run_chunk, call, tasks, len(chunks), threads), strict=True
@@ -88,7 +91,7 @@ class ClientLauncher:
         blueprints = {client._shared.blueprint for client in clients}
         parts = [part for blueprint in blueprints for part in known_parts(blueprint).values()]
         for client in clients:
-            parts += [type(client), *map(root_dataset, (client.train_dataset, client.val_dataset, client.test_dataset))]
+            parts += [type(client), *datasets_of(client)]
         new = {f'object {id(part)}': part for part in parts if part is not None and not world.codec.knows(part)}
         for key, args in {id(client.args): client.args for client in clients}.items():
             if self._stamps.get(key) != repr(args):
@@ -96,13 +99,11 @@ class ClientLauncher:
         if new:
             world.put(new)
 
-    def _plan(self, codec: Codec, clients: Sequence[BaseClient], keywords: Mapping[str, Any]) -> Plan:
+    def _plan(self, clients: Sequence[BaseClient], keywords: Mapping[str, Any]) -> Plan:
         typical = sorted(clients, key=lambda client: (client.sample_num, client.client_id))[len(clients) // 2]
         key = (type(typical), len(clients), 'lr' in keywords)
         if key not in self._plans:
-            probe = copy_of(codec, typical)
-            probe._shared = replace(probe._shared, trained=set())
-            plan = choose_plan(probe, len(clients), typical.args.learn.optimizer.lr)
+            plan = choose_plan(apart(typical), len(clients), typical.args.learn.optimizer.lr)
             if not self._plans and not typical.args.other.quiet:
                 notice(f'Engine: {plan.engine} ({plan.reason}).')
             self._plans[key] = plan

@@ -10,7 +10,7 @@ import numpy as np
 from fling.component.client import BaseClient, get_client
 from fling.component.client.client_template import PLAIN
 from fling.component.shared import Blueprint, Shared
-from fling.component.state import dump_state, revive
+from fling.component.state import dump_state, revive, unpickling
 from fling.dataset import Shard
 from fling.utils.pickling import Codec
 from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
@@ -43,7 +43,8 @@ class Roster:
         if isinstance(shared, Staggered):
             shared = replace(shared.starts[client_id], round=shared.round, repeat=shared.repeat, trained=set())
         if state is not None:
-            client = revive(codec, self.kind, state)
+            with unpickling(f'{self.args.other.logging_path}: the stored state of client {client_id}'):
+                client = revive(codec, self.kind, state)
             client._shared = shared
             return client, None
         test_set = None if self.test_sets is None else self.test_sets[client_id]

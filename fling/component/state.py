@@ -1,12 +1,15 @@
 """A client's state as bytes: its whole ``__dict__``, with the run's large objects left out by name."""
 
+import contextlib
 import pickle
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fling.component.client.client_template import ClientTemplate
 from fling.component.shared import Blueprint
-from fling.utils.errors import FlingError
+from fling.utils.errors import DataError, FlingError
 from fling.utils.pickling import Codec
 
 Client = TypeVar('Client', bound=ClientTemplate)
@@ -38,8 +41,36 @@ def revive(codec: Codec, kind: type[Client], state: bytes) -> Client:
     return client
 
 
+@contextlib.contextmanager
+def unpickling(what: str) -> Iterator[None]:
+    """Around reading stored state, which can fail in any way at all."""
+    try:
+        yield
+    except FlingError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f'{what} is damaged, or needs code that has changed since ({type(error).__name__}: {str(error):.200})'
+        ) from error
+
+
 def copy_of(codec: Codec, client: Client) -> Client:
     return revive(codec, type(client), dump_state(codec, client))
+
+
+def datasets_of(client: ClientTemplate) -> list[Any]:
+    """The whole datasets behind the client's own."""
+    parts = client.train_dataset, client.val_dataset, client.test_dataset
+    return [root_dataset(part) for part in parts if part is not None]
+
+
+def apart(client: Client) -> Client:
+    """A copy that shares the config and the data, and that later broadcasts do not reach."""
+    shared = client._shared
+    common = client.args, shared, *datasets_of(client), *known_parts(shared.blueprint).values()
+    twin = copy_of(Codec({str(place): part for place, part in enumerate(common)}), client)
+    twin._shared = replace(shared, trained=set())
+    return twin
 
 
 def dump_attributes(codec: Codec, attributes: dict[str, Any], owner: str) -> bytes:

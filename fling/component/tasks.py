@@ -7,7 +7,9 @@ from typing import Any
 
 from fling.component import work
 from fling.component.client import BaseClient
+from fling.component.guard import read_only
 from fling.component.scoring import overrides
+from fling.component.state import datasets_of
 from fling.engine import loop
 from fling.engine import plan as planning
 from fling.engine.plan import Plan
@@ -72,7 +74,7 @@ def choose_plan(probe: BaseClient, cohort: int, lr: float) -> Plan:
     if free:
         reason = f'{type(probe).__name__} has its own {free[0]}'
     else:
-        with _blaming([probe], 'train'):
+        with _blaming([probe], 'train'), read_only(type(probe), probe.args, probe._shared, datasets_of(probe)):
             job = _first_training_job(probe, lr)
         if job is not None and (job.model is not probe._model or job.model is probe._shared.blueprint.model):
             return planning.choose(job, cohort, requested)

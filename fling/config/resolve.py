@@ -178,10 +178,7 @@ def _words(component: Any) -> set[Any]:
 def _check_learn(learn: dict[str, Any]) -> dict[str, Any]:
     learn['device'] = _resolve_device(learn['device'])
     learn['optimizer'] = check_optimizer(learn['optimizer'])
-    try:
-        local_optimizer([torch.zeros(1, 1)], **learn['optimizer'])
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise ConfigError(f'learn.optimizer: torch refuses {learn["optimizer"]}: {error}') from None
+    _try_optimizer(learn['optimizer'], learn['device'])
     learn['scheduler'] = check_schedule(learn['scheduler'])
     learn['finetune_parameters'] = check_selector(learn['finetune_parameters'], 'learn.finetune_parameters')
     LOSS_REGISTRY.get(learn['loss'], 'learn.loss')
@@ -191,6 +188,18 @@ def _check_learn(learn: dict[str, Any]) -> dict[str, Any]:
     if LRScheduler(learn['optimizer']['lr'], learn['scheduler']).get_lr(last) < -1e-12:
         raise ConfigError(f'learn.scheduler: the learning rate would be negative by round {last}')
     return learn
+
+
+def _try_optimizer(settings: dict[str, Any], device: str | list[str]) -> None:
+    """torch checks most keywords when it builds an optimizer, but switches such as ``capturable`` only in a step."""
+    weight = torch.zeros(1, 1)
+    weight.grad = torch.ones(1, 1)
+    try:
+        optimizer = local_optimizer([weight], **settings)
+        if device == 'cpu' and any(settings.get(key) for key in ('capturable', 'differentiable', 'foreach', 'fused')):
+            optimizer.step()
+    except (TypeError, RuntimeError, AssertionError) as error:
+        raise ConfigError(f'learn.optimizer: torch refuses {settings} on {device}: {error}') from None
 
 
 def _check_group(group: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.resources
+import inspect
 import json
 import os
 import sys
@@ -16,7 +17,7 @@ import cloudpickle
 from fling.config.dicts import merge
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.folders import CONFIG, read_record
-from fling.utils.registry_utils import REGISTRIES
+from fling.utils.registry_utils import MODEL_REGISTRY, REGISTRIES
 
 MODULE = 'fling_experiment'
 """The name under which a config file is run, so that its main guard stays shut."""
@@ -33,6 +34,12 @@ class Experiment:
     path: Path
     unknown_seed: str | None = None
     """The file's expression for the seed, if only running it would tell the value; ``seed`` is then 0."""
+
+    def seed_problem(self) -> str | None:
+        """Why a command that is given no seed cannot use the file's own, if it cannot."""
+        if self.unknown_seed and 'seed' not in self.args:
+            return f'{self.path}: cannot tell the seed from `{self.unknown_seed}`; give one, as -s 0'
+        return None
 
 
 def bundled() -> dict[str, Path]:
@@ -79,7 +86,21 @@ def recorded_config(record: Mapping[str, Any]) -> dict[str, Any]:
             "use its own config, with other.resume_path set to the run's folder to continue it"
         )
     load_code(record)
-    return with_paths(record)
+    config = with_paths(record)
+    return config | {'model': with_tuples(config.get('model', {}))}
+
+
+def with_tuples(model: Mapping[str, Any]) -> dict[str, Any]:
+    """A recorded ``model`` section. JSON has made lists of tuples; one is a tuple again if its default is one."""
+
+    def restored(value: Any, like: Any) -> Any:
+        if not (isinstance(value, list) and isinstance(like, tuple)):
+            return value
+        return tuple(restored(item, like[0] if like else None) for item in value)
+
+    factory = MODEL_REGISTRY.own.get(model.get('name', ''))
+    defaults = {key: x.default for key, x in inspect.signature(factory).parameters.items()} if factory else {}
+    return {key: restored(value, defaults.get(key)) for key, value in model.items()}
 
 
 def with_paths(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from fling.component.group import get_group
 from fling.component.population import Population, Roster, States
 from fling.component.server import BaseServer, get_server
 from fling.component.shared import Blueprint, blueprint_of, shared_names
-from fling.component.state import dump_attributes, known_parts
+from fling.component.state import dump_attributes, known_parts, unpickling
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
 from fling.model import resolve_model
@@ -91,25 +91,29 @@ class Federation:
         """Everything but the clients, with the pipeline's own ``progress``."""
         shared, server = self.group.shared, self.group.server
         server._drop_caches()
-        parts = {'broadcast': vars(shared), 'group': vars(self.group), 'server': vars(server)}
+        kept = {name: value for name, value in vars(server).items() if name != '_stand_in'}
+        parts = {'broadcast': vars(shared), 'group': vars(self.group), 'server': kept}
         if type(server) is BaseServer and _is_within(server.glob_dict, shared.weights):  # then it is stored only once
             sent = Deferred(Weights.only, Deferred(getattr, shared, 'weights'), list(server.glob_dict))
-            parts['server'] = vars(server) | {'glob_dict': Deferred(dict, Deferred(Weights.clone, sent))}
+            parts['server'] = kept | {'glob_dict': Deferred(dict, Deferred(Weights.clone, sent))}
         dumped = {name: dump_attributes(self._codec, state, f'the {name}') for name, state in parts.items()}
         return self._codec.dumps((dumped, {**progress, 'config': as_json(self.args)}))
 
     def restore(self, snapshot: bytes) -> dict[str, Any]:
         """Take up a snapshot; returns its ``progress``."""
         self.clients.forget()
-        dumped, progress = self._codec.loads(snapshot)
-        now = as_json(self.args)
-        for key, theirs, ours in changes(progress.pop('config', now), now):
-            raise DataError(
-                f'{self.args.other.logging_path}: its checkpoint was made with {key}={theirs!r}, and its {CONFIG} says '
-                f'{ours!r}; put back the one that was edited or replaced'
-            )
-        for name, state in dumped.items():
-            self._codec.known[name].__dict__ = self._codec.loads(state)
+        now, checkpoint = as_json(self.args), f'{self.args.other.logging_path}: its checkpoint'
+        stand_in = self.group.server._stand_in
+        with unpickling(checkpoint):
+            dumped, progress = self._codec.loads(snapshot)
+            for key, theirs, ours in changes(progress.pop('config', now), now):
+                raise DataError(
+                    f'{checkpoint} was made with {key}={theirs!r}, and its {CONFIG} says {ours!r}; '
+                    'put back the one that was edited or replaced'
+                )
+            for name in list(dumped):
+                self._codec.known[name].__dict__ = self._codec.loads(dumped.pop(name))
+        self.group.server._stand_in = stand_in
         return progress
 
 

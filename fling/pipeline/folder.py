@@ -26,8 +26,8 @@ from fling.utils.files import replacing
 from fling.utils.nested import flatten
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, REGISTRIES
 
-_MAY_CHANGE = ('launcher.', 'other.', 'learn.global_eps', 'learn.device', 'client.memory_mb', 'data.data_path')
-"""What a continued run may set anew."""
+_MAY_CHANGE = ('launcher.', 'other.', 'learn.global_eps.', 'learn.device.', 'client.memory_mb.', 'data.data_path.')
+"""What a continued run may set anew: these keys, and all below them."""
 
 
 class RunFolder:
@@ -144,7 +144,7 @@ def check_same_run(record: Mapping[str, Any], args: Mapping[str, Any], **facts: 
 def changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """The dotted keys, with both values, that make two configs different experiments."""
     for key, (before, now) in differences(earlier, later).items():
-        if not key.startswith(_MAY_CHANGE) and not _same_class(key, before, now):
+        if not f'{key}.'.startswith(_MAY_CHANGE) and not _same_class(key, before, now):
             yield key, before, now
 
 

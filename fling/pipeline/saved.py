@@ -2,8 +2,9 @@
 
 import contextlib
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from easydict import EasyDict
 from torch import nn
 
 from fling.component.client import BaseClient
@@ -11,29 +12,40 @@ from fling.component.scoring import overrides
 from fling.component.shared import initial_model, load_weights
 from fling.config.dicts import merge
 from fling.config.resolve import resolve_config
-from fling.config.source import load_code, recorded_config, with_paths
+from fling.config.source import load_code, recorded_config, with_tuples
 from fling.engine import loop
 from fling.engine.modules import instantiate
 from fling.pipeline.federation import Federation
 from fling.pipeline.store import FILE, Store
-from fling.utils.errors import DataError
-from fling.utils.folders import MODEL
+from fling.utils.errors import ConfigError, DataError
+from fling.utils.folders import CONFIG, MODEL
 from fling.utils.logger import Logger
+from fling.utils.registry_utils import MODEL_REGISTRY
 
 if TYPE_CHECKING:
     from fling.pipeline.run import Run
 
 
-def _resolved(run: 'Run', config: dict[str, Any], **other: Any) -> Any:
-    here = {'learn': {'device': 'cpu'}, 'other': other}
-    return resolve_config({**merge(config, here), 'launcher': {}}, run.record['seed'])
-
-
 def global_model(run: 'Run') -> nn.Module:
     if not (run.path / MODEL).exists():
         raise DataError(f'{run.path} has no {MODEL}: it stopped before its first checkpoint')
-    load_code(run.record)
-    model = initial_model(_resolved(run, with_paths(run.record), resume_path=None))
+    record, config = run.record, run.record['config']
+    by_hand = f"build the model yourself, and call its load_state_dict(torch.load('{run.path / MODEL}'))"
+    for key in record.get('objects', ()):
+        if key.startswith('model.'):
+            raise ConfigError(f'{key}: this run had an object here, which {CONFIG} cannot hold; {by_hand}')
+    load_code({'code': [entry for entry in record.get('code', ()) if entry[0] == MODEL_REGISTRY.kind]})
+    args = EasyDict(seed=record['seed'], learn={**config['learn'], 'device': 'cpu'}, other={'resume_path': None})
+    args.model = with_tuples(config['model'])
+    try:
+        model = initial_model(args)
+    except (TypeError, AssertionError) as error:
+        for key in (key for key, value in args.model.items() if isinstance(value, list)):
+            raise ConfigError(
+                f'model.{key}: {CONFIG} holds a tuple as a list, and the model failed ({error}); '
+                f'annotate that parameter as a tuple, or {by_hand}'
+            ) from error
+        raise
     private = load_weights(model, run.path / MODEL, "the run's model")
     if private:
         raise DataError(f'{run.path} has no global model, as {private[0]} is private; use run.client_model(client_id)')
@@ -47,9 +59,9 @@ class SavedClients:
         self._path = run.path
         if not (run.path / FILE).exists():
             raise DataError(f'{run.path} has no checkpoint')
-        self._federation = Federation(
-            _resolved(run, recorded_config(run.record), logging_path=run.path), personalized=run.record['personalized']
-        )
+        config = merge(recorded_config(run.record), {'learn': {'device': 'cpu'}, 'other': {'logging_path': run.path}})
+        args = resolve_config({**config, 'launcher': {}}, run.record['seed'])
+        self._federation = Federation(args, personalized=run.record['personalized'])
 
     def client_model(self, client_id: int) -> nn.Module:
         federation = self._federation

@@ -11,15 +11,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fling.component.client import BaseClient
 from fling.component.faults import faulty_clients
-from fling.component.server import BaseServer
+from fling.component.stand_in import appoint_stand_in
 from fling.component.tasks import choose_plan
 from fling.config.dicts import as_json, merge
 from fling.config.resolve import resolve_config
 from fling.config.source import with_paths
-from fling.engine.plan import cut
-from fling.engine.process import Runtime, devices_of
+from fling.engine.plan import Plan, cut
+from fling.engine.process import Runtime, device_of, devices_of
 from fling.launcher import open_launcher, usable_cores
 from fling.pipeline.federation import Federation
 from fling.pipeline.folder import RunFolder, check_same_run
@@ -33,7 +32,6 @@ from fling.utils.registry_utils import GROUP_REGISTRY, is_builtin
 _CHECKPOINT_SHARE = 0.02  # of the run's time
 _FIRST_CHECKPOINT = 1.0  # seconds of work that are not worth one
 _MAX_THREADS = 16
-_SCORING = ('preprocess_data', 'test', 'test_step', 'predict', 'score')
 
 
 class Session:
@@ -96,41 +94,47 @@ class Session:
             if not record:
                 undo.callback(self.folder.discard)
             other.logging_path = str(self.folder.path)
-            self._assemble(continuing=bool(record))
+            self._assemble(record)
             self.folder.write_record(args, **facts, engine=self.plan.engine, engine_reason=self.plan.reason)
             undo.pop_all()
         self._introduce()
 
-    def _assemble(self, continuing: bool) -> None:
+    def _assemble(self, record: Mapping[str, Any] | None) -> None:
         args, federation = self.args, self.federation
         self.store = Store(self.folder.path, args.client.memory_mb << 20)
         self._exit.callback(self.store.close)
         self.logger = Logger(self.folder.path, args.other.quiet)
         federation.assemble(self.logger, self.store)
         self.group = federation.group
-        self._choose_engine()
+        self._choose_engine(record or {})
+        clients = federation.clients
+        with self.runtime.applied(device_of(args)):  # before `restore`, so that a continued run finds the same
+            self._unused = appoint_stand_in(self.group.server, federation.roster.kind, len(clients), clients.copy_of)
         snapshot = self.store.run_state()
         if snapshot is None:
-            federation.clients.put_to_rest()
+            clients.put_to_rest()
             self.store.keep_round()
         progress: Any = federation.restore(snapshot) if snapshot else {'round': 0, 'memo': {}, 'logs': {}}
         self.round, self.memo = progress['round'], progress['memo']
         if self.round >= args.learn.global_eps + (self.memo.get('tested') == self.round):  # a last round has its test
             raise ConfigError(f'learn.global_eps: that run has already played {self.round} rounds')
-        if continuing:
+        if record:
             self.folder.cut_logs(progress['logs'], spare=self.logger.events_file)
         self.launcher = open_launcher(args.launcher, devices_of(args))
         self._exit.callback(self.launcher.close)
         self.launcher.world.put(federation.world)
 
-    def _choose_engine(self) -> None:
-        """Fix the engine and the threads from the config and the partition alone."""
+    def _choose_engine(self, record: Mapping[str, Any]) -> None:
+        """Fix the engine and the threads from the config and the partition alone, or as the run's record has them."""
         args, sizes = self.args, self.federation.roster.train_sets.sizes
         count = self.group.cohort_size()
         some = sorted(range(0, len(sizes), len(sizes) // count), key=lambda client_id: sizes[client_id])[:count]
-        probe = self.federation.clients.copy_of(some[count // 2])
-        with Runtime(1).applied(probe.device):
-            self.plan = choose_plan(probe, count, args.learn.optimizer.lr)
+        if record.get('engine') == 'loop' and record['config']['learn']['device'] == args.learn.device:
+            self.plan = Plan('loop', record.get('engine_reason', 'as before'), 1)  # spares recording a step
+        else:
+            probe = self.federation.clients.copy_of(some[count // 2])
+            with Runtime(1).applied(probe.device):
+                self.plan = choose_plan(probe, count, args.learn.optimizer.lr)
         tasks = len(cut([int(sizes[client_id]) for client_id in some], self.plan))
         args.learn.threads = args.learn.threads or min(max(1, usable_cores() // tasks), _MAX_THREADS)
         self.runtime = Runtime(args.learn.threads)
@@ -149,14 +153,11 @@ class Session:
         if not self.round:
             log_overview(self.logger, args, roster.train_sets)
         say(f'Engine: {self.plan.engine} ({self.plan.reason}), on {", ".join(devices_of(args))}.')
-        if not self.federation.personalized and type(self.group.server) is BaseServer:
-            kind = roster.kind
-            for name in _SCORING:
-                if not is_builtin(getattr(kind, name, BaseClient)):
-                    say(
-                        f"The server scores the global model, and does not use {kind.__name__}'s own {name}. "
-                        'If it should, give that method to a subclass of BaseServer too, and set server.name.'
-                    )
+        for name in () if self.federation.personalized else self._unused:
+            say(
+                f"The server scores the global model, and does not use {roster.kind.__name__}'s own {name}. "
+                'If it should, give that method to a subclass of BaseServer too, and set server.name.'
+            )
 
     def checkpoint(self) -> None:
         """Save the rounds played so far."""

@@ -43,10 +43,8 @@ def run_config(
     experiment = load_config(config)
     start = pipeline_of(experiment, pipeline)
     args = with_overrides(experiment.args, overrides or {})
-    if not seeds and 'seed' not in args and experiment.unknown_seed:
-        raise ConfigError(
-            f'{experiment.path}: cannot tell the seed from `{experiment.unknown_seed}`; give one, as -s 0'
-        )
+    if not seeds and 'seed' not in args and (problem := experiment.seed_problem()):
+        raise ConfigError(problem)
     seeds = list(dict.fromkeys(seeds or [args.get('seed', experiment.seed)]))
     if len(seeds) == 1:
         return [start(args, seeds[0])]

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+_SYNONYMS = dict.fromkeys(('mean', 'average', 'weighted_mean', 'fedavg'), 'avg')
+
 
 class FlingError(Exception):
     """A mistake in a config, a file or the environment, as opposed to a bug."""
@@ -25,7 +27,8 @@ class DivergedError(FlingError, ArithmeticError):
 def suggest(wrong: object, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid choice, or else the choices themselves."""
     by_lower = {choice.lower(): choice for choice in sorted(choices)}
-    nearest = difflib.get_close_matches(str(wrong).lower(), by_lower, n=1)
+    word = str(wrong).lower()
+    nearest = difflib.get_close_matches(_SYNONYMS[word] if _SYNONYMS.get(word) in by_lower else word, by_lower, n=1)
     if nearest:
         return f'did you mean {by_lower[nearest[0]]!r}?'
     return f'choose from {", ".join(by_lower.values())}' if by_lower else 'there is nothing to choose here'

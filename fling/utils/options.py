@@ -89,7 +89,7 @@ def check_named(registry: Any, given: Mapping[str, Any] | str, where: str, skip:
     options = {'name': given} if isinstance(given, str) else dict(given)
     name = options.pop('name', None)
     if not isinstance(name, str):
-        raise ConfigError(f'{where}.name: give the name of a {registry.kind}: {", ".join(registry.names())}')
+        raise ConfigError(f'{where}.name: give the name of the {registry.kind}: {", ".join(registry.names())}')
     return {'name': name, **check(signature_options(registry.get(name, f'{where}.name'), skip), options, where)}
 
 

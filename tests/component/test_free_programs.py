@@ -286,3 +286,79 @@ def test_fedamp_in_a_hand_written_pipeline(tmp_path):
         ours.aggregate(train_round)
     pull = 4 * 0.5 / torch.e  # the models 2 and 6 are 4 apart, and each takes (8 / 16) exp(-16 / 16) of the other
     assert [x.model.w.item() for x in ours.clients] == pytest.approx([(2 + pull + 4) / 2, (6 - pull + 12) / 2])
+
+
+def doubled(self, data):
+    return {'x': 2 * data['input'], 'y': data['class_id']}
+
+
+def poisoned_by_the_first(self, data):
+    return {'x': data['input'], 'y': data['class_id'] + 100 * (self.client_id == 0)}
+
+
+def doubled_and_augmented(self, data):
+    return {'x': 2 * data['input'] + self.model.training * torch.randn(1), 'y': data['class_id']}
+
+
+@pytest.mark.parametrize(
+    ('members', 'factor'),
+    [
+        (dict(preprocess_data=doubled), 2),
+        (dict(preprocess_data=doubled_and_augmented), 2),
+        (dict(preprocess_data=doubled, predict=lambda self, model, x, context: 3 * model(x)), 6),
+        (dict(preprocess_data=poisoned_by_the_first), 1),
+        (dict(preprocess_data=lambda self, data: {'x': data['input'] + torch.randn(1), 'y': data['class_id']}), 1),
+        (dict(context=lambda self: {'k': 2}, predict=lambda self, model, x, context: context['k'] * model(x)), 1),
+    ],
+)
+def test_the_global_score_uses_what_all_clients_do_to_inputs_and_outputs(tmp_path, members, factor):
+    config = points(tmp_path, [[8], [8]], algorithm=client(**members), learn=dict(optimizer=dict(lr=0.01)))
+    run = resume(generic_model_pipeline(config).path, {'learn.global_eps': 2})
+    error = abs(factor * saved_weights(run)['w'].item() - 8)
+    assert run.last('after_aggregation_test/test_mae') == pytest.approx(error)
+    assert ('does not use' in (run.path / 'log.txt').read_text()) == (factor == 1)
+
+
+def test_so_it_does_on_workers_and_in_a_hand_written_pipeline(tmp_path):
+    config = points(tmp_path, [[8]] * 9, algorithm=client(preprocess_data=doubled), learn=dict(test_batch_size=1))
+    run = generic_model_pipeline(config | dict(launcher=dict(name='multiprocessing', num_proc=1)))
+    assert run.last('after_aggregation_test/test_mae') == 2 * 16 - 8  # one step takes w from 0 to 16
+    data = get_dataset(compile_config(config), train=True)
+    _, ours = by_hand(config, [data])
+    ours.server.test_dataset = data
+    ours.initialize()
+    assert ours.server.test(run.model())['test_mae'] == 2 * 16 - 8
+
+
+@pytest.mark.parametrize('name', ['targets', 'inputs'])
+def test_a_write_into_the_dataset_is_an_error(tmp_path, name):
+    def spoil(self):
+        getattr(self.train_dataset.dataset, name)[self.train_dataset.indices] = 0
+
+    message = rf'Free wrote into \w+\.{name}, which all clients share'
+    with pytest.raises(FlingError, match=message):
+        generic_model_pipeline(tiny(tmp_path, algorithm=client(before_train=spoil)))
+    data = get_dataset(compile_config(tiny(tmp_path)), train=True)
+    args, ours = by_hand(tiny(tmp_path, algorithm='free'), [subset(data, range(9))])
+    with pytest.raises(FlingError, match=message):
+        get_launcher(args).launch(clients=ours.clients, task_name='train', lr=0)
+    spoil(ours.clients[0])  # the pipeline itself may
+
+
+@pytest.mark.parametrize(
+    ('sections', 'message'),
+    [
+        (dict(learn=dict(optimizer=dict(name='muon'))), 'learn.optimizer: .*2D'),
+        (dict(learn=dict(optimizer=dict(name='adam', capturable=True))), 'learn.optimizer: .* on cpu'),
+        (dict(group=dict(aggregation_method='mean')), "did you mean 'avg'"),
+    ],
+)
+def test_settings_that_only_look_right(tmp_path, sections, message):
+    with pytest.raises(ConfigError, match=message):
+        generic_model_pipeline(tiny(tmp_path, **sections))
+
+
+def test_validation_renames_only_the_word_test(tmp_path):
+    algorithm = client(test=lambda self: {'test_acc': 1, 'latest_loss': 2})
+    run = generic_model_pipeline(tiny(tmp_path, algorithm=algorithm, client=dict(val_frac=0.2)))
+    assert (run.last('after_aggregation_val/val_acc'), run.last('after_aggregation_val/latest_loss')) == (1, 2)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -10,9 +11,10 @@ from support import same_bits, saved_weights, tiny
 from toy import points
 
 from fling.pipeline import Run, Simulation, generic_model_pipeline, resume
-from fling.pipeline.folder import RunFolder
+from fling.pipeline.folder import RunFolder, changes
 from fling.pipeline.store import Store
 from fling.utils.errors import ConfigError, DataError
+from fling.utils.registry_utils import MODEL_REGISTRY
 
 
 @pytest.mark.parametrize('algorithm', ['fedadam', 'fedmoon', 'dpfedavg', 'fedpart'])
@@ -204,3 +206,38 @@ def test_a_run_cannot_end_on_a_round_that_was_not_tested(tmp_path):
     with pytest.raises(ConfigError, match='already played 2 rounds'):
         resume(tmp_path, {'global_eps': 2})
     assert resume(resume(tmp_path, {'global_eps': 3}).path).status == 'finished'
+
+
+def test_only_whole_keys_may_change():
+    before = {'learn': {'device': 'cpu', 'device_share': 1, 'global_eps_warm': 1}, 'launcher': {'name': 'serial'}}
+    after = {'learn': {'device': 'cuda:0', 'device_share': 2, 'global_eps_warm': 2}, 'launcher': {'name': 'ray'}}
+    assert [key for key, _, _ in changes(before, after)] == ['learn.device_share', 'learn.global_eps_warm']
+
+
+@pytest.mark.parametrize(('key', 'what'), [(-1, 'its checkpoint'), (1, 'the stored state of client 1')])
+def test_a_damaged_pickle_in_a_sound_file(tmp_path, key, what):
+    run = generic_model_pipeline(tiny(tmp_path, algorithm='local'))
+    with contextlib.closing(sqlite3.connect(run.path / 'checkpoint/state.sqlite')) as db, db:
+        db.execute('UPDATE state SET data = substr(data, 1, 300) WHERE key = ?', (key,))
+    with pytest.raises(DataError, match=f'{what} is damaged'):
+        resume(run.path, {'learn.global_eps': 3})
+    with pytest.raises(DataError, match=f'{what} is damaged'):
+        run.client_model(1)
+
+
+def test_a_model_with_options_that_json_lacks(tmp_path):
+    @MODEL_REGISTRY.register('shaped')
+    def shaped(shape=(64,), widths=None, activation=None):
+        sizes = shape + (widths or ()) + (10,)
+        return torch.nn.Sequential(torch.nn.Flatten(), *map(torch.nn.Linear, sizes, sizes[1:]))
+
+    def run(extra=None, **options):
+        return generic_model_pipeline(tiny(tmp_path, model=dict(name='shaped', **options), extra={'own': extra}))
+
+    first = run(shape=(64, 5))
+    assert resume(first.path, {'learn.global_eps': 3}).model()[1].out_features == 5
+    assert run(extra=print).model()[1].out_features == 10
+    with pytest.raises(ConfigError, match='model.widths: config.json holds a tuple as a list'):
+        run(widths=(5,)).model()
+    with pytest.raises(ConfigError, match='model.activation: this run had an object here.*load_state_dict'):
+        run(activation=torch.relu).model()

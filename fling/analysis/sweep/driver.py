@@ -80,6 +80,9 @@ def run_sweep(
     say = (lambda text: None) if quiet else notice
     sources = _open_sources(configs, pipeline)
     seeds = _checked_seeds([] if seeds is None else seeds)
+    for source in sources:
+        if source.seed_problem and not seeds:
+            raise ConfigError(source.seed_problem)
     cells, remarks = expand(sources, grid or {}, overrides or {}, len(seeds) or 1)
     spec = check_named(LAUNCHER_REGISTRY, launcher or cells[0].resolved.launcher, 'launcher')
     orders = orders_for(sources, cells, seeds)

@@ -13,6 +13,8 @@ from torch import Tensor
 from fling.aggregation.privacy import add_noise
 from fling.component.exchange import Folder, Gathered, Rules, first_non_finite, nbytes_of
 from fling.component.shared import Blueprint, Shared, blueprint_of, shared_names
+from fling.component.stand_in import appoint_stand_in
+from fling.component.state import apart
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY, is_builtin
@@ -139,6 +141,8 @@ class ParameterServerGroup:
         self.setup()
         with self.following():
             self.sync()
+        if isinstance(self.clients, list) and self.clients:  # a built-in pipeline does this itself
+            appoint_stand_in(self.server, type(self.clients[0]), len(self.clients), lambda i: apart(self.clients[i]))
 
     def sync(self) -> None:
         """Broadcast ``server.glob_dict``. No client is visited: each catches up when it is next used."""

@@ -1,5 +1,8 @@
 """The server: the global weights and the common test set."""
 
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +11,7 @@ from torch import Tensor, nn
 from fling.component.scoring import Scoring, overrides
 from fling.dataset.batches import Feed
 from fling.engine import loop
-from fling.engine.job import Batch, Job
+from fling.engine.job import Batch, Context, Job
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.process import dtype_of
 from fling.utils.monitor import VariableMonitor
@@ -25,6 +28,8 @@ class BaseServer(Scoring):
     Options: ClassVar[type[BaseOptions]] = BaseOptions
     """The class's own keys in ``learn``."""
 
+    _stand_in: tuple[Any, Sequence[str]] = None, ()  # a client, and the methods that it lends; see stand_in.py
+
     def __init__(self, args: Any, test_dataset: Any) -> None:
         self.args = args
         self.test_dataset = test_dataset
@@ -38,17 +43,38 @@ class BaseServer(Scoring):
         """Score one batch."""
         monitor.append(self.score(model, batch_data, {})[1], len(batch_data['y']))
 
+    def preprocess_data(self, data: Mapping[str, Any]) -> Batch:
+        """A loader's batch as ``{'x', 'y'}`` on the device, prepared as all clients would."""
+        client, lent = self._stand_in
+        return client.preprocess_data(data) if 'preprocess_data' in lent else super().preprocess_data(data)
+
+    def predict(self, model: Any, x: Tensor, context: Context) -> Tensor:
+        """The output that is scored, as all clients would compute it."""
+        client, lent = self._stand_in
+        return client.predict(model, x, context) if 'predict' in lent else super().predict(model, x, context)
+
     def test_weights(self, model: nn.Module, weights: Weights, dataset: Any) -> dict[str, float]:
         """The metrics of an architecture with these weights on a dataset."""
-        learn, seed = self.args.learn, derive(self.args.seed, 'server')
-        feed = Feed(dataset, learn.test_batch_size, seed, train=False, device=self.device, dtype=dtype_of(self.args))
-        autocast = torch.bfloat16 if learn.precision == 'bfloat16' else None
-        job = Job(model, weights, feed, self, type(self).score, {}, seed, train=False, autocast=autocast)
-        if not overrides(self, BaseServer, 'test_step', 'preprocess_data'):
+        feed, (client, lent) = self._feed(dataset), self._stand_in
+        autocast = torch.bfloat16 if self.args.learn.precision == 'bfloat16' else None
+        job = Job(model, weights, feed, self, type(self).score, {}, feed.seed, train=False, autocast=autocast)
+        if not lent and not overrides(self, BaseServer, 'test_step', 'preprocess_data'):
             return loop.run(job).metrics
-        module = instantiate(model, weights)
+        module, server = instantiate(model, weights), self
+        if lent:  # on copies, since an evaluation leaves nothing behind
+            server, client = copy.copy(self), copy.copy(client)
+            client._drop_caches()
+            server._stand_in, client.model = (client, lent), module
 
         def take_step(data: Any, second: None, tally: VariableMonitor, optimizer: None) -> None:
-            self.test_step(module, self.preprocess_data(data), self.criterion, tally)
+            batch = server.preprocess_data(data)
+            if lent:
+                loop.score_on(replace(job, hooks=server), module, batch, tally)
+            else:
+                self.test_step(module, batch, self.criterion, tally)
 
         return loop.run_epochs(job, module, take_step).metrics
+
+    def _feed(self, dataset: Any) -> Feed:
+        size, seed = self.args.learn.test_batch_size, derive(self.args.seed, 'server')
+        return Feed(dataset, size, seed, train=False, device=self.device, dtype=dtype_of(self.args))
