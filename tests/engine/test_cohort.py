@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -251,6 +253,17 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def fixed_initial_weights():
     torch.manual_seed(0)
+
+
+def test_a_large_image_fits_a_small_stack():
+    """Threads get 2 MiB under ``ulimit -s unlimited``."""
+    layers = nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 3), nn.MaxPool2d(2), nn.AvgPool2d(59), nn.Flatten(), nn.Linear(2, 3)
+    before = threading.stack_size(2**21)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(assert_agree, make_jobs(nn.Sequential(*layers), (1, 120, 120), (2,), epochs=1)).result()
+    finally:
+        threading.stack_size(before)
 
 
 @pytest.mark.parametrize('name', MODELS)

@@ -120,7 +120,7 @@ def use_narrow_kernels(graph: Graph) -> None:
             g, x, weight, _, *options, wanted = node.args
             unpool = editor.source(g, aten.max_pool2d_with_indices_backward.default)
             sparse = unpool and len(editor.users[g]) == 1 and 3 * math.prod(unpool.args[0].shape) <= math.prod(g.shape)
-            if (layer := Layer.of(x, weight, options)) and unpool and sparse:
+            if (layer := Layer.of(x, weight, options)) and unpool and sparse and layer.fits_in_strips(x.dtype):
                 node = Node(unpool_and_convolve, (layer, unpool.args[0], unpool.args[-1], x, weight, wanted), node.outs)
             elif layer:
                 node = Node(convolve_backward, (layer, g, x, weight, wanted), node.outs)

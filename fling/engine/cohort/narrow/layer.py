@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fling import jit
@@ -13,6 +14,9 @@ from fling.jit import Array, loop
 _MAX_WEIGHTS = 2**13
 _MAX_IMAGE = 2**15
 """A layer's filters and one image, before or after it, are to stay near the first-level cache."""
+_MAX_CHANNELS = 512
+_MAX_STRIP_BYTES = 2**19
+"""Scratch memory lies on the stack, and under ``ulimit -s unlimited`` a thread's has only 2 MiB."""
 _MIN_PIXELS = 16
 """A smaller result does not pay for arranging the filters."""
 _MAX_KERNEL = 7
@@ -45,8 +49,9 @@ class Layer(NamedTuple):
             return None
         layer = cls(x.shape[1], weight.shape[0], x.shape[2:], weight.shape[2:], (*padding, *padding)[:2])
         usual = all(pad < size <= _MAX_KERNEL for pad, size in zip(layer.padding, layer.kernel, strict=True))
-        image = max(layer.inputs, layer.outputs) * math.prod(layer.padded)
-        small = image <= _MAX_IMAGE and 0 < math.prod(weight.shape) <= _MAX_WEIGHTS
+        channels = max(layer.inputs, layer.outputs)
+        small = channels <= _MAX_CHANNELS and channels * math.prod(layer.padded) <= _MAX_IMAGE
+        small = small and 0 < math.prod(weight.shape) <= _MAX_WEIGHTS
         return layer if usual and small and math.prod(layer.result) >= _MIN_PIXELS else None
 
     @property
@@ -56,6 +61,11 @@ class Layer(NamedTuple):
     @property
     def result(self) -> tuple[int, ...]:
         return tuple(side - size + 1 for side, size in zip(self.padded, self.kernel, strict=True))
+
+    def fits_in_strips(self, dtype: torch.dtype) -> bool:
+        """Whether ``unpool_and_convolve`` has room for its copies of an image."""
+        pitch = round_up(self.kernel[1] * self.inputs, jit.lanes_of(dtype))
+        return math.prod(self.padded) * pitch * dtype.itemsize <= _MAX_STRIP_BYTES
 
     def folding(self, lanes: int) -> tuple[int, int]:
         """How many neighbouring pixels of the result share a vector, and the lanes that each one has."""
