@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fling.utils.errors import ConfigError
 from fling.utils.optimizer import optimizer_class
@@ -30,7 +31,20 @@ def _eager(name: str) -> Any:
     base = optimizer_class(name)
     methods = {each: inspect.unwrap(getattr(base, each)) for each in ('add_param_group', 'zero_grad', 'step')}
     step = _fusing(methods['step']) if base is SGD else methods['step']
-    return type(base.__name__, (base,), {**methods, 'step': torch.no_grad()(step)})
+    return type(base.__name__, (base,), {**methods, 'step': _watched_on_demand(torch.no_grad()(step))})
+
+
+def _watched_on_demand(bare: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's wrapper for step hooks and the profiler, but only if there are any: it is 5% of a small model's step."""
+    watched = Optimizer.profile_hook_step(bare)
+
+    def step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        common = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
+        return (watched if own or common else bare)(self, *arguments, **keywords)
+
+    vars(step)['hooked'] = True  # so torch does not wrap it again
+    return step
 
 
 def _fusing(plain_step: Callable[..., Any]) -> Callable[..., Any]:

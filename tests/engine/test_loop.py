@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 from fling.dataset.batches import Feed
@@ -327,3 +328,14 @@ def test_an_instance_shares_nothing_and_keeps_ties_hooks_and_cycles():
     assert twin.notes[twin.first][0] is twin.notes['empty'] is twin.table is not template.table
     assert twin.notes[twin.first][1] is twin
     assert twin.second._forward_hooks is not template.second._forward_hooks
+
+
+@pytest.mark.parametrize('name', ['sgd', 'adam'])
+def test_step_hooks_run_once(name):
+    weight, calls = nn.Parameter(torch.ones(1)), []
+    weight.grad, optimizer = torch.ones(1), local_optimizer([weight], name, lr=0.25)
+    for register in (optimizer.register_step_post_hook, register_optimizer_step_pre_hook):
+        with register(lambda *_: calls.append(weight.item())):
+            optimizer.step()
+        optimizer.step()
+    assert calls == pytest.approx([0.75, 0.5], abs=1e-6)
