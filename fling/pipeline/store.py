@@ -13,7 +13,8 @@ from pathlib import Path
 from fling.utils.errors import DataError
 from fling.utils.folders import MODEL
 
-FORMAT = 1
+FORMAT = 2
+"""The tables are those of format 1, but the pickles may name classes that its readers lack."""
 FILE = 'checkpoint/state.sqlite'
 _RUN = -1  # the key of everything that belongs to no client
 _PART = 1 << 18  # bytes in a row, few enough for SQLite's copies of them to stay in the processor's cache
@@ -100,6 +101,7 @@ class Store:
         """Make a checkpoint of the finished rounds."""
         self._settled[_RUN] = run_state
         self._write(self._settled)
+        self._db.execute(f'PRAGMA user_version = {FORMAT}')
         self._db.execute('COMMIT')
         self._held = 0
 
