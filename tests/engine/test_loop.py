@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
@@ -248,6 +249,16 @@ def test_evaluation(resnet):
     x, y = torch.utils.data.default_collate(job.feed.dataset).values()
     exact = F.cross_entropy(copy.deepcopy(resnet).double().eval()(x.double()), y)
     assert loop.run(job).metrics['loss'] == pytest.approx(exact.item(), rel=1e-5)
+
+
+def test_forward_derivatives_in_evaluation():
+    def slope(hooks, model, batch, context):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(batch['x'], batch['x']))).tangent
+        return tangent.sum(), {'error': (tangent - model(batch['x'])).abs().max()}
+
+    linear = nn.Sequential(nn.Conv2d(3, 64, 1, bias=False), nn.Conv2d(64, 64, 3, bias=False))
+    assert loop.run(make_job(linear, objective=slope, train=False)).metrics['error'] < 1e-5
 
 
 def test_momentum_moves_a_weight_by_the_textbook_amount():

@@ -3,13 +3,14 @@
 import contextlib
 
 import pytest
+import torch
 from support import same_bits, tiny
 
 from fling.engine.cohort import repertoire
 from fling.engine.cohort.step import Recording
 from fling.pipeline import Simulation
 from fling.utils.losses import cross_entropy
-from fling.utils.registry_utils import LOSS_REGISTRY
+from fling.utils.registry_utils import LOSS_REGISTRY, MODEL_REGISTRY
 
 SCALE = [1.0]
 
@@ -19,6 +20,18 @@ def scaled(output, target):
     return SCALE[0] * cross_entropy(output, target)
 
 
+class ScaledHead(torch.nn.Linear):
+    def forward(self, x):
+        return SCALE[0] * super().forward(x)
+
+
+@MODEL_REGISTRY.register('builtin_with_scaled_head')
+def builtin_with_scaled_head():
+    model = MODEL_REGISTRY.get('logistic')(input_dim=64, class_number=10)
+    model.fc = ScaledHead(64, 10)
+    return model
+
+
 @pytest.fixture
 def recordings(monkeypatch):
     calls, record = [], Recording.record
@@ -26,9 +39,10 @@ def recordings(monkeypatch):
     return calls
 
 
-def opened(folder, algorithm='fedavg', **learn):
+def opened(folder, algorithm='fedavg', model=None, **learn):
     learn = dict(engine='cohort', global_eps=9, test_place=[], **learn)
-    return contextlib.closing(Simulation(tiny(folder, algorithm=algorithm, learn=learn)))
+    config = tiny(folder, algorithm=algorithm, learn=learn)
+    return contextlib.closing(Simulation(config | {'model': {'name': model}} if model else config))
 
 
 @pytest.mark.parametrize('algorithm', ['fedavg', 'fedmoon', 'scaffold', 'fedrep', 'perfedavg', 'pfedme'])
@@ -45,8 +59,10 @@ def test_reuse_changes_no_bit(tmp_path, algorithm, recordings, monkeypatch):
     assert results[0][0] == 0 or algorithm in ('perfedavg', 'pfedme')  # which may read the learning rate
 
 
-def test_a_users_loss_is_recorded_afresh(tmp_path):
-    with opened(tmp_path, loss='scaled_from_outside') as simulation:
+@pytest.mark.parametrize('own', [{'loss': 'scaled_from_outside'}, {'model': 'builtin_with_scaled_head'}])
+def test_a_users_code_is_recorded_afresh(tmp_path, own):
+    SCALE[0] = 1.0
+    with opened(tmp_path, **own) as simulation:
         simulation.play_round()
         before, SCALE[0] = simulation.group.shared.weights, 0.0
         simulation.play_round()

@@ -20,6 +20,7 @@ from fling.engine.cohort.schedule import Batches, batches_of
 from fling.engine.cohort.step import Recording
 from fling.engine.cohort.trees import form_of, is_number, leaves_of
 from fling.engine.job import Job
+from fling.engine.kernels import is_sealed
 
 _MAX_FAMILIES = 32
 _MAX_SHAPES = 256
@@ -72,6 +73,8 @@ class Repertoire:
         """Everything that the step follows from, if that is known."""
         job = self.jobs[0]
         if job.settings is None or any(each.settings is not job.settings for each in self.jobs):
+            return None
+        if not is_sealed(job.model):  # A built-in model may have been given a layer or a hook of a user's.
             return None
         code = type(job.hooks), job.objective, job.gradient, job.train, job.trainable, job.autocast, self._split
         inputs = form_of(job.context), self._fixed_numbers(), tuple(batches), _shapes(batches), job.feed.device

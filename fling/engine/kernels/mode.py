@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
@@ -56,8 +57,8 @@ class FastKernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _may_recompute():
-            raise RuntimeError('the kernels cannot be used under hooks for saved tensors')
+        if _is_unusual_autograd():
+            raise RuntimeError('the kernels cannot be used under hooks for saved tensors, nor for forward derivatives')
         if func is torch.conv2d:
             return conv2d(*args, **kwargs)
         if func is F.linear:
@@ -99,7 +100,7 @@ def fast_builtin_models() -> Iterator[None]:
 
     def enter(module: nn.Module, _: Any) -> None:
         ours = isinstance(module, Classifier) and threading.current_thread() is thread
-        if ours and not (_already_fast() or _may_recompute()) and _sealed(module):
+        if ours and not (_already_fast() or _is_unusual_autograd()) and is_sealed(module):
             inside[module] = FastKernels().__enter__()
 
     def leave(module: nn.Module, *_: Any) -> None:
@@ -114,15 +115,15 @@ def fast_builtin_models() -> Iterator[None]:
             leave(module)
 
 
-def _may_recompute() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def _is_unusual_autograd() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None or forward_ad._current_level >= 0
 
 
 def _already_fast() -> bool:
     return any(isinstance(mode, FastKernels) for mode in _get_current_function_mode_stack())
 
 
-def _sealed(model: nn.Module) -> bool:
+def is_sealed(model: nn.Module) -> bool:
     """Whether no code of a user's runs during the model's forward and backward passes."""
     return all(
         type(module).__module__.startswith(('torch.nn.modules.', 'fling.model.'))
