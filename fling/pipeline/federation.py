@@ -87,8 +87,8 @@ class Federation:
             first_name = shared.blueprint.first_name
             server.glob_dict = {name: x for name, x in server.glob_dict.items() if first_name[name] in keys}
 
-    def snapshot(self, progress: dict[str, Any]) -> bytes:
-        """Everything but the clients, with the pipeline's own ``progress``."""
+    def snapshot(self, progress: dict[str, Any]) -> list[bytes]:
+        """Everything but the clients, with the pipeline's own ``progress``, in pieces."""
         shared, server = self.group.shared, self.group.server
         server._drop_caches()
         kept = {name: value for name, value in vars(server).items() if name != '_stand_in'}
@@ -97,7 +97,7 @@ class Federation:
             sent = Deferred(Weights.only, Deferred(getattr, shared, 'weights'), list(server.glob_dict))
             parts['server'] = kept | {'glob_dict': Deferred(dict, Deferred(Weights.clone, sent))}
         dumped = {name: dump_attributes(self._codec, state, f'the {name}') for name, state in parts.items()}
-        return self._codec.dumps((dumped, {**progress, 'config': as_json(self.args)}))
+        return self._codec.pieces((dumped, {**progress, 'config': as_json(self.args)}))
 
     def restore(self, snapshot: bytes) -> dict[str, Any]:
         """Take up a snapshot; returns its ``progress``."""

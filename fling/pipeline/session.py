@@ -163,7 +163,7 @@ class Session:
         """Save the rounds played so far."""
         started = time.monotonic()
         progress = {'round': self.round, 'memo': self.memo, 'logs': self.folder.log_sizes()}
-        self.store.commit(self.federation.snapshot(progress))
+        self.store.commit(*self.federation.snapshot(progress))
         weights = self.group.eval_weights() or self.group.server.glob_dict
         self.folder.write_model(self.group.shared.blueprint.state_dict(weights))
         now = time.monotonic()

@@ -7,7 +7,7 @@ disk leaves the last checkpoint whole, and a client that has not changed is not 
 import contextlib
 import io
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fling.utils.errors import DataError
@@ -97,10 +97,9 @@ class Store:
         self._held = sum(map(len, self._settled.values()))
         self._end_round('ROLLBACK TO round', 'RELEASE round')
 
-    def commit(self, run_state: bytes) -> None:
-        """Make a checkpoint of the finished rounds."""
-        self._settled[_RUN] = run_state
-        self._write(self._settled)
+    def commit(self, *run_state: bytes) -> None:
+        """Make a checkpoint of the finished rounds. The run's state may come in pieces."""
+        self._write(self._settled, run_state)
         self._db.execute(f'PRAGMA user_version = {FORMAT}')
         self._db.execute('COMMIT')
         self._held = 0
@@ -122,15 +121,15 @@ class Store:
             self._db.execute(statement)
         self._round_spilled = False
 
-    def _write(self, states: dict[int, bytes]) -> None:
+    def _write(self, states: dict[int, bytes], run_state: Sequence[bytes] = ()) -> None:
         """The old rows go last. Writing over their pages would make SQLite copy those to its journal first."""
         self._on_disk = True
         if not self._db.in_transaction:
             self._db.execute('BEGIN')
-        outdated = []
-        for key, state in states.items():
+        outdated, run = [], {_RUN: run_state} if run_state else {}
+        for key, pieces in ({key: [state] for key, state in states.items()} | run).items():
             (first,) = self._db.execute('SELECT coalesce(max(part) + 1, 0) FROM state WHERE key = ?', (key,)).fetchone()
-            parts = (memoryview(state)[start : start + _PART] for start in range(0, len(state), _PART))
+            parts = (memoryview(x)[start : start + _PART] for x in pieces for start in range(0, len(x), _PART))
             self._db.executemany('INSERT INTO state VALUES (?, ?, ?)', ((key, *row) for row in enumerate(parts, first)))
             outdated.append((key, first))
         self._db.executemany('DELETE FROM state WHERE key = ? AND part < ?', outdated)

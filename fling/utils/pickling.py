@@ -10,7 +10,7 @@ import marshal
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -50,7 +50,7 @@ class Deferred:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, names: Mapping[int, str], buffer_callback: Any) -> None:
+    def __init__(self, file: Any, names: Mapping[int, str], buffer_callback: Any) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._names = names
         self._seen: dict[tuple, Tensor] = {}
@@ -99,6 +99,12 @@ class Codec:
         file = io.BytesIO()
         _Pickler(file, self._names, buffer_callback).dump(value)
         return file.getvalue()
+
+    def pieces(self, value: Any) -> list[bytes]:
+        """``dumps`` in parts, among which the large ``bytes`` of ``value`` stand uncopied."""
+        parts: list[bytes] = []
+        _Pickler(SimpleNamespace(write=lambda part: parts.append(bytes(part))), self._names, None).dump(value)
+        return parts
 
     def loads(self, data: bytes | bytearray, buffers: Iterable[Any] | None = None) -> Any:
         unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
