@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fling.engine.job import Batch, Context
 from fling.engine.loop import as_batch
 from fling.engine.process import device_of, dtype_of
-from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY
+from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY, is_builtin
 
 
 def overrides(instance: Any, base: type, *methods: str) -> bool:
@@ -65,6 +65,13 @@ class Scoring:
             else value
             for key, value in as_batch(data).items()
         }
+
+    def _step_settings(self, model: nn.Module) -> Any:
+        """A job's ``settings``, for the run's own, unaltered architecture."""
+        learn, own = self.args.learn, vars(self)
+        parts = type(self), type(model), LOSS_REGISTRY.get(learn.loss), *map(METRIC_REGISTRY.get, learn.metrics or ())
+        patched = own.keys() & {'criterion', 'objective', 'gradient', 'score', 'predict', 'measure'}
+        return self.args if all(map(is_builtin, parts)) and not patched and own.get('options', learn) is learn else None
 
     def _drop_caches(self) -> None:
         """Before pickling: forget what belongs to this process."""

@@ -13,7 +13,7 @@ from fling.engine.job import Batch, Job, Outcome
 from fling.engine.modules import instantiate
 from fling.utils.errors import ConfigError
 from fling.utils.monitor import VariableMonitor
-from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY, is_builtin
+from fling.utils.registry_utils import is_builtin
 from fling.utils.streams import derive, seeded
 from fling.utils.weights import Weights
 
@@ -109,16 +109,8 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
         job.after_epoch = phase.after_epoch
         if phase.second_batch:
             job.second_feed = client._feed(data, True, phase.batch_size, f'second {phase.stream}')
-    job.settings = args if _runs_only_our_code(client, job) else None
+    job.settings = client._step_settings(model) if model is blueprint.model else None
     return job
-
-
-def _runs_only_our_code(client: 'BaseClient', job: Job) -> bool:
-    learn = client.args.learn
-    parts = type(client), type(job.model), LOSS_REGISTRY.get(learn.loss), *map(METRIC_REGISTRY.get, learn.metrics or ())
-    unpatched = vars(client).keys().isdisjoint(('criterion', 'objective', 'gradient', 'score', 'predict', 'measure'))
-    own_options = vars(client).get('options', learn) is not learn
-    return job.model is client._shared.blueprint.model and all(map(is_builtin, parts)) and unpatched and not own_options
 
 
 def _own_loader(client: 'BaseClient', phase: Phase) -> Any:

@@ -321,6 +321,11 @@ def test_models_agree_on_the_kernels_for_large_stacks(name, monkeypatch):
     assert_agree(make_jobs(build(), shape, optimizer=MOMENTUM))
 
 
+def test_one_client_with_one_filter():
+    model = nn.Sequential(nn.Conv2d(3, 1, 3, 2), nn.Flatten(), nn.Linear(16, 3))
+    assert_agree(make_jobs(model, (3, 9, 9), (8, 4)))
+
+
 def test_momentum_by_hand():
     class Constant(Hooks):
         def objective(self, model, batch, context):

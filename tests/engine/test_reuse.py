@@ -45,7 +45,7 @@ def opened(folder, algorithm='fedavg', model=None, **learn):
     return contextlib.closing(Simulation(config | {'model': {'name': model}} if model else config))
 
 
-@pytest.mark.parametrize('algorithm', ['fedavg', 'fedmoon', 'scaffold', 'fedrep', 'perfedavg', 'pfedme'])
+@pytest.mark.parametrize('algorithm', ['fedavg', 'fedmoon', 'scaffold', 'fedrep', 'perfedavg', 'apfl'])
 def test_reuse_changes_no_bit(tmp_path, algorithm, recordings, monkeypatch):
     results = []
     for _ in range(2):
@@ -56,7 +56,7 @@ def test_reuse_changes_no_bit(tmp_path, algorithm, recordings, monkeypatch):
             results.append((len(recordings), dict(simulation.group.shared.weights)))
         monkeypatch.setattr(repertoire.Repertoire, '_premises', lambda *_: None)
     assert same_bits(results[0][1], results[1][1]) and results[1][0] > 0
-    assert results[0][0] == 0 or algorithm in ('perfedavg', 'pfedme')  # which may read the learning rate
+    assert results[0][0] == 0 or algorithm in ('perfedavg', 'apfl')  # which may read the learning rate
 
 
 @pytest.mark.parametrize('own', [{'loss': 'scaled_from_outside'}, {'model': 'builtin_with_scaled_head'}])
@@ -67,3 +67,14 @@ def test_a_users_code_is_recorded_afresh(tmp_path, own):
         before, SCALE[0] = simulation.group.shared.weights, 0.0
         simulation.play_round()
         assert same_bits(dict(before), dict(simulation.group.shared.weights))
+
+
+def test_the_global_model_scores_the_same_on_either_engine(tmp_path, recordings):
+    scores = []
+    for engine in ('loop', 'cohort'):
+        learn = dict(engine=engine, precision='float64', test_batch_size=50)
+        with contextlib.closing(Simulation(tiny(tmp_path, model=dict(name='lenet'), learn=learn))) as simulation:
+            recordings.clear()
+            scores.append(simulation.score_global(simulation.group.shared.weights))
+            assert bool(recordings) == (engine == 'cohort')
+    assert scores[0] == pytest.approx(scores[1], abs=1e-12)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fling.component.scoring import Scoring, overrides
 from fling.dataset.batches import Feed
 from fling.engine import loop
-from fling.engine.job import Batch, Context, Job
+from fling.engine.job import Batch, Context, Job, Outcome
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.process import dtype_of
 from fling.utils.monitor import VariableMonitor
@@ -29,6 +29,7 @@ class BaseServer(Scoring):
     """The class's own keys in ``learn``."""
 
     _stand_in: tuple[Any, Sequence[str]] = None, ()  # a client, and the methods that it lends; see stand_in.py
+    _stackable: nn.Module | None = None  # the run's architecture, if the cohort engine trains it
 
     def __init__(self, args: Any, test_dataset: Any) -> None:
         self.args = args
@@ -59,7 +60,7 @@ class BaseServer(Scoring):
         autocast = torch.bfloat16 if self.args.learn.precision == 'bfloat16' else None
         job = Job(model, weights, feed, self, type(self).score, {}, feed.seed, train=False, autocast=autocast)
         if not lent and not overrides(self, BaseServer, 'test_step', 'preprocess_data'):
-            return loop.run(job).metrics
+            return self._by_engine(job).metrics
         module, server = instantiate(model, weights), self
         if lent:  # on copies, since an evaluation leaves nothing behind
             server, client = copy.copy(self), copy.copy(client)
@@ -74,6 +75,16 @@ class BaseServer(Scoring):
                 self.test_step(module, batch, self.criterion, tally)
 
         return loop.run_epochs(job, module, take_step).metrics
+
+    def _by_engine(self, job: Job) -> Outcome:
+        """The cohort engine has the faster kernels for small convolutions, even with nobody to stack."""
+        if job.model is self._stackable and any(tensor.dim() == 4 for tensor in job.weights.values()):
+            from fling.engine import cohort
+
+            (outcome,) = cohort.run([replace(job, settings=self._step_settings(job.model))])
+            if isinstance(outcome, Outcome):
+                return outcome
+        return loop.run(job)
 
     def _feed(self, dataset: Any) -> Feed:
         size, seed = self.args.learn.test_batch_size, derive(self.args.seed, 'server')

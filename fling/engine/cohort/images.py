@@ -88,6 +88,8 @@ def convolution_backward(node: Node, g: Tensor, x: Tensor, weight: Tensor, _: An
         dx = node.op(join_batches(g, clients), join_batches(x, clients), weight[0], None, *options)[0]
         return split_batches(dx, clients), None, None
     g, x, filters = join_channels(g, clients), join_channels(x, clients), _joined(weight, clients)
+    if len(filters) == 1:  # Its strides would be ambiguous, and torch's float64 kernel then refuses its own result.
+        g, x, filters = (each.contiguous() for each in (g, x, filters))
     dx, dw, _ = node.op(g, x, filters, None, *geometry, groups * clients, (*wanted[:2], False))
     db = g.sum([0, *range(2, g.dim())]) if wanted[2] else None  # oneDNN takes as long for this as for the filters
     return (

@@ -32,6 +32,13 @@ class _Family:
     first: Graph
     programs: dict[Hashable, Program] = field(default_factory=dict)
     premises: tuple[Any, ...] | None = None
+    rate: float | None = None
+    """The learning rate, if the step reads it."""
+
+    def follows_from(self, premises: tuple[Any, ...] | None, job: Job) -> bool:
+        return (
+            premises is not None and premises == self.premises and self.rate in (None, (job.optimizer or {}).get('lr'))
+        )
 
 
 _FAMILIES: weakref.WeakKeyDictionary[nn.Module, list[_Family]] = weakref.WeakKeyDictionary()
@@ -59,7 +66,7 @@ class Repertoire:
         second = job.second_feed and job.second_feed.first_batch()
         batches = {path: tensor[None] for path, tensor in batches_of(job.feed.first_batch(), second or None).items()}
         families, premises = _FAMILIES.setdefault(job.model, []), self._premises(batches)
-        family = next((each for each in families if premises and each.premises == premises), None)
+        family = next((each for each in families if each.follows_from(premises, job)), None)
         family = family or self._recorded(families, batches, premises)
         families[:] = [family, *(each for each in families if each is not family)][:_MAX_FAMILIES]
         self._programs = family.programs
@@ -90,6 +97,7 @@ class Repertoire:
             if family is None:
                 recording.confirm(graph, _first_client(batches))
         family = family or _Family(key, graph, {_shapes(batches): Program(graph, self._split)})
+        family.rate = recording.seen.pop('step.lr', None)
         family.premises = None if recording.seen else premises
         return family
 

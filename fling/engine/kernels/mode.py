@@ -59,6 +59,8 @@ class FastKernels(TorchFunctionMode):
         kwargs = kwargs or {}
         if _is_unusual_autograd():
             raise RuntimeError('the kernels cannot be used under hooks for saved tensors, nor for forward derivatives')
+        if func is torch.native_batch_norm:
+            raise RuntimeError('its gradient can be wrong on these layouts')
         if func is torch.conv2d:
             return conv2d(*args, **kwargs)
         if func is F.linear:
