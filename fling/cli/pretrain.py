@@ -25,6 +25,8 @@ def main(options: argparse.Namespace) -> None:
 
     experiment = load_config(options.config)
     config = with_overrides(experiment.args, _arguments.overrides(options))
-    seed = experiment.seed if options.seed is None else options.seed
+    if options.seed is None and 'seed' not in config and (problem := experiment.seed_problem()):
+        raise ConfigError(problem)
+    seed = config.get('seed', experiment.seed) if options.seed is None else options.seed
     path = pretrain(config, options.output, options.epochs, options.samples, seed)
     print(f'Wrote {path}. To see its curves: tensorboard --logdir {options.output}')

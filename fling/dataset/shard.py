@@ -31,7 +31,10 @@ class Shard(Dataset):
 
     @property
     def targets(self) -> np.ndarray:
-        return labels_of(self.dataset)[self.indices]
+        """A read-only copy, since a write to it would change no sample."""
+        targets = labels_of(self)
+        targets.flags.writeable = False
+        return targets
 
     def subset(self, positions: Sequence[int] | np.ndarray, train: bool | None = None) -> 'Shard':
         """The samples at ``positions`` of this shard; ``train=None`` keeps this shard's setting."""
@@ -51,7 +54,9 @@ def labels_of(dataset: Any) -> np.ndarray:
 
     A user's dataset is read through once, unless it has a ``targets`` attribute that agrees with its samples.
     """
-    if isinstance(dataset, Shard) or reads_in_blocks(dataset):
+    if isinstance(dataset, Shard):
+        return labels_of(dataset.dataset)[dataset.indices]
+    if reads_in_blocks(dataset):
         return dataset.targets
     return remember(dataset, 'labels', lambda: _find_labels(dataset))
 

@@ -253,3 +253,10 @@ def test_stale_targets_are_not_believed():
 def test_wrong_settings_name_their_key(method, message):
     with pytest.raises(ConfigError, match=f'^data.sample_method.*{message}'):
         check_data({'dataset': 'digits', 'sample_method': method})
+
+
+def test_a_write_to_a_shards_targets_is_refused_since_it_would_change_no_sample():
+    shard = subset([{'input': 0.0, 'class_id': label} for label in (4, 5, 6)], [2, 0])
+    with pytest.raises(ValueError, match='read-only'):
+        shard.targets[0] = 1
+    assert shard.targets.tolist() == [6, 4]
