@@ -20,7 +20,7 @@ EXTRAS['dev'] = [*EXTRAS['all'], 'pytest', 'hypothesis', 'playwright', 'ruff', '
 
 setup(
     name='fling-federated',
-    version='0.1.0',
+    version='0.2.0',
     description='A fast, reproducible federated-learning research framework on PyTorch',
     long_description=(HERE / 'README.md').read_text(encoding='utf-8'),
     long_description_content_type='text/markdown',

@@ -9,9 +9,14 @@ from support import curves, saved_weights
 
 from fling.pipeline import Run, resume, run_config
 
+RUNS = [
+    pytest.param(archive, run.name, id=f'{archive.stem}-{run.name}')
+    for archive in sorted(Path(__file__).parent.glob('runs-*.zip'))
+    for run in zipfile.Path(archive).iterdir()
+]
 
-@pytest.mark.parametrize('name', ['fedmoon_private_head', 'fedbuff_adam_topk', 'scaffold'])
-@pytest.mark.parametrize('archive', sorted(Path(__file__).parent.glob('runs-*.zip')), ids=lambda path: path.stem)
+
+@pytest.mark.parametrize(('archive', 'name'), RUNS)
 def test_two_stored_rounds_and_two_more(tmp_path, monkeypatch, archive, name):
     monkeypatch.chdir(tmp_path)
     with zipfile.ZipFile(archive) as files:
