@@ -48,8 +48,8 @@ class VisualizationSimulation(Simulation):
         need('matplotlib', 'report')
         return config
 
-    def _assemble(self, continuing: bool) -> None:
-        super()._assemble(continuing)
+    def _assemble(self, record: Mapping[str, Any] | None) -> None:
+        super()._assemble(record)
         self._global_weights()
 
     def _global_weights(self) -> Weights:
