@@ -52,6 +52,8 @@ class Plan:
     reason: str
     width: int
     """A full chunk of the cohort engine has from this many to twice as many clients; 1 for the loop engine."""
+    scores_alone: bool = False
+    """Whether the cohort engine is the faster one even for scoring one model."""
 
 
 def choose(job: Job, cohort: int, requested: str) -> Plan:
@@ -77,7 +79,7 @@ def choose(job: Job, cohort: int, requested: str) -> Plan:
     wanted = max(worthwhile, min(cost.width, _GOOD_WIDTH)) if on_cpu else cost.width
     width = min(wanted, _MAX_STACKS_A_CHUNK * cost.width, _MAX_CHUNK_CLIENTS, 1 + _CHUNK_BYTES // job.weights.nbytes)
     reason = "learn.engine is 'cohort'" if requested == 'cohort' else f'stacking pays for steps of {_size(cost)}'
-    return Plan('cohort', reason, width)
+    return Plan('cohort', reason, width, cost.pooled)
 
 
 def _objection(cost: 'Cost', job: Job, cohort: int, steps: int, on_cpu: bool) -> str | None:

@@ -224,7 +224,7 @@ class Simulation(Session):
         length = batch * max(_SLICE_BATCHES, math.ceil(size / batch / _SLICES))
         bounds = [(start, min(start + length, size)) for start in range(0, size, length)]
         server._drop_caches()
-        stackable = self.group.shared.blueprint.model if self.plan.engine == 'cohort' else None
+        stackable = self.group.shared.blueprint.model if self.plan.scores_alone else None
         common = (type(server), {**vars(server), 'glob_dict': {}, '_stackable': stackable}, weights, self.runtime)
         results = self.launcher.map(score_slice, common, bounds, len(bounds), self.runtime.threads)
         return scores.pooled([(0, stop - start, x) for (start, stop), x in zip(bounds, results, strict=True)])

@@ -29,7 +29,7 @@ class BaseServer(Scoring):
     """The class's own keys in ``learn``."""
 
     _stand_in: tuple[Any, Sequence[str]] = None, ()  # a client, and the methods that it lends; see stand_in.py
-    _stackable: nn.Module | None = None  # the run's architecture, if the cohort engine trains it
+    _stackable: nn.Module | None = None  # the run's architecture, if the cohort engine scores it faster
 
     def __init__(self, args: Any, test_dataset: Any) -> None:
         self.args = args
@@ -77,8 +77,7 @@ class BaseServer(Scoring):
         return loop.run_epochs(job, module, take_step).metrics
 
     def _by_engine(self, job: Job) -> Outcome:
-        """The cohort engine has the faster kernels for small convolutions, even with nobody to stack."""
-        if job.model is self._stackable and any(tensor.dim() == 4 for tensor in job.weights.values()):
+        if job.model is self._stackable:
             from fling.engine import cohort
 
             (outcome,) = cohort.run([replace(job, settings=self._step_settings(job.model))])

@@ -27,6 +27,8 @@ class Cost(NamedTuple):
     tiled_flops: int
     """The part of ``flops`` that the loop engine would reduce by Winograd's method."""
     peak_bytes: int
+    pooled: bool
+    """Whether a convolution runs fused with its max-pool."""
 
 
 def cost_of(job: Job) -> Cost:
@@ -44,7 +46,8 @@ def cost_of(job: Job) -> Cost:
         sum(map(_multiply_adds, filter(_tiled, graph.nodes))),
     )
     narrow = any(isinstance(node.args[0], Layer) for node in graph.nodes)
-    return Cost(2 * work, len(graph.nodes), recurrent, width, narrow, 2 * tiled, repertoire.first.peak_bytes)
+    pooled = any(node.op is convolve_and_pool for node in graph.nodes)
+    return Cost(2 * work, len(graph.nodes), recurrent, width, narrow, 2 * tiled, repertoire.first.peak_bytes, pooled)
 
 
 def _tiled(node: Node) -> bool:
