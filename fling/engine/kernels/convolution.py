@@ -114,7 +114,8 @@ def _as(tensor: Tensor | None, x: Tensor) -> Tensor | None:
 
 def _constant(x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
     pixels, copies = pixels_of(x), vars(weight)[_COPIES]
-    key = (method, x.shape, x.dtype, weight._version, weight.data_ptr())
+    shape = x.shape if isinstance(method, OneDNN) else None  # Only its layout depends on the batch.
+    key = (method, shape, x.dtype, weight._version, weight.data_ptr())
     if key not in copies:
         if len(copies) == 2:  # Full batches and the last one; inputs of ever new sizes must not fill the memory.
             copies.popitem()
