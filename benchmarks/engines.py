@@ -1,7 +1,7 @@
 """Time a plain torch loop, and the loop engine, the cohort engine and 'auto' through the whole round loop.
 
 They take turns, a round each. The data are random, which changes nothing about the time. By default everything runs in
-this process on one thread.
+this process on one thread. The plain loop is always FedAvg, so it does less than a case with another client.
 """
 
 import argparse
