@@ -9,7 +9,6 @@ from fling.core.types import (
     TensorType,
     Type,
     first_difference,
-    leaves,
 )
 
 
@@ -53,7 +52,7 @@ def expect(what: str, target: Type, source: Type, hint: str = '') -> None:
 def expect_leaves(what: str, type_: Type, *categories: str, fixed: bool = False, scalar: bool = False) -> None:
     """Raise unless ``type_`` consists of tensors of these categories (and, if asked, fixed or no sizes)."""
     wanted = ' or '.join(categories) + (' scalars' if scalar else ' tensors of fixed size' if fixed else ' tensors')
-    for path, leaf in leaves(type_):
+    for path, leaf in type_.leaves.items():
         if not (
             isinstance(leaf, TensorType)
             and leaf.category in categories

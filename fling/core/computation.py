@@ -36,8 +36,8 @@ class Computation:
         return live(self._node)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        node = self.node_for()
-        if self._body is not None and captures_tensors(node):
+        node = self._node
+        if node.inputs and captures_tensors(live(node)) and self._body is not None:
             return self._body(*args, **kwargs)
         return _call(node, pack_arguments(node, args, kwargs))
 

@@ -1,9 +1,8 @@
 """Python values in and out: checking arguments against their types, and handing results back."""
 
-import contextlib
 import copy
-import itertools
 import operator
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +31,11 @@ _NUMBER_KINDS = {'bool': 'b', 'integer': 'iu', 'floating': 'iuf', 'complex': 'iu
 _BUILT_IN = {bool: torch.bool, float: torch.float32, complex: torch.complex64, str: str}
 _SMALL_BYTES = 512
 """A tensor of up to this size takes about as much memory for itself as for its entries, so a copy does no harm."""
+_CACHED = 1024
+"""So many small tensors stay in the processor's cache, between one walk over them and the next."""
+_PACKED = {(int, torch.int32): 'i', (int, torch.int64): 'q', (float, torch.float32): 'f', (float, torch.float64): 'd'}
+"""The codes of the ``struct`` module, for the Python numbers and dtypes that usually meet."""
+_dtype_of = operator.attrgetter('dtype')
 ESCAPED = 'a placeholder is used after its trace has ended; return it from the body, or pass it as an argument'
 
 
@@ -86,7 +90,18 @@ def _from_numbers(type_: TensorType, value: Any, path: str, column: bool = False
         finite = array[np.isfinite(array)] if array.dtype.kind == 'f' else array
         if finite.size and (finite.min().item() < limits.min or finite.max().item() > limits.max):
             raise _refuse(path, type_, value, f'it does not fit between {limits.min} and {limits.max}')
-    return torch.tensor(array, dtype=type_.dtype)
+    return torch.tensor(array, dtype=type_.dtype, device='cpu')
+
+
+def _packed(numbers: Sequence[Any], dtype: torch.dtype) -> bytes | None:
+    """The bytes of one or more Python numbers of the same class, if they plainly fit the dtype."""
+    kind = type(numbers[0])
+    if (kind, dtype) not in _PACKED or operator.countOf(map(type, numbers), kind) < len(numbers):
+        return None
+    try:
+        return struct.Struct(f'={len(numbers)}{_PACKED[kind, dtype]}').pack(*numbers)
+    except (struct.error, OverflowError):
+        return None
 
 
 def read_tensor(type_: TensorType, value: Any, path: str) -> Any:
@@ -94,6 +109,8 @@ def read_tensor(type_: TensorType, value: Any, path: str) -> Any:
     is_plain = type(value) is Tensor and value.is_cpu and not value.requires_grad
     if is_plain and value.dtype is type_.dtype and type_.takes_shape(value.shape):
         return value
+    if not type_.shape and _packed([value], type_.dtype):
+        return torch.tensor(value, dtype=type_.dtype, device='cpu')
     is_array = isinstance(value, np.ndarray | np.generic) and not isinstance(value, float) and type_.dtype is not str
     if is_array and value.dtype.name in DTYPES:
         value = torch.from_numpy(np.require(value, value.dtype.newbyteorder('='), ['C', 'W']))
@@ -110,17 +127,31 @@ def read_tensor(type_: TensorType, value: Any, path: str) -> Any:
 
 def _read_column(type_: TensorType, values: Sequence[Any], path: str) -> Tensor | None:
     """Python numbers, or small tensors of a fixed shape, as one tensor."""
-    kinds = set(map(type, values))
-    if kinds <= {int, float} and not type_.shape:
-        return _from_numbers(type_, values, path, column=True)
-    if kinds != {Tensor} or None in type_.shape or sum(type_.tensor_bytes) > _SMALL_BYTES:
+    first = values[0]
+    if type(first) is Tensor:
+        return _stacked(type_, values) if first.shape == type_.shape and first.nbytes <= _SMALL_BYTES else None
+    if type_.shape:
         return None
-    if set(map(operator.attrgetter('dtype'), values)) != {type_.dtype} or values[0].shape != type_.shape:
-        return None
-    return torch.stack(tuple(values)).detach().cpu()
+    if raw := _packed(values, type_.dtype):  # Copied, because BLAS rounds by alignment, which torch keeps fixed.
+        return torch.frombuffer(bytearray(raw), dtype=type_.dtype).clone()
+    return _from_numbers(type_, values, path, column=True) if set(map(type, values)) <= {int, float} else None
+
+
+def _stacked(type_: TensorType, tensors: Sequence[Any]) -> Tensor | None:
+    """``torch.stack`` refuses what is not a tensor or has another shape, but it would promote another dtype."""
+    stacks = []
+    for start in range(0, len(tensors), _CACHED):
+        some: Any = tensors[start : start + _CACHED]
+        stacks.append(torch.stack(some))
+        if type(stacks[-1]) is not Tensor or operator.countOf(map(_dtype_of, some), type_.dtype) < len(some):
+            return None
+    column = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
+    return column if column.is_cpu and not column.requires_grad else column.detach().cpu()
 
 
 def _read_fields(type_: StructType, value: Any, path: str) -> Sequence[Any]:
+    if type(value) is tuple and len(value) == len(type_.parts):
+        return value
     if type(value) is dict and tuple(value) == type_.names and None not in value:
         return list(value.values())
     fields = fields_of(value)
@@ -146,9 +177,8 @@ class Stream:
 class Reader:
     """Turns Python values into run-time values, and notes how many clients they speak of."""
 
-    def __init__(self) -> None:
-        self.num_clients: int | None = None
-        self._counted_at = ''
+    num_clients: int | None = None
+    _counted_at = ''
 
     def read(self, type_: Type, value: Any, path: str) -> Any:
         if isinstance(type_, TensorType):
@@ -161,7 +191,7 @@ class Reader:
         if isinstance(type_, FederatedType):
             if not type_.per_client:
                 return self.read(type_.member, value, path)
-            if not isinstance(value, list | tuple):
+            if not isinstance(value, (list, tuple)):
                 raise _refuse(path, type_, value, 'pass a list with one entry per client')
             self.count(len(value), path)
             return self._read_clients(type_.member, value, path)
@@ -179,18 +209,16 @@ class Reader:
         self.num_clients, self._counted_at = number, source
 
     def _read_sequence(self, type_: SequenceType, value: Any, path: str) -> Any:
-        in_memory = isinstance(value, list | tuple)
-        if not in_memory:
-            if isinstance(value, Iterator):
-                raise _refuse(path, type_, value, 'an iterator can be read only once, so pass a list or a DataLoader')
-            readable = hasattr(value, '__iter__') or (hasattr(value, '__getitem__') and hasattr(value, '__len__'))
-            if not readable or isinstance(value, str | bytes | Mapping | Placeholder) or getattr(value, 'ndim', 1) == 0:
-                raise _refuse(path, type_, value, 'pass a list or another iterable of elements')
-
-        def convert(element: Any, index: int) -> Any:
-            return self.read(type_.element, element, f'{path}[{index}]')
-
-        return list(map(convert, value, itertools.count())) if in_memory else Stream(value, convert)
+        element = type_.element
+        read: Callable[..., Any] = read_tensor if isinstance(element, TensorType) else self.read
+        if isinstance(value, list | tuple):
+            return [read(element, item, f'{path}[{index}]') for index, item in enumerate(value)]
+        if isinstance(value, Iterator):
+            raise _refuse(path, type_, value, 'an iterator can be read only once, so pass a list or a DataLoader')
+        readable = hasattr(value, '__iter__') or (hasattr(value, '__getitem__') and hasattr(value, '__len__'))
+        if not readable or isinstance(value, str | bytes | Mapping | Placeholder) or getattr(value, 'ndim', 1) == 0:
+            raise _refuse(path, type_, value, 'pass a list or another iterable of elements')
+        return Stream(value, lambda item, index: read(element, item, f'{path}[{index}]'))
 
     def _read_clients(self, type_: Type, values: Sequence[Any], path: str) -> Any:
         """Field by field, so that a column of small values becomes a tensor in one step."""
@@ -202,18 +230,29 @@ class Reader:
             )
         if isinstance(type_, TensorType) and type_.dtype is not str and len(values) > 1:
             # If this fails, reading them one by one tells which client is at fault, or gives rows of unequal shapes.
-            with contextlib.suppress(CoreTypeError, RuntimeError):
-                if (column := _read_column(type_, values, path)) is not None:
-                    return Stacked(column)
+            try:
+                column = _read_column(type_, values, path)
+            except (TypeError, RuntimeError):
+                column = None
+            if column is not None:
+                return Stacked(column)
         return Rows([self.read(type_, value, f'{path} of client {client}') for client, value in enumerate(values)])
 
 
-def to_python(type_: Type, value: Any, num_clients: int | None = None, for_body: bool = False) -> Any:
-    """A copy of a run-time value for the caller or, with lazy sequences and ``Struct``, for an eager body."""
+def to_python(
+    type_: Type, value: Any, num_clients: int | None = None, for_body: bool = False, fresh: bool = False
+) -> Any:
+    """A copy of a run-time value for the caller or, with lazy sequences and ``Struct``, for an eager body.
+
+    A ``fresh`` value shares its memory with nothing, so it need not be copied.
+    """
     if isinstance(type_, TensorType):
-        return copy.deepcopy(value) if type_.dtype is str else value.clone(memory_format=torch.contiguous_format)
+        if type_.dtype is str:
+            return copy.deepcopy(value)
+        return value.contiguous() if fresh else value.clone(memory_format=torch.contiguous_format)
     if isinstance(type_, StructType):
-        parts = [to_python(part, item, num_clients, for_body) for part, item in zip(type_.parts, value, strict=True)]
+        fields = zip(type_.parts, value, strict=True)
+        parts = [to_python(part, item, num_clients, for_body, fresh) for part, item in fields]
         return Struct(parts, type_.names) if for_body else build(type_, parts)
     if isinstance(type_, SequenceType):
         if for_body:
@@ -222,7 +261,7 @@ def to_python(type_: Type, value: Any, num_clients: int | None = None, for_body:
     if isinstance(type_, FederatedType):
         if type_.per_client:
             return _for_each_client(type_.member, value, known(num_clients))
-        return to_python(type_.member, value)
+        return to_python(type_.member, value, fresh=fresh)
     return value.function.name if isinstance(value, Closure) else value
 
 

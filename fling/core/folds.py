@@ -1,7 +1,7 @@
 """The operators that bring clients' values to the server. Each takes one block of clients at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fling.core import interpreter
 from fling.core.errors import CoreValueError
 from fling.core.lanes import Collected, Rows, Stacked, as_stack, leaves_of, map_leaves, take, unpack
 from fling.core.program import Node
-from fling.core.types import StructType, Type, leaves
+from fling.core.types import StructType, Type
 
 _PIECE_BYTES = 2**22
 _FEWEST = 8
@@ -24,8 +24,9 @@ _RULES: dict[str, Any] = {'federated_mean': Mean, 'federated_min': Min, 'federat
 class Fold:
     """``add`` and ``finish`` receive all the operator's inputs; only ``add`` may read those at the clients."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, num_clients: int) -> None:
         self.node = node
+        self.num_clients = num_clients
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
         raise NotImplementedError
@@ -53,30 +54,36 @@ def _pieces(value: Any, everyone: range, size: int) -> Iterator[tuple[range, lis
             yield part, piece
 
 
-class _Entrywise(Fold):
-    """Sum, minimum and maximum, through ``fling.aggregation``."""
+class Entrywise(Fold):
+    """Sum, minimum and maximum, through ``fling.aggregation``. The results are new tensors."""
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def __init__(self, node: Node, num_clients: int) -> None:
+        super().__init__(node, num_clients)
         self.member = node.type.parts[0]
-        self.leaves: dict[str, Any] = dict(leaves(self.member, 'value'))
         self.shapes: list[torch.Size] | None = None
         self.rule = _RULES.get(node.op, Sum)()
 
-    def stacks(self, value: Any, clients: range) -> Iterator[tuple[slice, dict[str, Tensor]]]:
-        """The block's tensors with a leading client axis, for some clients at a time."""
-        for part, piece in _pieces(value, range(len(clients)), _PIECE_BYTES // max(1, sum(self.member.tensor_bytes))):
-            stacks = {path: as_stack(leaf, len(part)) for path, leaf in zip(self.leaves, piece, strict=True)}
-            self.check_shapes([stack.shape[1:] for stack in stacks.values()], clients[part.start])
-            yield slice(part.start, part.stop), stacks
+    def stacks(self, value: Any, clients: range) -> Iterable[tuple[range, dict[str, Tensor]]]:
+        """The block's tensors with a leading client axis, for some of its clients at a time."""
+        everyone, size = range(len(clients)), _PIECE_BYTES // (sum(self.member.tensor_bytes) or 1)
+        if type(value) is Stacked and size >= max(len(clients), _FEWEST):
+            return [(everyone, self.checked([value.tensor], clients[0]))]
+        return (
+            (part, self.checked([as_stack(leaf, len(part)) for leaf in piece], clients[part.start]))
+            for part, piece in _pieces(value, everyone, size)
+        )
 
-    def check_shapes(self, shapes: list[torch.Size], client: int) -> None:
+    def checked(self, tensors: list[Tensor], client: int, stacked: bool = True) -> dict[str, Tensor]:
+        """The tensors by their paths, if they have the shapes of client 0's."""
+        shapes = [tensor.shape[stacked:] for tensor in tensors]
         self.shapes = shapes if self.shapes is None else self.shapes
-        for path, shape, first in zip(self.leaves, shapes, self.shapes, strict=True):
-            if shape != first:
-                raise self.refuse(
-                    f'{path} has the shape {list(shape)} on client {client}, but {list(first)} on client 0'
-                )
+        if shapes != self.shapes:
+            for path, shape, first in zip(self.member.leaves, shapes, self.shapes, strict=True):
+                if shape != first:
+                    raise self.refuse(
+                        f'value{path} has the shape {list(shape)} on client {client}, but {list(first)} on client 0'
+                    )
+        return dict(zip(self.member.leaves, tensors, strict=True))
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
         for _, stacks in self.stacks(inputs[0], clients):
@@ -88,71 +95,84 @@ class _Entrywise(Fold):
         if self.shapes is None:
             raise self.refuse('there are no clients')
         try:
-            results = self.rule.finish() if self.leaves else {}
+            results = self.rule.finish() if self.shapes else {}
         except ValueError as error:
             raise self.refuse(str(error)) from None
-        return _fill(self.member, (results[path].to(leaf.dtype) for path, leaf in self.leaves.items()))
+        return _fill(self.member, map(results.__getitem__, self.member.leaves))
 
 
-class _Mean(_Entrywise):
+class _Mean(Entrywise):
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
         if len(clients) == 1:
-            tensors = leaves_of(inputs[0])
-            self.check_shapes([tensor.shape for tensor in tensors], clients[0])
+            tensors = self.checked(leaves_of(inputs[0]), clients[0], stacked=False)
             if factor := float(inputs[1]) if len(inputs) > 1 else 1.0:
-                self.rule.add(dict(zip(self.leaves, tensors, strict=True)), factor)
+                self.rule.add(tensors, factor)
             return
-        weight = inputs[1] if len(inputs) > 1 else torch.ones(())
-        weights = torch.stack(list(weight.rows)) if type(weight) is Rows else as_stack(weight, len(clients))
-        weights = weights.double()
+        if len(inputs) == 1:
+            weights = torch.ones(len(clients), dtype=torch.float64)
+        else:
+            weight = inputs[1]
+            weights = (
+                torch.stack(list(weight.rows)) if type(weight) is Rows else as_stack(weight, len(clients))
+            ).double()
         for part, stacks in self.stacks(inputs[0], clients):
-            own = weights[part]
-            if len(own) > 1:
-                sums = {path: _weighted_sum(own, stack) for path, stack in stacks.items()}
-                self.rule.add_sum(sums, float(own.sum()))
+            own = weights if len(part) == len(clients) else weights[part.start : part.stop]
+            if len(part) > 1:
+                # A client of weight zero is left out, even if its value is NaN, as the mean of no samples is.
+                if len(inputs) > 1 and not own.all():
+                    idle = (own == 0).nonzero()[:, 0]
+                    stacks = {path: stack.index_fill(0, idle, 0) for path, stack in stacks.items()}
+                sums = {path: _weighted_sum(own, stack.double()) for path, stack in stacks.items()}
+                self.rule.add_sum(sums, own.sum().item() if len(inputs) > 1 else float(len(part)))
             elif own:
                 self.rule.add({path: stack[0] for path, stack in stacks.items()}, float(own))
 
+    def finish(self, inputs: tuple[Any, ...]) -> Any:
+        means = zip(leaves_of(super().finish(inputs)), self.member.leaves.values(), strict=True)
+        return _fill(self.member, iter([mean.to(dtype=leaf.dtype) for mean, leaf in means]))
+
 
 def _weighted_sum(weights: Tensor, stack: Tensor) -> Tensor:
-    """A client of weight zero is left out, even if its value is NaN, as the mean of no samples is."""
-    if not weights.all():
-        stack = stack.index_fill(0, (weights == 0).nonzero()[:, 0], 0)
-    return torch.tensordot(weights, stack.double(), dims=1)
+    """``torch.tensordot(weights, stack, dims=1)`` without its Python, which takes longer than a small product."""
+    return torch._VF.tensordot(weights, stack, [0], [0])  # type: ignore[attr-defined]
 
 
-class _SecureSum(_Entrywise):
+class _SecureSum(Entrywise):
     """A sum whose inputs are checked against their bounds. There is no cryptography."""
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        self.approximate = Sum()
+    approximate: Sum | None = None
+    """A sum in floating point, if the bounds allow the exact one to wrap."""
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
-        value, bound = take(inputs, range(len(clients)))
+        value, bound = take(inputs[0], range(len(clients))), inputs[1]
         bounds = leaves_of(bound if type(bound) is tuple else map_leaves(lambda _: bound, value))
-        for leaf, limit in zip(leaves_of(value), map(int, bounds), strict=True):
+        for leaf, type_, limit in zip(leaves_of(value), self.member.leaves.values(), map(int, bounds), strict=True):
             if self.node.op == 'federated_secure_sum_bitwidth':
                 if not 0 <= limit <= 64:
                     raise self.refuse(f'the number of bits must be between 0 and 64, got {limit}')
                 limit = 2**limit - 1
             interpreter.check_range(self.node, leaf, limit, clients, 'input')
+            if self.approximate is None and limit * self.num_clients > torch.iinfo(type_.dtype).max:
+                self.approximate = Sum()
         for _, stacks in self.stacks(value, clients):
             self.rule.add_stack(stacks)
-            self.approximate.add_stack({path: stack.double() for path, stack in stacks.items()})
+            if self.approximate is not None:
+                self.approximate.add_stack({path: stack.double() for path, stack in stacks.items()})
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:
         result = super().finish(inputs)
-        if self.shapes:
+        if self.approximate is not None:
             for (path, close), exact in zip(self.approximate.finish().items(), leaves_of(result), strict=True):
                 if ((close - exact).abs() > close / 4).any():  # Wrapping takes away at least half of a positive sum.
-                    raise self.refuse(f'the sum of {path} does not fit {self.leaves[path]}; use a wider dtype')
+                    raise self.refuse(
+                        f'the sum of value{path} does not fit {self.member.leaves[path]}; use a wider dtype'
+                    )
         return result
 
 
 class _Collect(Fold):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def __init__(self, node: Node, num_clients: int) -> None:
+        super().__init__(node, num_clients)
         self.blocks: list[tuple[Any, int]] = []
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
@@ -196,9 +216,9 @@ class _Aggregate(_Reduce):
 
 
 FOLDS: dict[str, type[Fold]] = {
-    'federated_sum': _Entrywise,
-    'federated_min': _Entrywise,
-    'federated_max': _Entrywise,
+    'federated_sum': Entrywise,
+    'federated_min': Entrywise,
+    'federated_max': Entrywise,
     'federated_mean': _Mean,
     'federated_secure_sum': _SecureSum,
     'federated_secure_sum_bitwidth': _SecureSum,

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,8 +13,9 @@ from fling.core.convert import Reader, to_python
 from fling.core.errors import CoreTypeError, CoreValueError, ExecutionError, brief
 from fling.core.kernel import Kernel
 from fling.core.lanes import Closure, Collected, Rows, Stacked, join, map_leaves, pack, take, unpack, worth_stacking
-from fling.core.program import Node
+from fling.core.program import Function, Node
 from fling.core.rules import element_of
+from fling.core.script import Script, listed
 from fling.core.settings import current_settings
 from fling.core.types import StructType, Type
 from fling.core.vectorise import vectorised
@@ -36,22 +37,36 @@ class _InFlight:
 
 
 def call(closure: Closure, argument: Any, clients: Clients = NO_CLIENT) -> Any:
-    function = closure.function
-    values = {function.parameter: argument}
-    if closure.captured:
-        values.update(zip(function.captures, closure.captured, strict=True))
+    alone, prepared = len(clients) == 1, closure.function.prepared
+    if alone not in prepared:
+        prepared[alone] = _written_out(closure.function, alone)
+    return prepared[alone](argument, clients, closure.captured)
+
+
+def _written_out(function: Function, alone: bool) -> Callable[..., Any]:
+    """The body as Python. If a client is ``alone``, all its values are plain, so kernels take them as they are."""
+    names = {node: f'v{index}' for index, node in enumerate([function.parameter, *function.captures, *function.body])}
+    script = Script(['v0', 'clients', 'captured'])
+    if function.captures:
+        script.add(f'{listed(names[node] for node in function.captures)} = captured')
     for node in function.body:
-        if type(node.attribute) is int:  # Most nodes select one field.
-            values[node] = values[node.inputs[0]][node.attribute]
-        elif node.op == 'kernel':
-            values[node] = _run_kernel(node, [values[source] for source in node.inputs], clients)
+        target, inputs = names[node], listed(names[source] for source in node.inputs)
+        if node.op == 'select' and type(node.attribute) is int:
+            script.add(f'{target} = {names[node.inputs[0]]}[{node.attribute:d}]')
+        elif node.op == 'struct':
+            script.add(f'{target} = ({inputs})')
+        elif node.op == 'kernel' and alone:
+            script.add(
+                f'try: {target} = {script.name(node.attribute.function())}({inputs})',
+                f'except Exception as error: {script.name(_blame)}({script.name(node)}, clients[0], error)',
+            )
         else:
-            inputs = [values[source] for source in node.inputs]
-            values[node] = evaluate(node, inputs, clients, node in function.streamed)
-    return values[function.result]
+            arguments = f'{script.name(node)}, ({inputs}), clients, {node in function.streamed}'
+            script.add(f'{target} = {script.name(evaluate)}({arguments})')
+    return script.returning(names[function.result])
 
 
-def evaluate(node: Node, inputs: list[Any], clients: Clients = NO_CLIENT, streamed: bool = False) -> Any:
+def evaluate(node: Node, inputs: Sequence[Any], clients: Clients = NO_CLIENT, streamed: bool = False) -> Any:
     """One node's value. An operator that works member by member gets the members as its inputs."""
     match node.op:
         case 'select':
@@ -136,15 +151,20 @@ def _run_kernel(node: Node, inputs: Sequence[Any], clients: Clients) -> Any:
         return join(parts, count)
     if count == 1 or kernel.reads_only_sizes or not (Stacked in kinds or kernel.random):
         try:
-            return kernel.run(take(tuple(inputs), [0]) if Stacked in kinds else inputs)
+            return kernel.function()(*(take(tuple(inputs), [0]) if Stacked in kinds else inputs))
         except Exception as error:
             _blame(node, clients[0], error)
     if kernel.vectorisable:
         # vmap refuses some valid code, and cannot tell whose data is bad. The loop below settles both.
         with contextlib.suppress(Exception):
             return vectorised(kernel, inputs, count)
-    rows = unpack(tuple(inputs), count)
-    return pack([_run_kernel(node, row, [client]) for row, client in zip(rows, clients, strict=True)])
+    run, results = kernel.function(), []
+    for row, client in zip(unpack(tuple(inputs), count), clients, strict=True):
+        try:
+            results.append(run(*row))
+        except Exception as error:
+            _blame(node, client, error)
+    return pack(results)
 
 
 def _groups(columns: list[Sequence[torch.Tensor]]) -> Iterator[list[int]]:
@@ -227,8 +247,10 @@ def _stack(element: Type, rows: Sequence[Any]) -> Any:
 
 def check_range(node: Node, leaf: Any, limit: int, clients: Clients, what: str) -> None:
     """Raise unless every entry of one integer leaf lies in ``[0, limit]``."""
-    if type(leaf) is Stacked and leaf.tensor.numel() and 0 <= int(leaf.tensor.min()) <= int(leaf.tensor.max()) <= limit:
-        return
+    if type(leaf) is Stacked and leaf.tensor.numel():
+        lowest, highest = leaf.tensor.aminmax()
+        if lowest.item() >= 0 and highest.item() <= limit:
+            return
     for row, client in zip(unpack(leaf, len(clients)), clients, strict=True):
         for entry in map(int, row.aminmax() if row.numel() else ()):
             if not 0 <= entry <= limit:

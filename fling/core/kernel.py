@@ -1,5 +1,6 @@
 """Straight-line tensor code: a list of steps with the types of its inputs and outputs."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +9,16 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import _is_fwd_grad_enabled, _set_fwd_grad_enabled
 
-from fling.core.plan import DIRECT, IN_ANY_LAYOUT, Plan
+from fling.core.plan import DIRECT, IN_ANY_LAYOUT, OVERWRITING, plan
+from fling.core.script import Prepared
 from fling.core.steps import CUSTOM, CUT, FLOWS, SIZE_OPERATORS, Step, effects, resolve
 from fling.core.types import TensorType
 
 # vmap shifts each client's indices into one long table, where an index out of range would read a neighbour's row.
 _ONE_CLIENT_ONLY = ('aten.embedding', 'aten._local_scalar_dense', 'aten.as_strided')
+PLAIN, STACKED, TRACING = range(3)
+"""The ways to run a kernel. ``STACKED`` results have a first axis over the clients. With ``TRACING``, the steps join
+another trace, and gradients flow where they did in the original body."""
 
 
 class Kernel:
@@ -53,33 +58,46 @@ class Kernel:
         self._fixed_layout = {
             slot for step in steps for slot in step.outputs if strided or owner.get(slot, slot) in changed
         }
-        self._plans: dict[bool, Plan] = {}
+        self.fresh = {slot for step in steps if step.op in DIRECT for slot in step.outputs if slot not in owner}
+        """Slots that are known to get new memory."""
+        self.pointwise = not changed and all(
+            step.op in DIRECT and torch.Tag.pointwise in resolve(step.op).tags for step in steps
+        )
+        self._prepared = Prepared()
 
-    def _plan(self, tracing: bool) -> Plan:
+    def function(self, way: int = PLAIN) -> Callable[..., tuple[Tensor, ...]]:
+        """The function from the inputs, one argument each, to the outputs."""
+        if way not in self._prepared:
+            types = () if way == TRACING else self.output_types
+            if way == STACKED:
+                types = tuple(TensorType(type_.dtype, (None, *type_.shape)) for type_ in types)
+            run = plan(len(self.input_types), self.steps, self._calls(way == TRACING), self.outputs, types)
+            self._prepared[way] = functools.partial(_on_copies, run, self.copied) if self.copied else run
+        return self._prepared[way]
+
+    def _calls(self, tracing: bool) -> list[Callable[..., Any]]:
+        readers = collections.Counter([*self.outputs, *(slot for step in self.steps for slot in step.reads)])
+        spare = {slot for slot in self.fresh if readers[slot] == 1}
         calls = []
         for step in self.steps:
-            call = resolve(step.op) if tracing or 'out' in step.kwargs else DIRECT.get(step.op) or resolve(step.op)
+            call = resolve(step.op)
+            if not tracing and 'out' not in step.kwargs:
+                call = DIRECT.get(step.op, call)
+                if step.op in OVERWRITING and spare.issuperset(step.reads) and not step.kwargs:
+                    call = OVERWRITING[step.op]
             if self._fixed_layout.isdisjoint(step.outputs) or step.op == 'aten._unsafe_view.default':
                 call = IN_ANY_LAYOUT.get(step.op, call)
             if tracing and step.gradient != FLOWS:
                 call = functools.partial(_without_gradient, call, step.gradient)
             calls.append(call)
-        return Plan(len(self.input_types), self.steps, calls, self.outputs)
+        return calls
 
-    def run(self, inputs: Sequence[Tensor], tracing: bool = False) -> tuple[Tensor, ...]:
-        """With ``tracing``, the steps join another trace, and gradients flow where they did in the original body."""
-        if tracing not in self._plans:
-            self._plans[tracing] = self._plan(tracing)
-        if self.copied:
-            inputs = list(inputs)
-            for index in self.copied:
-                inputs[index] = inputs[index].clone(memory_format=torch.contiguous_format)
-        results = self._plans[tracing].run(inputs)
-        if not tracing:
-            for type_, result in zip(self.output_types, results, strict=True):
-                if result.dtype is not type_.dtype or not type_.takes_shape(result.shape):
-                    raise RuntimeError(f'a result traced as {type_} came out as {result.dtype} {list(result.shape)}')
-        return results
+
+def _on_copies(run: Callable[..., Any], copied: Sequence[int], *inputs: Tensor) -> Any:
+    own = list(inputs)
+    for index in copied:
+        own[index] = own[index].clone(memory_format=torch.contiguous_format)
+    return run(*own)
 
 
 def gradient_now() -> int:

@@ -5,6 +5,7 @@ the clients share. With one client, every leaf is plain.
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class Collected:
 
 
 _NESTED = (tuple, Closure)
+_shape_of = operator.attrgetter('shape')
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -84,7 +86,7 @@ def pack(rows: Sequence[Any]) -> Any:
         return tuple([pack(column) for column in zip(*rows, strict=True)])
     if isinstance(first, Tensor) and worth_stacking(first.nbytes, len(rows)):
         shape = first.shape
-        if not shape or all(row.shape == shape for row in rows):
+        if not shape or operator.countOf(map(_shape_of, rows), shape) == len(rows):
             return Stacked(torch.stack(tuple(rows)))
     return Rows(rows)
 
@@ -92,7 +94,7 @@ def pack(rows: Sequence[Any]) -> Any:
 def unpack(value: Any, count: int) -> Sequence[Any]:
     """The plain value of each of ``count`` clients."""
     if type(value) is tuple and value:
-        return list(zip(*(unpack(part, count) for part in value), strict=True))
+        return list(zip(*[unpack(part, count) for part in value], strict=True))
     if type(value) is Stacked:
         return value.tensor.unbind()
     return value.rows if type(value) is Rows else [value] * count
@@ -100,6 +102,8 @@ def unpack(value: Any, count: int) -> Sequence[Any]:
 
 def take(value: Any, chosen: Sequence[int], stack: bool = True) -> Any:
     """The value for some of its clients. Without ``stack``, rows stay as they are."""
+    if type(value) is Tensor or (type(value) is Stacked and _is_everyone(chosen, value.tensor)):
+        return value
     places: Any = None
 
     def select(leaf: Any) -> Any:
@@ -112,12 +116,16 @@ def take(value: Any, chosen: Sequence[int], stack: bool = True) -> Any:
         if len(chosen) == 1:
             return leaf.tensor[chosen[0]]
         if type(chosen) is range:
-            whole = len(chosen) == leaf.tensor.shape[0]
+            whole = _is_everyone(chosen, leaf.tensor)
             return leaf if whole else Stacked(leaf.tensor[chosen.start : chosen.stop : chosen.step])
         places = _as_index(chosen) if places is None else places
         return Stacked(leaf.tensor[places])
 
     return map_leaves(select, value)
+
+
+def _is_everyone(chosen: Sequence[int], stack: Tensor) -> bool:
+    return type(chosen) is range and 1 < len(chosen) == stack.shape[0]
 
 
 def _as_index(numbers: Sequence[int]) -> Tensor:

@@ -13,6 +13,7 @@ from fling.core import interpreter
 from fling.core.checks import expect, mismatch
 from fling.core.computation import Computation, captures_tensors, declared_type, function_for, trace
 from fling.core.errors import CoreTypeError, brief, is_users, line_of, user_line
+from fling.core.kernel import TRACING
 from fling.core.lanes import leaves_of
 from fling.core.program import Function, Node, Placeholder
 from fling.core.recorder import UNTRACEABLE, Recorder
@@ -223,7 +224,7 @@ class LocalScope(Scope):
         for node in function.body:
             inputs = [trees[source] for source in node.inputs]
             if node.op == 'kernel':
-                trees[node] = node.attribute.run(inputs, tracing=True)
+                trees[node] = node.attribute.function(TRACING)(*inputs)
                 if any(step.gradient == CUSTOM for step in node.attribute.steps):  # its `backward` was not recorded
                     trees[node] = _tied(trees[node], self._differentiable(tuple(inputs)))
             elif node.op == 'literal':

@@ -1,14 +1,14 @@
-"""Runs a list of steps. All that can be decided before there is data is decided once."""
+"""A list of steps as a Python function. All that can be decided before there is data is decided once."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from fling.core.script import Script, listed
 from fling.core.steps import Slot, Step, flatten, gives_several
+from fling.core.types import TensorType
 
 _NARROW = 16
 
@@ -39,87 +39,71 @@ DIRECT: dict[str, Callable[..., Any]] = {
 """torch's own Python functions for common operators. They take the same arguments, and parse them much faster."""
 
 
+def _overwriting(name: str) -> Callable[[Tensor], Tensor]:
+    in_place, plain = getattr(Tensor, f'{name}_'), getattr(torch, name)
+    return lambda tensor: in_place(tensor) if tensor.dtype is torch.float32 else plain(tensor)
+
+
+OVERWRITING = {
+    f'aten.{name}.default': _overwriting(name) for name in ['neg', 'exp', 'log', 'sqrt', 'relu', 'sigmoid', 'tanh']
+}
+"""Stand-ins for an operator whose argument nothing else reads, so that the result can take its memory."""
+
 _ARITHMETIC = (torch.add, torch.sub, torch.mul, torch.div)
 
 
-def _is_plain_number(argument: Any) -> bool:
-    return type(argument) in (int, float) and abs(argument) < 2**53
+def _expression(script: Script, argument: Any) -> str:
+    if type(argument) is Slot:
+        return f'v{argument.index:d}'
+    if any(type(item) is Slot for item in flatten([argument])):
+        return f'[{listed(_expression(script, item) for item in argument)}]'
+    return script.name(argument)
 
 
-def _with_number(call: Callable[..., Tensor], number: float) -> Callable[[Tensor], Tensor]:
-    """torch turns a Python number into a tensor in every call, which takes longer than small tensors' arithmetic."""
-    ready = {dtype: torch.tensor(number, dtype=dtype, device='cpu') for dtype in (torch.float32, torch.float64)}
-    return lambda first: call(first, ready.get(getattr(first, 'dtype', torch.int64), number))
+def _arguments(script: Script, step: Step, call: Callable[..., Any]) -> str:
+    arguments = [_expression(script, argument) for argument in step.args]
+    if step.kwargs:
+        pairs = (f'{script.name(name)}: {_expression(script, value)}' for name, value in step.kwargs.items())
+        arguments.append(f'**{{{listed(pairs)}}}')
+    elif (
+        call in _ARITHMETIC and len(arguments) == 2 and type(step.args[1]) in (int, float) and abs(step.args[1]) < 2**53
+    ):
+        # torch turns a Python number into a tensor in every call, which takes longer than small tensors' arithmetic.
+        ready = {
+            dtype: torch.tensor(step.args[1], dtype=dtype, device='cpu') for dtype in (torch.float32, torch.float64)
+        }
+        arguments[1] = f'{script.name(ready.get)}(getattr({arguments[0]}, "dtype", None), {arguments[1]})'
+    return listed(arguments)
 
 
-def _reader(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def _refuse(type_: TensorType, result: Tensor) -> NoReturn:
+    raise RuntimeError(f'a result traced as {type_} came out as {result.dtype} {list(result.shape)}')
 
 
-def _as_list(*items: Any) -> list[Any]:
-    return list(items)
-
-
-def _with_keywords(call: Callable[..., Any], names: Sequence[str], *values: Any) -> Any:
-    return call(*values[len(names) :], **dict(zip(names, values, strict=False)))
-
-
-def _varies(argument: Any) -> bool:
-    return any(type(item) is Slot for item in flatten([argument]))
-
-
-class Plan:
-    """Slots and constants share one list, so that a call's arguments are fetched in one go.
+def plan(
+    inputs: int,
+    steps: Sequence[Step],
+    calls: Sequence[Callable[..., Any]],
+    outputs: Sequence[int],
+    types: Sequence[TensorType],
+) -> Callable[..., tuple[Tensor, ...]]:
+    """The function from the first ``inputs`` slots to the ``outputs``, which it checks against ``types``, if any.
 
     ``calls`` are the functions to use for the steps. A slot is emptied after the last step that reads it.
     """
-
-    def __init__(
-        self, inputs: int, steps: Sequence[Step], calls: Sequence[Callable[..., Any]], outputs: Sequence[int]
-    ) -> None:
-        self._inputs = inputs
-        self._rest: list[Any] = [None] * sum(len(step.outputs) for step in steps)
-        self._lines: list[tuple[Callable[..., Any], Callable[..., Any], Any, Sequence[int]]] = []
-        self._outputs = _reader(outputs)
-        last = {slot: index for index, step in enumerate(steps) for slot in (*step.reads, *step.outputs)}
-        last |= dict.fromkeys(outputs, len(steps))
-        for index, (step, call) in enumerate(zip(steps, calls, strict=True)):
-            arguments = step.args
-            if any(map(_varies, step.kwargs.values())):
-                call = functools.partial(_with_keywords, call, list(step.kwargs))
-                arguments = (*step.kwargs.values(), *step.args)
-            elif step.kwargs:
-                call = functools.partial(call, **step.kwargs)
-            elif call in _ARITHMETIC and len(arguments) == 2 and _is_plain_number(arguments[1]):
-                call, arguments = _with_number(call, arguments[1]), arguments[:1]
-            places = [self._place(argument) for argument in arguments]
-            finished = {slot for slot in (*step.reads, *step.outputs) if last[slot] == index}
-            finished |= {place for place, item in zip(places, arguments, strict=True) if type(item) is list}
-            target = step.outputs[0] if len(step.outputs) == 1 and not gives_several(step.op) else step.outputs
-            self._lines.append((call, _reader(places), target, tuple(finished)))
-
-    def _place(self, argument: Any) -> int:
-        """Where an argument will lie. A list that holds slots is put together by a line of its own."""
-        if type(argument) is Slot:
-            return argument.index
-        place = self._inputs + len(self._rest)
-        self._rest.append(argument)
-        if _varies(argument):
-            self._lines.append((_as_list, _reader([self._place(item) for item in argument]), place, ()))
-        return place
-
-    def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        slots = [*inputs, *self._rest]
-        for call, read, target, finished in self._lines:
-            if type(target) is int:
-                slots[target] = call(*read(slots))
-            elif target:
-                for place, result in zip(target, call(*read(slots)), strict=True):
-                    slots[place] = result
-            else:
-                call(*read(slots))
-            for place in finished:
-                slots[place] = None
-        return tuple(self._outputs(slots))
+    script = Script(f'v{slot}' for slot in range(inputs))
+    last = {slot: index for index, step in enumerate(steps) for slot in (*step.reads, *step.outputs)}
+    last |= dict.fromkeys(outputs, len(steps))
+    for index, (step, call) in enumerate(zip(steps, calls, strict=True)):
+        targets = [f'v{slot:d}' for slot in step.outputs]
+        target = targets[0] if len(targets) == 1 and not gives_several(step.op) else listed(targets) or '_'
+        script.add(f'{target} = {script.name(call)}({_arguments(script, step, call)})')
+        script.add(*(f'del v{slot:d}' for slot in {*step.reads, *step.outputs} if last[slot] == index))
+    results = [f'v{slot:d}' for slot in outputs]
+    for result, type_ in zip(results, types, strict=False):
+        fits = f'{result}.shape == {script.name(type_.shape)}'
+        if None in type_.shape:
+            fits = f'{script.name(type_.takes_shape)}({result}.shape)'
+        refusal = f'{script.name(_refuse)}({script.name(type_)}, {result})'
+        script.add(f'if not ({result}.dtype is {script.name(type_.dtype)} and {fits}): {refusal}')
+    return script.returning(f'({listed(results)})')

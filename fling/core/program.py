@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fling.core.errors import CoreTypeError
+from fling.core.script import Prepared
 from fling.core.types import FunctionType, Type
 
 MAX_FUNCTION_DEPTH = 32
@@ -60,13 +61,18 @@ class Function:
         kernels = [node.attribute for node in self.body if node.op == 'kernel']
         self.working_bytes: int = sum(part.working_bytes for part in (*kernels, *inner))
         self.streamed = self._streamed()
+        self.takes_functions = any(
+            FunctionType in node.type.kinds for node in filter(None, (parameter, *self.captures))
+        )
         self.repeatable: bool = (
             not any(kernel.random for kernel in kernels)
             and all(function.repeatable for function in inner)
             and not any(node.op == 'eager' for node in self.body)
-            and not any(FunctionType in node.type.kinds for node in filter(None, (parameter, *self.captures)))
+            and not self.takes_functions
         )
         """Whether equal arguments are known to give equal results, so that one call can stand for several."""
+        self.fresh = self._fresh()
+        self.prepared = Prepared()
 
     def _reachable(self) -> tuple[list[Node], list[Node]]:
         body, captures = [], []
@@ -83,6 +89,23 @@ class Function:
                 else:
                     captures.append(node)
         return body, captures
+
+    def _fresh(self) -> bool:
+        """Whether each tensor of the result is known to be new, and to share its memory with no other."""
+        pending, seen = [self.result], set()
+        while pending:
+            node = pending.pop()
+            if node.op in ('struct', 'require'):
+                pending += node.inputs if node.op == 'struct' else node.inputs[1:]
+                continue
+            if node.op != 'select' or node.inputs[0].op != 'kernel' or type(node.attribute) is not int:
+                return False
+            source = node.inputs[0]
+            slot = source.attribute.outputs[node.attribute]
+            if slot not in source.attribute.fresh or (source, slot) in seen:
+                return False
+            seen.add((source, slot))
+        return True
 
     def _streamed(self) -> set[Node]:
         """The mapped sequences that one operator reads once, so that their elements need not be kept."""

@@ -23,7 +23,6 @@ from fling.core.types import (
     StructType,
     TensorType,
     Type,
-    leaves,
 )
 
 _NUMERIC = ('integer', 'floating', 'complex')
@@ -134,7 +133,7 @@ def _sequence(element: Type, *inputs: Node) -> Type:
 
 
 def _zip(what: str, struct: Node) -> Type:
-    parts = list(leaves(struct.type))
+    parts = struct.type.leaves.items()
     if not isinstance(struct.type, StructType) or not parts:
         raise mismatch(what, 'a struct of at least one placed value', struct.type)
     placements = {part.placement for _, part in parts if isinstance(part, FederatedType)}

@@ -21,7 +21,6 @@ from fling.core.types import (
     StructType,
     TensorType,
     Type,
-    leaves,
 )
 
 _open_scopes: contextvars.ContextVar[tuple['Scope', ...]] = contextvars.ContextVar('scopes', default=())
@@ -155,4 +154,4 @@ def _is_nested_numbers(value: Any, expected: Type | None) -> bool:
 
 def holds_only_data(type_: Type) -> bool:
     """Whether a local computation may take or return this type."""
-    return all(isinstance(leaf, TensorType | SequenceType) for _, leaf in leaves(type_))
+    return all(isinstance(leaf, TensorType | SequenceType) for leaf in type_.leaves.values())

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,14 @@ class Type:
         if isinstance(self, TensorType) and self.dtype is not str:
             return [self.dtype.itemsize * math.prod(TYPICAL_SIZE if size is None else size for size in self.shape)]
         return [size for part in self.parts for size in part.tensor_bytes]
+
+    @functools.cached_property
+    def leaves(self) -> dict[str, Any]:
+        """Every part of nested structs that is not itself a struct, by its path."""
+        if not isinstance(self, StructType):
+            return {'': self}
+        fields = zip(self.paths, self.parts, strict=True)
+        return {field + path: leaf for field, part in fields for path, leaf in part.leaves.items()}
 
     def is_assignable_from(self, source: Any) -> bool:
         """Whether a value of type ``source`` may stand where this type is expected."""
@@ -259,15 +267,6 @@ def to_type(spec: Any) -> Type:
 
 def field_path(path: str, name: str | None, index: int) -> str:
     return f'{path}[{index}]' if name is None else f'{path}.{name}' if name.isidentifier() else f'{path}[{name!r}]'
-
-
-def leaves(type_: Type, path: str = '') -> Iterator[tuple[str, Type]]:
-    """Every part of nested structs that is not itself a struct, with its path."""
-    if isinstance(type_, StructType):
-        for part, field in zip(type_.parts, type_.paths, strict=True):
-            yield from leaves(part, path + field)
-    else:
-        yield path, type_
 
 
 def first_difference(target: Type, source: Type, path: str = '') -> tuple[str, Type, Type] | None:

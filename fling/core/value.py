@@ -19,6 +19,8 @@ def pack_arguments(callee: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not isinstance(callee.type, FunctionType):
         raise mismatch('call', 'a function', callee.type)
     name, arguments = (callee.attribute.name, callee.attribute.arguments) if callee.op == 'function' else ('call', [])
+    if len(args) == len(arguments) > 0 and not kwargs and callee.type.parameter is not None:
+        return args[0] if len(args) == 1 else args
     parameter, count = callee.type.parameter, len(args) + len(kwargs)
     if parameter is None and count == 0:
         return None

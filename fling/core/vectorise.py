@@ -3,6 +3,7 @@
 This is ``torch.vmap`` without its handling of nested arguments, which takes longer than a small kernel does.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +11,27 @@ import torch
 from torch._C._functorch import _add_batch_dim, _remove_batch_dim  # type: ignore[attr-defined]
 from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 
-from fling.core.kernel import Kernel
+from fling.core.kernel import STACKED, Kernel
 from fling.core.lanes import Stacked, as_stack
 
 _warn_of_loops = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
+def _broadcasts(kernel: Kernel, inputs: Sequence[Any]) -> bool:
+    """Whether broadcasting alone keeps the clients apart, and gives the dtypes that each would get by itself."""
+    rank = max([len(type_.shape) for type_ in kernel.input_types], default=0)
+    for type_, value in zip(kernel.input_types, inputs, strict=True):
+        if (type(value) is Stacked and len(type_.shape) < rank) or (rank == 0 and type_.dtype is not torch.float32):
+            return False
+    return True
+
+
 def vectorised(kernel: Kernel, inputs: Sequence[Any], count: int) -> tuple[Stacked, ...]:
     """Each input is stacked or shared. A client gets random draws of its own, and a copy of what it changes."""
+    if kernel.pointwise and _broadcasts(kernel, inputs):
+        with contextlib.suppress(RuntimeError):  # A result of shared inputs alone has no axis for the clients.
+            tensors = [value.tensor if type(value) is Stacked else value for value in inputs]
+            return tuple(map(Stacked, kernel.function(STACKED)(*tensors)))
     lazy_load_decompositions()
     _warn_of_loops(False)  # For an operator without a batching rule, a loop is all that we could do too.
     try:
@@ -28,6 +42,8 @@ def vectorised(kernel: Kernel, inputs: Sequence[Any], count: int) -> tuple[Stack
                 else value
                 for index, value in enumerate(inputs)
             ]
-            return tuple([Stacked(_remove_batch_dim(result, level, count, 0)) for result in kernel.run(tensors)])
+            return tuple(
+                [Stacked(_remove_batch_dim(result, level, count, 0)) for result in kernel.function()(*tensors)]
+            )
     finally:
         _warn_of_loops(True)
