@@ -1,8 +1,9 @@
 """The tasks of the built-in round loop. A chunk carries ids and stored states; results are metrics and one bundle."""
 
+import functools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,12 +13,14 @@ from fling.component.guard import read_only
 from fling.component.population import Roster
 from fling.component.shared import Shared
 from fling.component.state import copy_of
-from fling.component.tasks import run_task
+from fling.component.tasks import start_task
 from fling.dataset import subset
 from fling.engine.modules import weights_of
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of
+from fling.engine.readings import Backlog
 from fling.utils.pickling import Codec
+from fling.utils.streams import generators_kept
 from fling.utils.weights import Weights
 
 Chunk = list[tuple[int, bytes | None]]
@@ -40,6 +43,8 @@ class Call:
     """Where to evaluate afterwards: on ``test`` data, ``val`` data, or both."""
     rules: Rules | None = None
     """How to fold the uploads. Without rules the trained weights stay on the clients."""
+    backlog: Backlog | None = None
+    """The driver's. A worker has none, and finishes each chunk before it replies."""
 
 
 @dataclass
@@ -51,35 +56,46 @@ class Reply:
 
 
 def run_chunk(codec: Codec, call: Call, chunk: Chunk) -> Reply:
+    """In the driver, the reply's rows and states are complete once the call's backlog has been cleared."""
     roster: Roster = codec.known['roster']
-    codec = codec.knowing({'broadcast': replace(call.shared, trained=set())})
-    reply = Reply()
-    folder = Folder(call.rules, call.shared.round) if call.rules else None
+    codec, device = codec.knowing({'broadcast': replace(call.shared, trained=set())}), device_of(roster.args)
+    reply, backlog = Reply(), call.backlog or Backlog(device)
+    folder = Folder(call.rules, call.shared.round, backlog) if call.rules else None
     datasets = codec.known['train data'], codec.known['test data']
-    with call.runtime.applied(device_of(roster.args)), read_only(roster.kind, roster.args, call.shared, datasets):
+
+    def report(name: str, rows: list[Row]) -> None:
+        reply.rows.setdefault(name, []).extend((client_id, samples, read()) for client_id, samples, read in rows)
+
+    def store(awake: list[tuple[BaseClient, Any]], readings: list[Callable[[], Any]]) -> None:
+        for (client, birth), read in zip(awake, readings, strict=True):
+            if folder:
+                client._return_weights()
+            if folder and not folder.tolerant:
+                _check_finite(client, read())
+            if (state := roster.rest(codec, client, birth)) is not None:
+                reply.states[client.client_id] = state
+
+    guard = read_only(roster.kind, roster.args, call.shared, datasets)
+    with call.runtime.applied(device), guard, generators_kept(spare=True):
         for entries in _batches(chunk, call.plan):
             awake = [roster.wake(codec, client_id, state) for client_id, state in entries]
             clients = [client for client, _ in awake]
             if call.task_name:
-                results = run_task(clients, call.task_name, call.keywords, call.plan)
-                rows = [(x.client_id, x.sample_num, result) for x, result in zip(clients, results, strict=True)]
-                reply.rows.setdefault(call.task_name, []).extend(rows)
+                readings = start_task(clients, call.task_name, call.keywords, call.plan)
+                rows = [(x.client_id, x.sample_num, read) for x, read in zip(clients, readings, strict=True)]
+                backlog.add(functools.partial(report, call.task_name, rows))
             if call.task_name == 'train':
                 # Evaluation gets copies, so that it cannot change what is stored.
                 copies = [copy_of(codec, client) for client in clients] if call.splits else []
                 if folder:
                     folder.add(clients)
-                for (client, birth), result in zip(awake, results, strict=True):
-                    if folder:
-                        client._return_weights()
-                        _check_finite(client, result, folder.tolerant)
-                    state = roster.rest(codec, client, birth)
-                    if state is not None:
-                        reply.states[client.client_id] = state
+                backlog.add(functools.partial(store, awake, readings), len(awake) * call.shared.weights.nbytes)
                 clients = copies
             for split in call.splits:
-                reply.rows.setdefault(split, []).extend(_evaluate(clients, split, call.plan))
+                backlog.add(functools.partial(report, split, _evaluate(clients, split, call.plan)))
         reply.bundle = folder.finish() if folder else None
+        if call.backlog is None:
+            backlog.clear()
     return reply
 
 
@@ -88,10 +104,8 @@ def _batches(chunk: Chunk, plan: Plan) -> Iterator[Chunk]:
     return iter([chunk]) if plan.engine == 'cohort' else ([entry] for entry in chunk)
 
 
-def _check_finite(client: BaseClient, metrics: Any, tolerant: bool) -> None:
+def _check_finite(client: BaseClient, metrics: Any) -> None:
     """Uploads are checked as they are folded; this catches what stays on the client."""
-    if tolerant:
-        return
     kept = client._own if client._model is None else weights_of(client._model)
     bad = first_non_finite(kept) if kept else None
     if bad is None and isinstance(metrics, Mapping):
@@ -110,15 +124,12 @@ def _evaluate(clients: Sequence[BaseClient], split: str, plan: Plan) -> list[Row
             if vars(client)['test_dataloader'] is None:
                 del client.test_dataloader
     scored = [client for client in clients if client.test_dataset]
-    results = dict(zip(map(id, scored), run_task(scored, 'test', {}, plan), strict=True))
-    return [
-        (
-            client.client_id,
-            len(client.test_dataset or ()),
-            {_TEST.sub(f'{split}_', name): value for name, value in (results.get(id(client)) or {}).items()},
-        )
-        for client in clients
-    ]
+    readings = dict(zip(map(id, scored), start_task(scored, 'test', {}, plan), strict=True))
+
+    def renamed(read: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: {_TEST.sub(f'{split}_', name): value for name, value in (read() or {}).items()}
+
+    return [(x.client_id, len(x.test_dataset or ()), renamed(readings.get(id(x), dict))) for x in clients]
 
 
 def score_slice(codec: Codec, common: tuple[Any, dict, Weights, Runtime], bounds: tuple[int, int]) -> dict[str, float]:

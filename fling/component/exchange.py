@@ -1,5 +1,6 @@
 """The way of an upload: packed where its client trained, folded with its chunk, gathered at the server."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from fling.aggregation import Aggregator, Mean
 from fling.component.channel import transmit
 from fling.engine.job import Row
+from fling.engine.readings import Backlog
 from fling.utils.errors import DivergedError
 from fling.utils.options import build_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
@@ -109,8 +111,8 @@ def diverged(train_round: int, client_id: int, what: str) -> DivergedError:
 class Folder:
     """Turns a chunk's trained clients into a bundle. Under the mean, that is the size of one upload."""
 
-    def __init__(self, rules: Rules, train_round: int) -> None:
-        self._rules, self._round = rules, train_round
+    def __init__(self, rules: Rules, train_round: int, backlog: Backlog) -> None:
+        self._rules, self._round, self._backlog = rules, train_round, backlog
         aggregator = rules.aggregator()
         self._folds = type(aggregator) is Mean
         self.tolerant = aggregator.tolerates_bad_values or rules.private
@@ -122,10 +124,10 @@ class Folder:
         """Take the uploads of clients that were trained together."""
         uploads = [self._pack(client) for client in clients]
         self._bundle.client_ids += [upload.client_id for upload in uploads]
-        self._bundle.nbytes += sum(upload.nbytes for upload in uploads)
+        self._bundle.nbytes += (nbytes := sum(upload.nbytes for upload in uploads))
         parts = [] if self._rules.keep_uploads else self._parts(uploads)
-        if not self.tolerant and (self._rules.keep_uploads or any(first_non_finite(x.tensors) for x in parts)):
-            self._find_culprit(uploads)
+        if not self.tolerant:
+            self._backlog.add(functools.partial(self._check_finite, uploads, parts), nbytes)
         if self._rules.keep_uploads:
             self._bundle.uploads += uploads
         elif self._folds:
@@ -167,7 +169,9 @@ class Folder:
                     parts.append(Part(name, tensors, weight))
         return parts + [_mean_of_rows(key[0], rows) for key, rows in stacked.items()]
 
-    def _find_culprit(self, uploads: Sequence[Upload]) -> None:
+    def _check_finite(self, uploads: Sequence[Upload], parts: Sequence[Part]) -> None:
+        if parts and not any(first_non_finite(part.tensors) for part in parts):
+            return
         for upload in uploads:
             for name, tensors in upload.fields.items():
                 bad = first_non_finite(tensors)
@@ -204,14 +208,16 @@ def _mean_of_rows(name: str, rows: Sequence[tuple[Row, float]]) -> Part:
     shares = torch.tensor([weight / total for _, weight in rows], dtype=torch.float64)
     factors = torch.zeros(stack.size, dtype=torch.float64)
     factors[indices] = shares
+    places = torch.tensor(indices)
 
     def mean(key: str) -> Tensor:
         if first.base is not None:
             return stack.weighted_sum(key, factors, first.base[key])
-        values = stack.tensor(key)[indices]
+        values = stack.tensor(key)
+        values = values.index_select(0, places.to(values.device, non_blocking=True))
         if not values.is_floating_point():
             return values.amax(0)
-        return torch.tensordot(shares.to(values.device), values.double(), dims=1).to(values.dtype)
+        return torch.tensordot(shares.to(values.device, non_blocking=True), values.double(), dims=1).to(values.dtype)
 
     return Part(name, Weights((key, mean(key).contiguous()) for key in first.names), total, len(rows))
 

@@ -20,11 +20,15 @@ def head_shape(client: BaseClient) -> tuple[int, int]:
     return layers[-1].out_features, layers[0].in_features
 
 
-def class_counts(client: BaseClient) -> Tensor:
+def class_counts(client: BaseClient, device: str | None = None) -> Tensor:
     """``[classes]``, in the model's type: how often each class occurs in the client's training data."""
     labels, classes = torch.as_tensor(labels_of(client.train_dataset)), head_shape(client)[0]
     if labels.is_floating_point():
         raise ConfigError(f'data.dataset: {client.args.client.name} needs class labels, not numbers to regress on')
     if labels.max() >= classes:
         raise ConfigError(f'model.class_number: the model has {classes} outputs, but a label is {int(labels.max())}')
-    return labels.flatten().bincount(minlength=classes).to(client.device, dtype_of(client.args))
+    return (
+        labels.flatten()
+        .bincount(minlength=classes)
+        .to(device or client.device, dtype_of(client.args), non_blocking=True)
+    )

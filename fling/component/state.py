@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from fling.utils.errors import DataError, FlingError
 from fling.utils.pickling import Codec
 
 Client = TypeVar('Client', bound=ClientTemplate)
+Result = TypeVar('Result')
 
 
 def root_dataset(dataset: Any) -> Any:
@@ -32,7 +33,7 @@ def known_parts(blueprint: Blueprint) -> dict[str, Any]:
 
 
 def dump_state(codec: Codec, client: ClientTemplate) -> bytes:
-    return dump_attributes(codec, client._stored_state(), f'client {client.client_id}')
+    return pickled(codec.dumps, client._stored_state(), f'client {client.client_id}')
 
 
 def revive(codec: Codec, kind: type[Client], state: bytes) -> Client:
@@ -55,7 +56,9 @@ def unpickling(what: str) -> Iterator[None]:
 
 
 def copy_of(codec: Codec, client: Client) -> Client:
-    return revive(codec, type(client), dump_state(codec, client))
+    twin = type(client).__new__(type(client))
+    twin.__dict__ = pickled(codec.copy, client._stored_state(), f'client {client.client_id}')
+    return twin
 
 
 def datasets_of(client: ClientTemplate) -> list[Any]:
@@ -73,14 +76,14 @@ def apart(client: Client) -> Client:
     return twin
 
 
-def dump_attributes(codec: Codec, attributes: dict[str, Any], owner: str) -> bytes:
-    """Pickle an object's attributes, or name the one that cannot be."""
+def pickled(pickler: Callable[[Any], Result], attributes: dict[str, Any], owner: str) -> Result:
+    """Give an object's attributes to a method of a codec, or name the one that cannot be pickled."""
     try:
-        return codec.dumps(attributes)
+        return pickler(attributes)
     except (TypeError, pickle.PicklingError):
         for name, value in attributes.items():
             try:
-                codec.dumps(value)
+                pickler(value)
             except (TypeError, pickle.PicklingError) as error:
                 raise FlingError(f'{owner} keeps self.{name}, which cannot be pickled: {error}') from None
         raise

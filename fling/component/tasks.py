@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fling.component import work
@@ -14,6 +14,7 @@ from fling.engine import loop
 from fling.engine import plan as planning
 from fling.engine.plan import Plan
 from fling.utils.errors import ConfigError, suggest
+from fling.utils.streams import generators_kept
 
 _WORK = {'train': '_training', 'test': '_testing', 'finetune': '_finetuning'}
 
@@ -23,28 +24,39 @@ def check_task(task_name: str) -> None:
         raise ConfigError(f'task_name: unknown task {task_name!r}; {suggest(task_name, _WORK)}')
 
 
-def together(client: BaseClient, task_name: str, plan: Plan) -> bool:
-    """Whether clients like this one do the task in one stacked pass."""
-    return plan.engine == 'cohort' and not overrides(client, BaseClient, task_name)
-
-
 def run_task(clients: Sequence[BaseClient], task_name: str, keywords: Mapping[str, Any], plan: Plan) -> list[Any]:
     """Each client's result."""
+    return [read() for read in start_task(clients, task_name, keywords, plan)]
+
+
+def start_task(
+    clients: Sequence[BaseClient], task_name: str, keywords: Mapping[str, Any], plan: Plan
+) -> list[Callable[[], Any]]:
+    """Do the task without waiting for a GPU. For each client, a function gives the result."""
     for client in clients:
         client._catch_up()
-    if clients and all(together(client, task_name, plan) for client in clients):
-        wanted = {key: value for key, value in keywords.items() if key != 'device'}
+    if plan.engine == 'cohort' and clients and not any(overrides(x, BaseClient, task_name) for x in clients):
         with _blaming(clients, task_name):
-            works = [getattr(client, _WORK[task_name])(**wanted) for client in clients]
+            works = [_work(client, task_name, keywords) for client in clients]
             return work.finish_together(works, insist=clients[0].args.learn.engine == 'cohort')
-    results = []
-    for client in clients:
-        moment = client._moment()
-        with _blaming([client], task_name), work.own_randomness(client, task_name, *moment):
-            results.append(getattr(client, task_name)(**keywords))
-        if task_name == 'train' and client._moment() == moment:  # its own `train` did not call ours
-            client._mark_trained()
-    return results
+    with generators_kept(spare=True):
+        return [_start_alone(client, task_name, keywords) for client in clients]
+
+
+def _work(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> work.Work[Callable[[], Any]]:
+    return getattr(client, _WORK[task_name])(**{key: value for key, value in keywords.items() if key != 'device'})
+
+
+def _start_alone(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> Callable[[], Any]:
+    moment = client._moment()
+    with _blaming([client], task_name):
+        if not overrides(client, BaseClient, task_name):
+            return work.finish(_work(client, task_name, keywords))
+        with work.own_randomness(client, task_name, *moment):
+            result = getattr(client, task_name)(**keywords)
+    if task_name == 'train' and client._moment() == moment:  # its own `train` did not call ours
+        client._mark_trained()
+    return lambda: result
 
 
 @contextlib.contextmanager

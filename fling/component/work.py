@@ -1,6 +1,7 @@
 """From the phases that clients describe to the jobs that engines run."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,6 +12,7 @@ from fling.component.phase import Phase, Phases
 from fling.engine import loop
 from fling.engine.job import Batch, Job, Outcome
 from fling.engine.modules import instantiate
+from fling.engine.readings import Reading, mean_of
 from fling.utils.errors import ConfigError
 from fling.utils.monitor import VariableMonitor
 from fling.utils.registry_utils import is_builtin
@@ -32,26 +34,24 @@ def is_plain(gradient: Hook) -> Hook:
     return gradient
 
 
-def just(phase: Phase) -> Phases:
-    yield phase
-
-
 def perform(
-    client: 'BaseClient', phases: Phases, lr: float, free_steps: Mapping[bool, str | None]
-) -> Work[dict[str, float]]:
+    client: 'BaseClient', start: Callable[[], Phases], lr: float, free_steps: Mapping[bool, str | None]
+) -> Work[Reading]:
     """Go through a client's phases; returns their metrics. A phase that must call free methods is run right here."""
-    monitor = VariableMonitor()
+    logged: list[tuple[Reading, float]] = []
+    own = client._has_own_phases()
     outcome: Any = None
+    phases: Any = None
     for turn in itertools.count():
         try:
-            own = not is_builtin(type(client)) and client._has_own_phases()
             with own_randomness(client, 'phases', *client._moment(), turn) if own else contextlib.nullcontext():
+                phases = phases if turn else start()
                 phase = phases.send(outcome)
         except StopIteration:
             break
         job = make_job(client, phase, lr)
         if not (job.epochs and len(job.feed) and (job.trainable or not job.train)):
-            outcome = Outcome(job.weights, job.context, 0, {}, 0)
+            outcome = Outcome(job.weights, job.context, 0, dict, 0)
             continue
         if phase.model is None and (free_steps[job.train] or _own_loader(client, phase) is not None):
             step = free_steps[job.train] or ('train_step' if job.train else 'test_step')
@@ -61,8 +61,12 @@ def perform(
             if job.train and phase.weights is None:
                 client._weights = outcome.weights
         if phase.prefix is not None:
-            monitor.append({phase.prefix + name: value for name, value in outcome.metrics.items()}, outcome.samples)
-    return monitor.variable_mean()
+            logged.append((functools.partial(_prefixed, phase.prefix, outcome.read), outcome.samples))
+    return functools.partial(mean_of, logged)
+
+
+def _prefixed(prefix: str, read: Reading) -> dict[str, float]:
+    return {prefix + name: value for name, value in read().items()}
 
 
 def own_randomness(client: 'BaseClient', *purpose: int | str) -> contextlib.AbstractContextManager[None]:

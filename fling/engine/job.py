@@ -1,5 +1,6 @@
 """What an engine is asked to do, and what it hands back. Engines know jobs, not clients."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset.batches import Feed
+from fling.engine.readings import Reading
 from fling.utils.weights import Weights
 
 Batch = dict[str, Any]
@@ -52,10 +54,14 @@ class Outcome:
     """Every parameter and buffer."""
     context: Context
     steps: int
-    metrics: dict[str, float]
-    """Each metric's mean over the batches that reported it, weighted by their sizes."""
+    read: Reading
     samples: int
     """The number of samples behind ``metrics``."""
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, float]:
+        """Each metric's mean over the batches that reported it, weighted by their sizes. Asking waits for a GPU."""
+        return self.read()
 
 
 @dataclass
@@ -104,7 +110,7 @@ class Stack(ABC):
     def weighted_sum(self, name: str, factors: Tensor, base: Tensor | None) -> Tensor:
         """sum(factors[i] * (row i - base)) for a floating tensor; exactly zero where no row has left ``base``."""
         rows = self.tensor(name) if base is None else self.tensor(name) - base
-        return torch.tensordot(factors.to(rows), rows, dims=1)
+        return torch.tensordot(factors.to(rows, non_blocking=True), rows, dims=1)
 
 
 class Row(Weights):

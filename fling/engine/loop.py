@@ -14,36 +14,15 @@ from fling.engine import kernels
 from fling.engine.job import Batch, Job, Outcome, Step
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.optimizers import local_optimizer
-from fling.engine.process import to_host
+from fling.engine.readings import Tally, mean_of
 from fling.utils.monitor import VariableMonitor
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
-TakeStep = Callable[[Any, Any, 'Tally', Any], None]
+TakeStep = Callable[[Any, Any, Tally, Any], None]
 """``(data, second data or None, tally, optimizer or None)``: do whatever one batch calls for."""
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 """What the step hooks run within."""
-
-
-class Tally(VariableMonitor):
-    """A monitor that leaves tensors on a GPU until the means are asked for, and then reads them all at once."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._waiting: list[tuple[str, Tensor, float]] = []
-
-    def append(self, item: Mapping[str, Any], weight: float = 1) -> None:
-        far = {name: x.detach() for name, x in item.items() if isinstance(x, Tensor) and not x.is_cpu}
-        self._waiting += [(name, x, weight) for name, x in far.items()]
-        super().append({name: 0 if name in far else x for name, x in item.items()}, weight)
-
-    def variable_mean(self) -> dict[str, float]:
-        if self._waiting:
-            values = to_host(torch.stack([x.view(()).double() for _, x, _ in self._waiting])).tolist()
-            for (name, _, weight), value in zip(self._waiting, values, strict=True):
-                self._totals[name][0] += value * weight
-            self._waiting.clear()
-        return super().variable_mean()
 
 
 class ModuleStep(Step):
@@ -206,7 +185,7 @@ def run_epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
 
 
 def _epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
-    total, steps, samples = VariableMonitor(), 0, len(job.feed.dataset)
+    steps, samples = 0, len(job.feed.dataset)
     tallies = [Tally() for _ in range(job.epochs if job.train else 1)]
     with seeded(job.seed), _training_only(model, job) as trained, torch.set_grad_enabled(job.train):
         optimizer = local_optimizer(trained, **job.optimizer) if job.train and job.optimizer else None
@@ -216,11 +195,10 @@ def _epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
                 take_step(data, next(seconds, None), tally, optimizer)
                 steps += 1
             if job.after_epoch:
-                job.after_epoch(Outcome(weights_of(model).clone(), job.context, steps, tally.variable_mean(), samples))
-    for tally in tallies:
-        total.append(tally.variable_mean())
+                job.after_epoch(Outcome(weights_of(model).clone(), job.context, steps, tally.variable_mean, samples))
+    read = functools.partial(mean_of, [(tally.variable_mean, 1) for tally in tallies])
     weights = weights_of(model) if job.train else job.weights
-    return Outcome(weights, job.context, steps, total.variable_mean(), samples * len(tallies))
+    return Outcome(weights, job.context, steps, read, samples * len(tallies))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
@@ -32,11 +31,6 @@ def device_of(args: Mapping[str, Any]) -> str:
 def dtype_of(args: Mapping[str, Any]) -> torch.dtype:
     """The type of weights and inputs."""
     return torch.float64 if args['learn']['precision'] == 'float64' else torch.float32
-
-
-def to_host(tensor: torch.Tensor) -> np.ndarray:
-    """The engines wait for a device nowhere else."""
-    return tensor.cpu().numpy()
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from fling.component.group import get_group
 from fling.component.population import Population, Roster, States
 from fling.component.server import BaseServer, get_server
 from fling.component.shared import Blueprint, blueprint_of, shared_names
-from fling.component.state import dump_attributes, known_parts, unpickling
+from fling.component.state import known_parts, pickled, unpickling
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
 from fling.model import resolve_model
@@ -96,7 +96,7 @@ class Federation:
         if type(server) is BaseServer and _is_within(server.glob_dict, shared.weights):  # then it is stored only once
             sent = Deferred(Weights.only, Deferred(getattr, shared, 'weights'), list(server.glob_dict))
             parts['server'] = kept | {'glob_dict': Deferred(dict, Deferred(Weights.clone, sent))}
-        dumped = {name: dump_attributes(self._codec, state, f'the {name}') for name, state in parts.items()}
+        dumped = {name: pickled(self._codec.dumps, state, f'the {name}') for name, state in parts.items()}
         return self._codec.pieces((dumped, {**progress, 'config': as_json(self.args)}))
 
     def restore(self, snapshot: bytes) -> dict[str, Any]:

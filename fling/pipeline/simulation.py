@@ -21,6 +21,7 @@ from fling.component.shared import Shared
 from fling.engine.modules import instantiate
 from fling.engine.plan import cut
 from fling.engine.process import device_of
+from fling.engine.readings import Backlog
 from fling.pipeline import scores
 from fling.pipeline.buffered import buffered_round
 from fling.pipeline.clock import Clock
@@ -198,21 +199,25 @@ class Simulation(Session):
         self.federation.clients.put_to_rest()
         sizes = self.federation.roster.train_sets.sizes[list(client_ids)].tolist()
         chunks = [[client_ids[position] for position in chunk] for chunk in cut(sizes, self.plan)]
-        rules = None if gathered is None else gathered.rules
-        call = Call(
-            replace(shared or self.group.shared), self.plan, self.runtime, task_name, keywords or {}, splits, rules
-        )
-        tasks = ([(client_id, self.store.get(client_id)) for client_id in chunk] for chunk in chunks)
-        for done, reply in enumerate(self.launcher.map(run_chunk, call, tasks, len(chunks), self.runtime.threads), 1):
-            for name, more in reply.rows.items():
-                rows[name] += more
-            for client_id, state in reply.states.items():
+        rules, backlog = None if gathered is None else gathered.rules, Backlog(device_of(self.args))
+        shared = replace(shared or self.group.shared)
+        call = Call(shared, self.plan, self.runtime, task_name, keywords or {}, splits, rules, backlog)
+
+        def take(more: Mapping[str, list[Row]], states: Mapping[int, bytes]) -> None:
+            for name in more:
+                rows[name] += more[name]
+            for client_id, state in states.items():
                 self._announce_disk(len(state))
                 self.store.put(client_id, state)
+
+        tasks = ([(client_id, self.store.get(client_id)) for client_id in chunk] for chunk in chunks)
+        for done, reply in enumerate(self.launcher.map(run_chunk, call, tasks, len(chunks), self.runtime.threads), 1):
+            backlog.add(functools.partial(take, reply.rows, reply.states))
             if gathered is not None and reply.bundle is not None:
                 gathered.add(reply.bundle)
             if task_name == 'train':
                 self.progress.advance(self.round + done / len(chunks))
+        backlog.clear()
         return {name: sorted(some, key=lambda row: row[0]) for name, some in rows.items()}
 
     def score_global(self, weights: Weights) -> dict[str, float]:

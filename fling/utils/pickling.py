@@ -8,7 +8,7 @@ Two tensors that are the same elements, as a parameter and its entry in ``state_
 import io
 import marshal
 import pickle
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -28,7 +28,7 @@ def _tensor(
     raw = raw if raw.flags.writeable else raw.copy()
     data = torch.from_numpy(raw).view(dtype) if raw.size else torch.empty(0, dtype=dtype)
     if cuda and torch.cuda.is_available():
-        data = data.cuda()
+        data = data.cuda(non_blocking=True)
     elif data.data_ptr() % ALIGNMENT:
         data = data.clone()
     return _view(data.as_strided(shape, strides), kind, requires_grad)
@@ -68,6 +68,9 @@ class _Pickler(cloudpickle.Pickler):
         first = self._seen.setdefault((value.data_ptr(), value.dtype, value.shape, value.stride()), value)
         if first is not value and value.data_ptr():
             return _view, (first, type(value), value.requires_grad)
+        return self._reduce_tensor(value)
+
+    def _reduce_tensor(self, value: Tensor) -> tuple[Any, ...]:
         dense = value.detach().cpu()
         dense = dense if dense.is_contiguous() else dense.clone()  # closes gaps, and keeps channels-last
         raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
@@ -75,8 +78,24 @@ class _Pickler(cloudpickle.Pickler):
         return _tensor, (raw, *layout, type(value), value.requires_grad)
 
 
+class _Copier(_Pickler):
+    """Leaves tensors out of the pickle: it names copies of them, made on their own devices."""
+
+    def __init__(self, file: Any, names: Mapping[int, str]) -> None:
+        super().__init__(file, names, None)
+        self.copies: dict[int, Tensor] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        return id(value) if id(value) in self.copies else self._names.get(id(value))
+
+    def _reduce_tensor(self, value: Tensor) -> tuple[Any, ...]:
+        copy = value.detach().clone()
+        self.copies[id(copy)] = copy
+        return _view, (copy, type(value), value.requires_grad)
+
+
 class _Unpickler(pickle.Unpickler):
-    known: Mapping[str, Any]
+    known: Mapping[Any, Any]
 
     def persistent_load(self, name: str) -> Any:
         return self.known[name]
@@ -99,6 +118,16 @@ class Codec:
         file = io.BytesIO()
         _Pickler(file, self._names, buffer_callback).dump(value)
         return file.getvalue()
+
+    def copy(self, value: Any) -> Any:
+        """What ``loads`` would make of ``dumps``, but no tensor leaves its device."""
+        file = io.BytesIO()
+        copier = _Copier(file, self._names)
+        copier.dump(value)
+        file.seek(0)
+        unpickler = _Unpickler(file)
+        unpickler.known = ChainMap(copier.copies, self.known)  # type: ignore[arg-type]
+        return unpickler.load()
 
     def pieces(self, value: Any) -> list[bytes]:
         """``dumps`` in parts, among which the large ``bytes`` of ``value`` stand uncopied."""

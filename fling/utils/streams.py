@@ -1,6 +1,7 @@
 """Random streams, each derived from the run's seed and a purpose, so that none depends on what ran before it."""
 
 import contextlib
+import contextvars
 import hashlib
 import random
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+_SPARE = contextvars.ContextVar('spare generators', default=False)
 
 
 def derive(seed: int, *keys: int | str) -> int:
@@ -55,13 +58,18 @@ def set_generators(state: tuple[Any, ...]) -> None:
 
 
 @contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    """Run a block, then put the global generators back as they were."""
-    state = get_generators()
+def generators_kept(spare: bool = False) -> Iterator[None]:
+    """Run a block, then put the global generators back as they were.
+
+    ``spare`` says that the block itself draws nothing, so the blocks directly inside it have nothing to put back.
+    """
+    state, token = None if _SPARE.get() else get_generators(), _SPARE.set(spare)
     try:
         yield
     finally:
-        set_generators(state)
+        _SPARE.reset(token)
+        if state is not None:
+            set_generators(state)
 
 
 @contextlib.contextmanager

@@ -19,8 +19,8 @@ from fling import jit
 from fling.dataset.base import ArraySource
 from fling.dataset.batches import Feed
 from fling.dataset.shard import Shard
-from fling.engine import cohort, loop
-from fling.engine.cohort import engine, lockstep, narrow
+from fling.engine import cohort, loop, readings
+from fling.engine.cohort import engine, narrow
 from fling.engine.cohort.lowrank import History, Span
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.frozen import Frozen
@@ -696,7 +696,7 @@ class OnlyMeta(TorchDispatchMode):
 @pytest.mark.parametrize('name', ['residual', 'attention', 'wide', 'pictures'])
 def test_everything_stays_on_the_device(name, monkeypatch):
     reads = []
-    monkeypatch.setattr(lockstep, 'to_host', lambda x: reads.append(x.device.type) or np.zeros(len(x)))
+    monkeypatch.setattr(readings, 'to_host', lambda x: reads.append(x.device.type) or np.zeros(len(x)))
     if name == 'pictures':
         jobs = picture_jobs(Pictures(), device='meta')
     else:
@@ -704,22 +704,25 @@ def test_everything_stays_on_the_device(name, monkeypatch):
         build, shape = MODELS[name]
         jobs = make_jobs(build(), shape, (4, 4), Proximal, HOOKS[Proximal], device='meta', optimizer=optimizer)
     with OnlyMeta():
-        row = by_cohort(jobs)[0].weights
+        outcomes = by_cohort(jobs)
+        row = outcomes[0].weights
+        assert not reads and all(outcome.metrics for outcome in outcomes)
         assert reads == ['meta'] and all(tensor.is_meta for tensor in row.values())
         for key in jobs[0].trainable:
             assert row.stack.weighted_sum(key, torch.ones(len(jobs)), jobs[0].weights[key]).is_meta
 
 
 @pytest.mark.parametrize('name', ['residual', 'attention'])
-def test_the_loop_engine_reads_the_device_only_after_its_last_step(name, monkeypatch):
+def test_the_loop_engine_reads_the_device_only_when_asked_for_metrics(name, monkeypatch):
     events, (build, shape) = [], MODELS[name]
-    monkeypatch.setattr(loop, 'to_host', lambda x: events.append('read') or np.full(len(x), 3.0))
+    monkeypatch.setattr(readings, 'to_host', lambda x: events.append('read') or np.full(len(x), 3.0))
     (job,) = make_jobs(build(), shape, (8,), Proximal, HOOKS[Proximal], device='meta', optimizer=MOMENTUM, epochs=2)
     objective = job.objective
     job.objective = lambda *args: events.append('step') or objective(*args)
     with OnlyMeta():
         outcome = loop.run(job)
-    assert events == ['step'] * outcome.steps + ['read'] * 2 and set(outcome.metrics.values()) == {3.0}
+    assert events == ['step'] * outcome.steps
+    assert set(outcome.metrics.values()) == {3.0} and events[outcome.steps :] == ['read'] * 2
     assert all(tensor.is_meta for tensor in outcome.weights.values())
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fling.component.client import BaseClient
 from fling.engine.job import Context, Outcome, Step
@@ -32,7 +33,7 @@ class APFLClient(BaseClient):
     personalized = True
 
     private: Weights | None = None
-    share: float | None = None
+    share: Tensor | None = None
     mixture: Weights | None = None
 
     @classmethod
@@ -43,7 +44,7 @@ class APFLClient(BaseClient):
         share = self.options.alpha if self.share is None else self.share
         return {
             'private': self.private or self.initial_weights.only(self.parameter_names),
-            'share': torch.tensor(share, dtype=dtype_of(self.args), device=self.device),
+            'share': torch.as_tensor(share, dtype=dtype_of(self.args)).to(self.device, non_blocking=True),
         }
 
     def gradient(self, step: Step) -> Weights:
@@ -58,7 +59,7 @@ class APFLClient(BaseClient):
         return step.grad()
 
     def after_train(self, outcome: Outcome) -> None:
-        self.private, self.share = outcome.context['private'], float(outcome.context['share'])
+        self.private, self.share = outcome.context['private'], outcome.context['share']
         self.mixture = self._mix(outcome.context)
 
     def eval_weights(self) -> Weights:

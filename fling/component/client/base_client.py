@@ -1,6 +1,6 @@
 """FedAvg's client, and the two levels at which an algorithm changes it."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from fling.component.phase import Phase, Phases
 from fling.component.scoring import overrides
 from fling.engine import loop
 from fling.engine.job import Batch, Context, Outcome, Step
+from fling.engine.readings import Reading
 from fling.utils.monitor import VariableMonitor
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights
@@ -75,15 +76,15 @@ class BaseClient(ClientTemplate):
 
     def train(self, lr: float, device: str | None = None) -> dict[str, float]:
         """One round of local training; returns the mean metrics. The launcher, not ``device``, decides the device."""
-        return work.finish(self._training(lr))
+        return work.finish(self._training(lr))()
 
     def test(self) -> dict[str, float]:
         """The metrics on the client's test data; none if it has no such data."""
-        return work.finish(self._testing())
+        return work.finish(self._testing())()
 
     def finetune(self, lr: float, finetune_args: Mapping[str, Any] | None = None) -> list[dict[str, float]]:
         """Train a copy of the client's model on the plain loss; returns each epoch's training and test metrics."""
-        return work.finish(self._finetuning(lr, finetune_args))
+        return work.finish(self._finetuning(lr, finetune_args))()
 
     def train_step(self, batch_data: Batch, criterion: Any, monitor: VariableMonitor, optimizer: Any) -> None:
         """One step of ``optimizer`` on ``self.model``."""
@@ -99,23 +100,25 @@ class BaseClient(ClientTemplate):
 
     # The same three tasks as generators of jobs, so that an engine can take many clients' jobs at once.
 
-    def _training(self, lr: float) -> work.Work[dict[str, float]]:
+    def _training(self, lr: float) -> work.Work[Reading]:
         vars(self).pop('_outbox', None)
-        metrics = yield from work.perform(self, self.phases(lr), lr, self._free_steps('train_step'))
+        read = yield from work.perform(self, lambda: self.phases(lr), lr, self._free_steps('train_step'))
         self._mark_trained()
-        return metrics
+        return read
 
-    def _testing(self, phases: Phases | None = None) -> work.Work[dict[str, float]]:
+    def _testing(self, phases: Callable[[], Phases] | None = None) -> work.Work[Reading]:
         if not self.test_dataset and vars(self).get('test_dataloader') is None:
-            return {}
+            return dict
         lr, trainings = self.args.learn.optimizer.lr, vars(self).pop('_trainings', None)
         try:  # a test's random streams follow the round alone, not how often the client has trained in it
-            return (yield from work.perform(self, phases or self.test_phases(), lr, self._free_steps('train_step')))
+            return (yield from work.perform(self, phases or self.test_phases, lr, self._free_steps('train_step')))
         finally:
             if trainings is not None:
                 self._trainings = trainings
 
-    def _finetuning(self, lr: float, finetune_args: Mapping[str, Any] | None = None) -> work.Work[list[dict]]:
+    def _finetuning(
+        self, lr: float, finetune_args: Mapping[str, Any] | None = None
+    ) -> work.Work[Callable[[], list[dict]]]:
         learn = self.args.learn
         history: list[dict[str, float]] = []
 
@@ -132,14 +135,18 @@ class BaseClient(ClientTemplate):
                 after_epoch=record,
             )
 
-        yield from work.perform(self, phases(), lr, self._free_steps('finetune_step'))
-        return history
+        yield from work.perform(self, phases, lr, self._free_steps('finetune_step'))
+        return history.copy
 
     def _test_weights(self, weights: Weights) -> dict[str, float]:
         if overrides(self, BaseClient, 'test'):
             with work.wearing(self, weights):
                 return self.test() or {}
-        return work.finish(self._testing(work.just(Phase(weights=weights, train=False))))
+
+        def phases() -> Phases:
+            yield Phase(weights=weights, train=False)
+
+        return work.finish(self._testing(phases))()
 
     def _has_own_phases(self) -> bool:
         """Whether going through the phases may run a subclass's code."""

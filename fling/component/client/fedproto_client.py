@@ -40,12 +40,13 @@ class FedProtoClient(LocalClient):
         prototypes = torch.zeros(head_shape(self), dtype=dtype_of(self.args), device=self.device)
         known = torch.zeros_like(prototypes[:, 0])
         if received := self.received['prototypes']:
-            labels = torch.tensor([int(label) for label in received])
-            prototypes[labels], known[labels] = torch.stack(list(received.values())), 1
+            labels = torch.tensor([int(label) for label in received]).to(self.device, non_blocking=True)
+            prototypes.index_copy_(0, labels, torch.stack(list(received.values())))
+            known.index_fill_(0, labels, 1)
         return {'prototypes': prototypes, 'known': known}
 
     def phases(self, lr: float) -> Phases:
-        context, counts = self.context(), class_counts(self)
+        context, counts = self.context(), class_counts(self, 'cpu')
         context['sums'] = sums = zeros = torch.zeros_like(context['prototypes'])
 
         def restart(outcome: Outcome) -> None:
@@ -54,7 +55,8 @@ class FedProtoClient(LocalClient):
 
         yield Phase(context=context, after_epoch=restart)
         held = counts.nonzero().flatten()
-        names, sums, counts = list(map(str, held.tolist())), sums[held], counts[held]
+        names, counts = list(map(str, held.tolist())), counts[held].to(self.device, non_blocking=True)
+        sums = sums[held.to(self.device, non_blocking=True)]
         if self.options.by_counts:
             self.send(prototypes=dict(zip(names, sums, strict=True)), counts=dict(zip(names, counts, strict=True)))
         else:

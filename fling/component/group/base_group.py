@@ -15,6 +15,8 @@ from fling.component.exchange import Folder, Gathered, Rules, first_non_finite, 
 from fling.component.shared import Blueprint, Shared, blueprint_of, shared_names
 from fling.component.stand_in import appoint_stand_in
 from fling.component.state import apart
+from fling.engine.process import device_of
+from fling.engine.readings import Backlog
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY, is_builtin
@@ -157,11 +159,12 @@ class ParameterServerGroup:
         if participant_ids is None and not ids:
             raise FlingError('no client has trained since the last aggregation; train some, or pass participant_ids')
         by_id = {x.client_id: x for x in self.clients} if isinstance(self.clients, list) else self.clients
-        gathered = Gathered(self.rules())
+        gathered, backlog = Gathered(self.rules()), Backlog(device_of(self.args))
         for client_id in ids:
-            folder = Folder(gathered.rules, train_round)
+            folder = Folder(gathered.rules, train_round, backlog)
             folder.add([by_id[client_id]])
             gathered.add(folder.finish())
+        backlog.clear()
         self.close_round(gathered, train_round)
         for client_id in ids:
             by_id[client_id]._catch_up()

@@ -27,7 +27,7 @@ class Centres:
 
     def of(self, client_ids: Sequence[int]) -> dict[int, Weights]:
         shares = self.shares[list(client_ids)]
-        mixed = self.models.map(lambda rows: torch.tensordot(shares.to(rows), rows, dims=1))
+        mixed = self.models.map(lambda rows: torch.tensordot(shares.to(rows, non_blocking=True), rows, dims=1))
         return {client_id: mixed.map(torch.select, 0, row).clone() for row, client_id in enumerate(client_ids)}
 
     def __getitem__(self, client_id: int) -> Weights:

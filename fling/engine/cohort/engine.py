@@ -1,6 +1,7 @@
 """Sorts a chunk's jobs into kinds, cuts each kind into stacks that fit the cache, and runs them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,8 +16,8 @@ from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.schedule import repeats_its_samples
 from fling.engine.cohort.trees import Columns, form_of, is_number, job_columns, leaves_of
 from fling.engine.job import Job, Outcome
+from fling.engine.readings import Reading, mean_of
 from fling.utils.errors import FlingError
-from fling.utils.monitor import VariableMonitor
 from fling.utils.streams import seeded
 
 Result = Outcome | Unsupported
@@ -47,7 +48,7 @@ def _epochs(job: Job) -> int:
 def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
     """For jobs with ``after_epoch``. That may change a context in any way, so each epoch sorts the clients anew."""
     results: dict[int, Result] = {}
-    totals = [VariableMonitor() for _ in clients]
+    epochs: list[list[tuple[Reading, float]]] = [[] for _ in clients]
     waiting = list(range(len(clients)))
     while waiting:
         for place, result in zip(waiting, _advance([clients[place] for place in waiting]), strict=True):
@@ -60,12 +61,12 @@ def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
                 results[place] = result
                 continue
             assert job.after_epoch is not None
-            totals[place].append(result.metrics)
+            epochs[place].append((result.read, 1))
             with seeded(job.seed, 'after epoch', client.epoch):
                 job.after_epoch(result)
             client.job = dataclasses.replace(job, weights=result.weights, context=result.context)
-            metrics, samples = totals[place].variable_mean(), result.samples * client.epoch
-            results[place] = dataclasses.replace(result, metrics=metrics, samples=samples)
+            read, samples = functools.partial(mean_of, epochs[place]), result.samples * client.epoch
+            results[place] = dataclasses.replace(result, read=read, samples=samples)
         unfinished = [place for place in waiting if clients[place].epoch < _epochs(clients[place].job)]
         waiting = [place for place in unfinished if isinstance(results[place], Outcome)]
     return [results[place] for place in range(len(clients))]

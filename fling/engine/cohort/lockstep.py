@@ -1,5 +1,6 @@
 """Takes a stack of clients through their epochs together."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fling.engine import readings
 from fling.engine.cohort.graph import Path, Unsupported
 from fling.engine.cohort.lowrank import Form, History, LowRank, Span, best_form
 from fling.engine.cohort.program import Program, Stream
@@ -18,8 +20,10 @@ from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Batches, Resident, streamed
 from fling.engine.cohort.trees import job_columns, replace_leaves
 from fling.engine.job import Job, Outcome, Row, Stack
-from fling.engine.process import to_host
 from fling.utils.streams import derive
+
+_Metric = tuple[str, slice, int, Tensor]
+"""A name, the clients that took a step, the size of their batches, and their values."""
 
 
 @dataclass
@@ -60,8 +64,31 @@ class Trained(Stack):
             factors, start = factors.to(held, non_blocking=True), self._shared[name]
             change = torch.zeros_like(start)
         else:
-            return super().weighted_sum(name, factors.to(held, non_blocking=True), base)
+            return super().weighted_sum(name, factors, base)
         return change if base is start else change.addcmul_(start if base is None else start - base, factors.sum())
+
+
+class _Means:
+    """The metrics of a stack's steps. All are read from the device when the first client's are asked for."""
+
+    def __init__(self, metrics: Sequence[_Metric], clients: int) -> None:
+        pieces = [spread(x.view(-1), rows.stop - rows.start).double() for _, rows, _, x in metrics]
+        self._values = torch.cat(pieces) if pieces else torch.empty(0)
+        self._steps, self._clients = [metric[:3] for metric in metrics], clients
+
+    @functools.cached_property
+    def _sums(self) -> dict[str, list[list[float]]]:
+        """For each name and client, the weighted sum and the weight."""
+        values, start = readings.to_host(self._values), 0
+        sums = {name: np.zeros((2, self._clients)) for name, *_ in self._steps}
+        with np.errstate(invalid='ignore'):
+            for name, rows, size in self._steps:
+                sums[name][0, rows] += size * values[start : (start := start + rows.stop - rows.start)]
+                sums[name][1, rows] += size
+        return {name: pair.T.tolist() for name, pair in sums.items()}
+
+    def of(self, row: int) -> dict[str, float]:
+        return {name: column[row][0] / column[row][1] for name, column in self._sums.items() if column[row][1]}
 
 
 class Lockstep:
@@ -76,7 +103,7 @@ class Lockstep:
         """Tensors with a first axis of 1 or of all clients, and ``LowRank`` weights."""
         self._owned: set[Path] = set()
         self._owned_memory: set[int] = set()
-        self._metrics: list[tuple[str, slice, int, Tensor]] = []
+        self._metrics: list[_Metric] = []
         self._resident: Resident | None = None
         trained = self.job.trainable if self.job.train else ()
         for path, column in self.columns.items():
@@ -154,23 +181,6 @@ class Lockstep:
             if isinstance(weight, LowRank) and (name not in fit or program.terms[name].others != terms.others):
                 raise Unsupported(f'the step uses {name} in different ways for different batch sizes')
 
-    def _mean_metrics(self) -> list[dict[str, float]]:
-        """This is the only place where the host waits for the device."""
-        if not self._metrics:
-            return [{} for _ in self.clients]
-        pieces = [spread(x.view(-1), rows.stop - rows.start).double() for _, rows, _, x in self._metrics]
-        values, start = to_host(torch.cat(pieces)), 0
-        sums = {name: np.zeros((2, self.size)) for name, *_ in self._metrics}
-        with np.errstate(invalid='ignore'):
-            for name, rows, size, _ in self._metrics:
-                sums[name][0, rows] += size * values[start : (start := start + rows.stop - rows.start)]
-                sums[name][1, rows] += size
-        columns = {name: pair.T.tolist() for name, pair in sums.items()}
-        return [
-            {name: column[row][0] / column[row][1] for name, column in columns.items() if column[row][1]}
-            for row in range(self.size)
-        ]
-
     def outcomes(self, epochs: int) -> list[Outcome]:
         """The state after ``epochs`` calls of ``run_epoch``."""
         weights = {path[1]: held for path, held in self.state.items() if path[0] == 'weights'}
@@ -181,14 +191,16 @@ class Lockstep:
         }
         stack, outcomes = Trained(weights, self.size, shared), []
         carried = [path for path in self._owned if path[0] == 'context']
-        for row, (client, metrics) in enumerate(zip(self.clients, self._mean_metrics(), strict=True)):
+        means = _Means(self._metrics, self.size)
+        for row, client in enumerate(self.clients):
             job, context = client.job, dict(client.job.context)
             leaves = {path: self.state[path][row].clone(memory_format=torch.contiguous_format) for path in carried}
             context.update(
                 {key: replace_leaves(context[key], ('context', key), leaves) for key in {p[1] for p in carried}}
             )
             held = Row(stack, row) if job.train else job.weights
-            outcomes.append(Outcome(held, context, client.steps, metrics, epochs * len(job.feed.dataset)))
+            read = functools.partial(means.of, row)
+            outcomes.append(Outcome(held, context, client.steps, read, epochs * len(job.feed.dataset)))
         return outcomes
 
     def pause(self) -> None:
