@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from fling.aggregation.flat import Layout, counters, pieces
+from fling.aggregation.flat import PIECE, Layout, counters, empty, pieces
 from fling.utils.options import Positive, PositiveInt
 from fling.utils.registry_utils import Registry
 from fling.utils.weights import Weights
@@ -21,7 +21,7 @@ from fling.utils.weights import Weights
 COMPRESSOR_REGISTRY = Registry('compressor', 'fling.aggregation.compression')
 Payload = dict[str, Tensor]
 _FEW = 2**15
-"""For fewer entries, a call of torch costs more than its arithmetic."""
+"""For fewer entries, a call of torch costs more than its arithmetic. For more, it hands a part to another core."""
 
 
 @dataclass(frozen=True)
@@ -157,24 +157,24 @@ class TopK(Compressor):
         return layout.unflatten(layout.empty().zero_().scatter_(0, places, values))
 
 
-def _joined(vectors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Short vectors joined to their neighbours, so that they share the calls that follow."""
-    waiting, length = [], 0
-    for vector in vectors:
-        waiting.append(vector)
-        length += vector.numel()
-        if length >= _FEW:
-            yield torch.cat(waiting) if len(waiting) > 1 else vector
-            waiting, length = [], 0
-    if waiting:
-        yield torch.cat(waiting)
+def _runs(rows: Iterable[tuple[Tensor, ...]]) -> Iterator[Iterator[tuple[Tensor, ...]]]:
+    """The columns of neighbouring rows, so that those which begin with a short vector share their calls."""
+    run: list[tuple[Tensor, ...]] = []
+    length = 0
+    for row in rows:
+        length += row[0].numel()
+        if run and length > _FEW:
+            yield zip(*run, strict=True)
+            run, length = [], row[0].numel()
+        run.append(row)
+    yield zip(*run, strict=True)
 
 
 def _look_up(levels: Tensor, codes: Tensor) -> Tensor:
     """``levels[codes]`` for even levels. For many codes, computing them again in vectors is faster."""
     if codes.numel() < _FEW:
         return levels.index_select(0, codes.int())
-    result = levels.new_empty(codes.shape)
+    result = empty(codes.shape, levels.dtype, levels.device)
     for out, part in pieces(result, codes):
         torch.lerp(levels[0], out.fill_(levels[-1]), part.to(out.dtype).div_(len(levels) - 1), out=out)
     return result
@@ -194,20 +194,19 @@ class Quantize(Compressor):
         if generator is None:
             raise ValueError('stochastic quantisation needs a generator')
         top, dtype = 2**self.bits - 1, torch.promote_types(layout.dtype, torch.float32)
-        tensors = [update[name].detach() for name, size in zip(layout.shapes, layout.sizes, strict=True) if size]
-        vectors = [(tensor if tensor.dtype is dtype else tensor.to(dtype)).flatten() for tensor in tensors]
-        ends = [vector.aminmax() for vector in vectors]
-        shares = (
-            (part - low).div_(high - low)
-            for vector, (low, high) in zip(vectors, ends, strict=True)
-            for (part,) in pieces(vector)
-        )
+        vectors = [x if x.dtype is dtype else x.to(dtype) for x in layout.vectors(update) if x.numel()]
+        ends = [end for vector in vectors for end in vector.aminmax()]
+        ranges = torch.stack(ends).view(-1, 2)
+        scales = zip(vectors, ends[::2], ranges.diff(), strict=True)
         runs = []
-        for run in _joined(shares):
+        for parts, lows, spans in _runs((part, *scale) for vector, *scale in scales for (part,) in pieces(vector)):
+            shares = torch._foreach_sub(parts, lows)
+            torch._foreach_div_(shares, spans)
+            run = torch.cat(shares) if len(shares) > 1 else shares[0]
             draws = torch.rand(run.shape, generator=generator, device='cpu').to(run.device, non_blocking=True)
             # A constant tensor gives 0 / 0. One that was not finite stays so through its range.
             runs.append(run.mul_(top).nan_to_num_(0).add_(draws).clamp_(0, top).short().byte())
-        codes, ranges = torch.cat(runs), torch.stack([end for pair in ends for end in pair]).view(-1, 2)
+        codes = torch.cat(runs) if len(runs) > 1 else runs[0]
         size = math.ceil(len(codes) * self.bits / 8)
         return {'codes': _regroup(codes, self.bits, 8, size), 'ranges': ranges.to(layout.dtype)}
 
@@ -215,8 +214,11 @@ class Quantize(Compressor):
         low, high = payload['ranges'].to(torch.promote_types(layout.dtype, torch.float32)).split(1, dim=1)
         shares = torch.arange(2**self.bits, dtype=low.dtype, device=low.device) / (2**self.bits - 1)
         levels = iter(torch.lerp(low, high, shares))
-        codes = _regroup(payload['codes'], 8, self.bits, sum(layout.sizes)).split_with_sizes(layout.sizes)
-        return Weights(
-            (name, (_look_up(next(levels), part) if part.numel() else part).view(shape).to(layout.dtypes[name]))
-            for (name, shape), part in zip(layout.shapes.items(), codes, strict=True)
-        )
+        codes = _regroup(payload['codes'], 8, self.bits, sum(layout.sizes))
+        parts = (codes.int() if len(codes) <= PIECE else codes).split_with_sizes(layout.sizes)
+        tensors = {}
+        for (name, shape), part in zip(layout.shapes.items(), parts, strict=True):
+            values, dtype = _look_up(next(levels), part) if part.numel() else part, layout.dtypes[name]
+            values = values if values.dtype is dtype else values.to(dtype)
+            tensors[name] = values if len(shape) == 1 else values.view(tuple(shape))
+        return Weights(tensors)

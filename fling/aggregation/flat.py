@@ -1,6 +1,7 @@
 """Named tensors as one vector and back, and large tensors in pieces."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -25,6 +26,18 @@ def pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
     count = -(-first.numel() // PIECE)
     axis = next((axis for axis, size in enumerate(first.shape) if size >= count), 0)
     return zip(*(tensor.expand_as(first).tensor_split(count, axis) for tensor in tensors), strict=True)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NumPy asks Linux for huge pages, which take a fraction of the time to touch for the first time."""
+    if device.type != 'cpu' or math.prod(shape) <= PIECE:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, f'i{dtype.itemsize}')).view(dtype)
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    large = tensor.numel() > PIECE and tensor.is_contiguous()
+    return empty(tensor.shape, tensor.dtype, tensor.device) if large else torch.empty_like(tensor)
 
 
 def counters(tensors: Mapping[str, Tensor]) -> Weights:
@@ -60,27 +73,28 @@ class Layout:
 
     def empty(self, *rows: int) -> Tensor:
         """Room for a vector, or for rows of them."""
-        shape = (*rows, sum(self.sizes))
-        if self.device.type != 'cpu' or not all(shape):
-            return torch.empty(shape, dtype=self.dtype, device=self.device)
-        # NumPy asks Linux for huge pages, which take a fraction of the time to touch for the first time.
-        return torch.from_numpy(np.empty(shape, f'i{self.dtype.itemsize}')).view(self.dtype)
+        return empty((*rows, sum(self.sizes)), self.dtype, self.device)
 
-    def flatten(self, tensors: Mapping[str, Tensor], out: Tensor | None = None) -> Tensor:
-        """A new vector, or ``out`` filled."""
+    def vectors(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """Each tensor as a vector, which is a view where it can be."""
         parts = []
         for name, shape in self.shapes.items():
             tensor = tensors[name]
             if tensor.shape != shape:
                 raise ValueError(f'{name} has shape {list(tensor.shape)}, not {list(shape)}')
-            parts.append((tensor.detach() if tensor.requires_grad else tensor).flatten())
-        out = self.empty() if out is None else out
+            tensor = tensor.detach() if tensor.requires_grad else tensor
+            parts.append(tensor if len(shape) == 1 else tensor.flatten())
+        return parts
+
+    def flatten(self, tensors: Mapping[str, Tensor], out: Tensor | None = None) -> Tensor:
+        """A new vector, or ``out`` filled."""
+        parts, out = self.vectors(tensors), self.empty() if out is None else out
         return torch.cat(parts, out=out) if parts else out
 
     def views(self, vector: Tensor) -> Weights:
         """The vector's parts, with the original shapes."""
         parts = zip(self.shapes.items(), vector.split_with_sizes(self.sizes), strict=True)
-        return Weights((name, part.view(shape)) for (name, shape), part in parts)
+        return Weights({name: part.view(tuple(shape)) for (name, shape), part in parts})  # Parsed faster than a Size.
 
     def unflatten(self, vector: Tensor) -> Weights:
         """New tensors with the original shapes, types and device."""

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 BLOCK_ENTRIES = 2**21
+COMPILED_ENTRIES = 2**18
+"""From this many, the steps of a run's geometric medians are worth the kernels' compiler."""
 GRAM_TILE = 128
 GRAM_STRIP = 1024
 FEW_ROWS = 64
@@ -37,6 +39,12 @@ class Matrix:
             runs = [(mark, len(list(run))) for mark, run in itertools.groupby(itertools.islice(marks, len(slab)))]
             slabs += itertools.compress(slab.split([length for _, length in runs]), (mark for mark, _ in runs))
         return Matrix(slabs)
+
+    def largest_entries(self) -> Tensor:
+        """Each row's largest magnitude, or NaN if it holds one."""
+        if not self.slabs[0].shape[1]:
+            return self.slabs[0].new_zeros(len(self))
+        return torch.cat([torch.maximum(slab.amax(1), slab.amin(1).neg_()) for slab in self.slabs])
 
     def _new_row(self) -> Tensor:
         return self.slabs[0].new_empty(self.slabs[0].shape[1], dtype=torch.float64)
@@ -95,6 +103,11 @@ class Matrix:
 
     def blend_and_distances(self, shares: Tensor) -> tuple[Tensor, Tensor]:
         """``blend`` and each row's distance from it, in one pass."""
+        if len(self) * self.slabs[0].shape[1] >= COMPILED_ENTRIES:
+            from fling.aggregation.weiszfeld import try_blend_and_distances
+
+            if found := try_blend_and_distances(self.slabs, shares):
+                return found
         point, squares = self._new_row(), torch.zeros_like(shares)
         for columns, block in self._blocks():
             block -= _weighted_sum(block, shares, point[columns])

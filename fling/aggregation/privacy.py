@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fling.aggregation.flat import empty_like
 from fling.utils.errors import ConfigError, need
 from fling.utils.weights import Weights
 
@@ -23,13 +24,11 @@ _LOST_EACH_ROUND = 1e-15
 
 def _norm(tensors: list[Tensor]) -> Tensor:
     """In float64. In float32, torch's norm of ten million entries is 0.05% too small, and a square can overflow."""
-    norms, room = [], None
-    for tensor in tensors:
-        if tensor.numel() <= _PIECE:
-            norms.append(torch.linalg.vector_norm(tensor, dtype=torch.float64))
-            continue
-        room = tensor.new_empty(_PIECE, dtype=torch.float64) if room is None else room
-        for piece in tensor.detach().flatten().split(_PIECE):
+    short = [tensor for tensor in tensors if tensor.numel() <= _PIECE]
+    norms = list(torch._foreach_norm(short, 2, torch.float64)) if short else []
+    if len(short) < len(tensors):
+        room = tensors[0].new_empty(_PIECE, dtype=torch.float64)
+        for piece in (piece for x in tensors if x.numel() > _PIECE for piece in x.detach().flatten().split(_PIECE)):
             room[: len(piece)], room[len(piece) :] = piece, 0
             rows = torch.linalg.vector_norm(room.view(64, -1), dim=1)  # One long row would get one core.
             norms.append(torch.linalg.vector_norm(rows))
@@ -44,12 +43,12 @@ def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
     if not floats:
         return Weights(update)
     norm = _norm(list(floats.values()))
-    factor = torch.where(norm <= bound, 1.0, bound / norm)
+    factor = (bound / norm).masked_fill_(norm <= bound, 1)
     single = factor.float()  # Else torch converts it for each tensor.
-    return Weights(update) | {
-        name: tensor * single if tensor.dtype is torch.float32 and tensor.ndim else (tensor * factor).to(tensor.dtype)
-        for name, tensor in floats.items()
-    }
+    clipped = dict(update)
+    for name, x in floats.items():
+        clipped[name] = x * single if x.dtype is torch.float32 and x.ndim else (x * factor).to(x.dtype)
+    return Weights(clipped)
 
 
 def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Generator) -> Weights:
@@ -58,14 +57,16 @@ def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Genera
         raise ConfigError(f"the noise's standard deviation must be finite and 0 or more, not {std}")
 
     def noised(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        dtype = torch.promote_types(tensor.dtype, torch.float32)
-        noise = torch.randn(tensor.shape, generator=generator, dtype=dtype, device=generator.device)
-        noise = noise.to(tensor.device, non_blocking=True)
-        return torch.add(tensor.detach(), noise, alpha=std, out=noise).to(tensor.dtype)
+        if tensor.dtype not in (torch.float32, torch.float64):
+            return noised(tensor.float()).to(tensor.dtype) if tensor.is_floating_point() else tensor
+        if tensor.is_cpu and tensor.is_contiguous():
+            noise = empty_like(tensor).normal_(generator=generator)
+        else:
+            noise = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=generator.device)
+            noise = noise.to(tensor.device, non_blocking=True)
+        return torch.add(tensor.detach() if tensor.requires_grad else tensor, noise, alpha=std, out=noise)
 
-    return Weights((name, noised(tensor)) for name, tensor in tensors.items())
+    return Weights({name: noised(tensor) for name, tensor in tensors.items()})
 
 
 def epsilon(

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fling.aggregation.base import Aggregator
-from fling.aggregation.flat import Layout
+from fling.aggregation.flat import Layout, counters
 from fling.aggregation.matrix import Matrix
 from fling.utils.errors import ConfigError, DivergedError
 from fling.utils.options import Count, NonNegative, Positive, PositiveInt
@@ -22,6 +22,8 @@ from fling.utils.weights import Weights
 SLAB_ROWS = 64
 SLAB_ENTRIES = 2**22
 """Room for updates is made a slab at a time, within both limits unless one update is larger."""
+STEPS_A_WAIT = 8
+"""How many steps of the geometric median a GPU takes before the host asks whether they have converged."""
 LARGEST_ENTRY = 1e140
 """Beyond this a float64 entry is as bad as infinity, since distances would overflow."""
 
@@ -49,39 +51,37 @@ class RobustRule(Aggregator):
         self.rejected = 0
         self._slabs: list[Tensor] = []
         self._free = 0
-        self._ends: list[Tensor] = []
         self._weights: list[float] = []
-        self._counters: list[Weights] = []
+        self._counters: list[dict[str, Tensor]] = []
 
     def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0) -> None:
         if not self._weights:
             self._names, self._layout = dict.fromkeys(tensors), Layout.of(tensors)
+            self._counter_names = list(counters(tensors))
         if odd := self._names.keys() ^ tensors:
             raise ValueError(f'{type(self).__name__} needs the same tensors from all clients; some lack {min(odd)}')
-        layout, length = self._layout, sum(self._layout.sizes)
         if not self._free:
-            self._free = max(1, min(SLAB_ROWS, SLAB_ENTRIES // max(1, length)))
-            self._slabs.append(layout.empty(self._free))
-        row = layout.flatten(tensors, out=self._slabs[-1][-self._free])
+            self._free = max(1, min(SLAB_ROWS, SLAB_ENTRIES // max(1, sum(self._layout.sizes))))
+            self._slabs.append(self._layout.empty(self._free))
+        self._layout.flatten(tensors, out=self._slabs[-1][-self._free])
         self._free -= 1
-        self._ends += row.aminmax() if length else row.new_zeros(2)
         self._weights.append(weight)
-        self._counters.append(Weights({name: tensors[name].clone() for name in tensors if name not in layout.shapes}))
+        self._counters.append({name: tensors[name].clone() for name in self._counter_names})
 
     def finish(self) -> Weights:
         count = len(self._weights)
         if count == 0:
             raise ValueError('cannot aggregate: no update was added')
-        sizes = torch.stack(self._ends).view(count, 2).abs().amax(1).tolist()  # The one wait for a GPU.
-        good = [size < LARGEST_ENTRY for size in sizes]
+        rows = Matrix([*self._slabs[:-1], self._slabs[-1][: -self._free or None]])
+        good = [size < LARGEST_ENTRY for size in rows.largest_entries().tolist()]  # The one wait for a GPU.
         self.rejected = count - sum(good)
         if self.rejected == count:
             raise DivergedError(f'all {count} updates hold NaN or infinity; try a lower learning rate')
         self.check_count(count)
-        rows = Matrix(self._slabs).only(good + [False] * self._free)
+        rows = rows.only(good) if self.rejected else rows
         weights, counted = list(itertools.compress(self._weights, good)), itertools.compress(self._counters, good)
         vector = self.combine(rows, weights, count) if sum(self._layout.sizes) else torch.empty(0)
-        largest = functools.reduce(lambda a, b: a.map(torch.maximum, b), counted)
+        largest = functools.reduce(lambda a, b: {name: torch.maximum(a[name], b[name]) for name in a}, counted)
         return (self._layout.unflatten(vector) | largest).only(self._names)
 
 
@@ -175,11 +175,15 @@ class GeometricMedian(RobustRule):
         shares = torch.tensor(weights if self.weighted else [1.0] * len(rows), dtype=torch.float64, device='cpu')
         if shares.sum() == 0:
             raise ValueError('cannot take a geometric median: the total weight is zero')
-        shares = (shares / shares.sum()).to(self._layout.device, non_blocking=True)
-        point, distances = rows.blend_and_distances(shares)
-        for _ in range(self.iterations):
-            pulls = shares / distances.clamp_min(self.nu)
-            previous, (point, distances) = point, rows.blend_and_distances(pulls / pulls.sum())
-            if torch.dist(point, previous) * pulls.sum() <= self.tolerance:
+        mix = shares = (shares / shares.sum()).to(self._layout.device, non_blocking=True)
+        point, distances = rows.blend_and_distances(mix)
+        settled = shares.new_zeros((), dtype=torch.bool)
+        for step in range(1, self.iterations + 1):
+            pulls = shares / distances.clamp_min_(self.nu)
+            total = pulls.sum()
+            mix = torch.where(settled, mix, pulls.div_(total))  # Steps past the end repeat the last one.
+            previous, (point, distances) = point, rows.blend_and_distances(mix)
+            settled = previous.sub_(point).dot(previous).sqrt_().mul_(total) <= self.tolerance
+            if (settled.is_cpu or step % STEPS_A_WAIT == 0) and settled:
                 break
         return point

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fling.aggregation.flat import pieces
+from fling.aggregation.flat import PIECE, pieces
 from fling.utils.options import Fraction, NonNegative, Positive
 from fling.utils.registry_utils import SERVER_OPTIMIZER_REGISTRY
 from fling.utils.weights import Weights
@@ -95,12 +95,19 @@ class AdaptiveOptimizer(ServerOptimizer):
 
     def _change(self, name: str, update: Tensor) -> Tensor:
         u, v = self._moment(f'u/{name}', update), self._moment(f'v/{name}', update, self.tau**2)
-        change, tau, lr = torch.empty_like(update), _scalar(self.tau, update.dtype), _scalar(self.lr, update.dtype)
+        if update.numel() <= PIECE:
+            return self._advance(update * update, update, u, v)
+        change = torch.empty_like(update)
         for out, d, first, second in pieces(change, update, u, v):
-            torch.lerp(d, first, self.beta1, out=first)
-            self._follow(second, torch.mul(d, d, out=out))
-            torch.div(first, torch.sqrt(second, out=out).add_(tau), out=out).mul_(lr)
+            self._advance(torch.mul(d, d, out=out), d, first, second)
         return change
+
+    def _advance(self, square: Tensor, d: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        """The change, written over ``square``, which is D^2."""
+        torch.lerp(d, u, self.beta1, out=u)
+        self._follow(v, square)
+        root = torch.sqrt(v, out=square).add_(_scalar(self.tau, d.dtype))
+        return torch.div(u, root, out=root).mul_(_scalar(self.lr, d.dtype))
 
     @abstractmethod
     def _follow(self, v: Tensor, square: Tensor) -> None:

@@ -37,7 +37,7 @@ class Waits(TorchFunctionMode):
         (robust.Median(), 1),
         (robust.TrimmedMean(), 1),
         (robust.MultiKrum(), 1),
-        (robust.GeometricMedian(iterations=3), 1 + 3),
+        (robust.GeometricMedian(iterations=20), 1 + 2),
     ],
 )
 def test_rules_wait_only_to_find_bad_updates_and_to_stop_iterating(rule, waits):
@@ -56,6 +56,18 @@ def test_the_way_of_an_upload_never_waits(codec):
     optimizer = server_optimizers.ServerYogi()
     optimizer.load_state_dict({'u/w': torch.zeros(30, 7)})
     assert kinds(optimizer.step(noised)) == kinds(UPDATE)
+
+
+def test_the_geometric_median_ends_where_it_converged_though_the_host_looks_later(monkeypatch):
+    def median(**options):
+        rule = robust.GeometricMedian(**options)
+        for point in ([0.0, 0], [1, 0], [0, 1]):
+            rule.add({'w': torch.tensor(point, dtype=torch.float64)})
+        return rule.finish()['w'].tolist()
+
+    on_time, later = median(tolerance=0.2), median(tolerance=0, iterations=robust.STEPS_A_WAIT)
+    monkeypatch.setattr(torch.Tensor, 'is_cpu', False)
+    assert median(tolerance=0.2) == on_time != later
 
 
 def test_the_code_for_other_devices_gives_what_numpy_does_on_the_cpu():

@@ -122,6 +122,20 @@ def test_geometric_median_starts_from_the_mean_of_any_number_of_updates(count):
     assert start == pytest.approx([(count - 1) / 2, (1 - count) / 2])
 
 
+@pytest.mark.parametrize('dtype', [torch.float32, torch.float64])
+def test_weiszfeld_steps_on_long_updates(dtype, monkeypatch):
+    monkeypatch.setattr(robust, 'SLAB_ROWS', 3)
+    rows, weights = np.random.default_rng(0).normal(size=(7, 50_003)).astype(np.float32).astype(float), np.arange(1, 8)
+    rows[2] *= 9
+    rows[4, -1] = math.nan
+    good, shares = np.delete(rows, 4, 0), np.delete(weights, 4)
+    expected = np.average(good, 0, shares)
+    for _ in range(2):
+        expected = np.average(good, 0, shares / np.linalg.norm(good - expected, axis=1))
+    found = combine(rule('geometric_median', iterations=2), rows, weights.tolist(), dtype=dtype)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 if dtype is torch.float32 else 1e-12)
+
+
 def test_one_weiszfeld_step_by_hand():
     # From the mean 3 the distances are 3, 2 and 5.
     assert combine(rule('geometric_median', iterations=1), [0, 1, 8]) == pytest.approx([(1 / 2 + 8 / 5) / (31 / 30)])
