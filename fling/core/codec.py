@@ -127,7 +127,8 @@ class Encoder:
             case 'literal' if isinstance(value[1], torch.Tensor):
                 offset, self.tensor_bytes = self.tensor_bytes, self.tensor_bytes + value[1].nbytes
                 if value[1].numel():
-                    flat = value[1].resolve_conj().reshape(-1).contiguous()
+                    dense = value[1].resolve_conj().contiguous()
+                    flat = dense.as_strided([dense.numel()], [1])  # A single entry counts as dense at any stride.
                     self.tensors.append(flat.view(torch.uint8).numpy().data)
                 return [_encode_type(value[0]), offset]
             case 'literal':
@@ -270,7 +271,7 @@ class Decoder:
         start, self._offset = self._offset, self._offset + math.prod(type_.shape) * type_.dtype.itemsize
         _must(data == start and self._offset <= self._tensor_bytes, 'a constant lies outside its place in the file')
         if start == self._offset:
-            return type_, torch.empty(type_.shape, dtype=type_.dtype)
+            return type_, torch.empty(type_.shape, dtype=type_.dtype, device='cpu')
         raw = self._fetch(self._offset - start)
         return type_, (raw != 0 if type_.dtype is torch.bool else raw.view(type_.dtype)).reshape(type_.shape)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fling.core.checks import expect, mismatch
 from fling.core.errors import CoreTypeError, CoreValueError, brief
-from fling.core.lanes import Closure, Rows, Stacked, unpack
+from fling.core.lanes import Closure, Rows, Stacked, below_autograd, unpack
 from fling.core.program import Placeholder
 from fling.core.structs import Struct, build, fields_of, in_order
 from fling.core.types import (
@@ -31,7 +31,7 @@ _NUMBER_KINDS = {'bool': 'b', 'integer': 'iu', 'floating': 'iuf', 'complex': 'iu
 _BUILT_IN = {bool: torch.bool, float: torch.float32, complex: torch.complex64, str: str}
 _SMALL_BYTES = 512
 """A tensor of up to this size takes about as much memory for itself as for its entries, so a copy does no harm."""
-_CACHED = 1024
+_CACHED = 512
 """So many small tensors stay in the processor's cache, between one walk over them and the next."""
 _PACKED = {(int, torch.int32): 'i', (int, torch.int64): 'q', (float, torch.float32): 'f', (float, torch.float64): 'd'}
 """The codes of the ``struct`` module, for the Python numbers and dtypes that usually meet."""
@@ -142,11 +142,11 @@ def _stacked(type_: TensorType, tensors: Sequence[Any]) -> Tensor | None:
     stacks = []
     for start in range(0, len(tensors), _CACHED):
         some: Any = tensors[start : start + _CACHED]
-        stacks.append(torch.stack(some))
+        with below_autograd():
+            stacks.append(torch.stack(some))
         if type(stacks[-1]) is not Tensor or operator.countOf(map(_dtype_of, some), type_.dtype) < len(some):
             return None
-    column = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
-    return column if column.is_cpu and not column.requires_grad else column.detach().cpu()
+    return (stacks[0] if len(stacks) == 1 else torch.cat(stacks)).cpu()
 
 
 def _read_fields(type_: StructType, value: Any, path: str) -> Sequence[Any]:
@@ -178,6 +178,7 @@ class Reader:
     """Turns Python values into run-time values, and notes how many clients they speak of."""
 
     num_clients: int | None = None
+    has_streams = False
     _counted_at = ''
 
     def read(self, type_: Type, value: Any, path: str) -> Any:
@@ -218,6 +219,7 @@ class Reader:
         readable = hasattr(value, '__iter__') or (hasattr(value, '__getitem__') and hasattr(value, '__len__'))
         if not readable or isinstance(value, str | bytes | Mapping | Placeholder) or getattr(value, 'ndim', 1) == 0:
             raise _refuse(path, type_, value, 'pass a list or another iterable of elements')
+        self.has_streams = True
         return Stream(value, lambda item, index: read(element, item, f'{path}[{index}]'))
 
     def _read_clients(self, type_: Type, values: Sequence[Any], path: str) -> Any:
@@ -257,6 +259,8 @@ def to_python(
     if isinstance(type_, SequenceType):
         if for_body:
             return Stream(value, lambda element, _: to_python(type_.element, element, for_body=True))
+        if isinstance(type_.element, TensorType) and type_.element.dtype is not str:
+            return [tensor.clone(memory_format=torch.contiguous_format) for tensor in value]
         return [to_python(type_.element, element) for element in value]
     if isinstance(type_, FederatedType):
         if type_.per_client:

@@ -1,6 +1,7 @@
 """Runs a computation on Python values, synchronously and in this process."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ import torch
 from fling.core import interpreter
 from fling.core.convert import Reader, known, to_python
 from fling.core.errors import CoreTypeError
-from fling.core.lanes import Closure, Rows, Stacked, leaves_of, map_leaves, take, unpack
+from fling.core.lanes import Closure, Rows, Stacked, below_autograd, leaves_of, map_leaves, take, unpack
 from fling.core.program import Function
 from fling.core.schedule import ARGUMENT, Pass, Schedule, reader
 from fling.core.settings import Event, Settings, current_settings, execution
 from fling.core.types import FunctionType
+
+_NOTHING = contextlib.nullcontext()
 
 
 def _compact(leaf: Any) -> Any:
@@ -63,9 +66,10 @@ def _reporter(
     return report
 
 
-def _run(function: Function, argument: Any, count: int | None, settings: Settings) -> Any:
+def _run(function: Function, argument: Any, count: int | None, settings: Settings) -> tuple[Any, bool]:
+    """The result, and whether it is fresh."""
     if function.local:
-        return to_python(function.type.result, interpreter.call(Closure(function), argument), fresh=function.fresh)
+        return interpreter.call(Closure(function), argument), function.fresh
     if settings.observer is not None or function.takes_functions:
         schedule = Schedule(function, argument, settings.observer is not None)
     elif (schedule := function.prepared.get(Schedule)) is None:  # type: ignore[assignment]
@@ -82,7 +86,16 @@ def _run(function: Function, argument: Any, count: int | None, settings: Setting
             values[step.place] = interpreter.evaluate(step.node, step.read(values), streamed=step.streamed)
     if report:
         report()
-    return to_python(function.type.result, schedule.read(values), count, fresh=schedule.fresh)
+    return schedule.read(values), schedule.fresh
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """Lend the generator's state to torch's global one, which is the only one that every operator can use."""
+    with torch.random.fork_rng(devices=[]), execution(generator=None):
+        torch.set_rng_state(generator.get_state())
+        yield
+        generator.set_state(torch.get_rng_state())
 
 
 def execute(function: Function, argument: Any) -> Any:
@@ -95,11 +108,9 @@ def execute(function: Function, argument: Any) -> Any:
     if signature.parameter is not None:
         name = function.arguments[0] if len(function.arguments) == 1 else 'argument'
         argument = arguments.read(signature.parameter, argument, f'{function.name}: {name}')
-    if settings.generator is None or settings.generator is torch.default_generator:
-        return _run(function, argument, arguments.num_clients, settings)
-    # The generator lends its state to torch's global one, which is the only one that every operator can use.
-    with torch.random.fork_rng(devices=[]), execution(generator=None):
-        torch.set_rng_state(settings.generator.get_state())
-        result = _run(function, argument, arguments.num_clients, settings)
-        settings.generator.set_state(torch.get_rng_state())
-    return result
+    runs_users_code = function.calls_python or arguments.has_streams or settings.observer is not None
+    own = None if settings.generator is torch.default_generator else settings.generator
+    with _NOTHING if own is None else _drawing_from(own):
+        with _NOTHING if runs_users_code else below_autograd():
+            result, fresh = _run(function, argument, arguments.num_clients, settings)
+        return to_python(signature.result, result, arguments.num_clients, fresh=fresh)

@@ -109,7 +109,7 @@ class _Mean(Entrywise):
                 self.rule.add(tensors, factor)
             return
         if len(inputs) == 1:
-            weights = torch.ones(len(clients), dtype=torch.float64)
+            weights = torch.ones(len(clients), dtype=torch.float64, device='cpu')
         else:
             weight = inputs[1]
             weights = (

@@ -110,7 +110,7 @@ def evaluate(node: Node, inputs: Sequence[Any], clients: Clients = NO_CLIENT, st
 def zeros(type_: Any) -> Any:
     if isinstance(type_, StructType):
         return tuple(map(zeros, type_.parts))
-    return torch.zeros(type_.shape, dtype=type_.dtype)
+    return torch.zeros(type_.shape, dtype=type_.dtype, device='cpu')
 
 
 def _on(client: int | str | None) -> str:
@@ -273,7 +273,7 @@ def _selected(node: Node, keys: Any, max_key: Any, value: Any, function: Closure
     distinct, results = list(askers), dict[int, Any]()
     for start in range(0, len(distinct), len(clients)):  # No more at once than the block has clients.
         some = distinct[start : start + len(clients)]
-        column = torch.tensor(some, dtype=torch.int32)
+        column = torch.tensor(some, dtype=torch.int32, device='cpu')
         argument = value, Stacked(column) if len(some) > 1 else column[0]
         answers = call(function, argument, [askers[key] for key in some])
         results.update(zip(some, unpack(answers, len(some)), strict=True))

@@ -18,6 +18,8 @@ from fling.core.settings import current_settings
 
 LARGE_BYTES = 2**20
 """From this size on, one client's tensor pays for its own calls, and a stack of them would only leave the cache."""
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+"""A context in which operators skip autograd's bookkeeping. Unlike inference mode, it gives normal tensors."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -119,7 +121,7 @@ def take(value: Any, chosen: Sequence[int], stack: bool = True) -> Any:
             whole = _is_everyone(chosen, leaf.tensor)
             return leaf if whole else Stacked(leaf.tensor[chosen.start : chosen.stop : chosen.step])
         places = _as_index(chosen) if places is None else places
-        return Stacked(leaf.tensor[places])
+        return Stacked(leaf.tensor.index_select(0, places) if leaf.tensor.is_contiguous() else leaf.tensor[places])
 
     return map_leaves(select, value)
 

@@ -64,11 +64,15 @@ class Function:
         self.takes_functions = any(
             FunctionType in node.type.kinds for node in filter(None, (parameter, *self.captures))
         )
+        self.calls_python: bool = (
+            self.takes_functions
+            or any(node.op == 'eager' for node in self.body)
+            or any(function.calls_python for function in inner)
+        )
         self.repeatable: bool = (
-            not any(kernel.random for kernel in kernels)
+            not self.calls_python
+            and not any(kernel.random for kernel in kernels)
             and all(function.repeatable for function in inner)
-            and not any(node.op == 'eager' for node in self.body)
-            and not self.takes_functions
         )
         """Whether equal arguments are known to give equal results, so that one call can stand for several."""
         self.fresh = self._fresh()

@@ -24,6 +24,7 @@ MAX_OPEN_SEQUENCES = 64
 ARGUMENT = 0
 """The place of the argument."""
 _FREE = ('federated_broadcast', 'federated_value', 'federated_zip')
+_SELECTS = ('federated_select', 'federated_secure_select')
 
 
 def reader(tree: Any) -> Callable[[list[Any]], Any]:
@@ -75,10 +76,13 @@ class Pass:
         types = [node.type for task in tasks for node in (task.node, *task.node.inputs) if node.type.has_placement]
         closures = [value for task in tasks for value in task.inputs if type(value) is Closure]
         self._only_collects = all(task.node.op == 'federated_collect' for task in tasks)
-        self._reads_sequences = any(SequenceType in type_.kinds for type_ in types)
         self._has_large_tensors = any(
             max(type_.tensor_bytes, default=0) >= LARGE_BYTES for type_ in types if getattr(type_, 'per_client', False)
         )
+        only_looks_up = all(task.node.op in _SELECTS for task in tasks) and all(
+            closure.function.repeatable for closure in closures
+        )
+        self._reads_sequences = not only_looks_up and any(SequenceType in type_.kinds for type_ in types)
         working_bytes = sum(closure.function.working_bytes for closure in closures)
         self._bytes_per_client = max(1, working_bytes + sum(sum(type_.tensor_bytes) for type_ in types))
 

@@ -59,7 +59,7 @@ def save(computation: Computation, path: str | os.PathLike[str]) -> None:
     program = json.dumps({'nodes': encoder.nodes}, separators=(',', ':'), allow_nan=False).encode()
     _check_lengths(path, len(program), encoder.tensor_bytes)
     # Better to refuse now than when the defining code is gone. The constants' values play no part in that.
-    blank = Decoder(encoder.tensor_bytes, lambda size: torch.empty(size, dtype=torch.uint8))
+    blank = Decoder(encoder.tensor_bytes, lambda size: torch.empty(size, dtype=torch.uint8, device='cpu'))
     _decode(path, program, blank)
     digest = hashlib.sha256(program)
     for tensor in encoder.tensors:

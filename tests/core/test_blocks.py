@@ -93,3 +93,91 @@ def test_direct_functions_are_their_operators(op):
     arguments = next((given for names, given in ARGUMENTS.items() if name in names.split()), (X,))
     for axes in ([[1], True], [[]], [None]) if overload.startswith('dim') else ([],):
         assert torch.equal(plan.DIRECT[op](*arguments, *axes), steps.resolve(op)(*arguments, *axes))
+
+
+def test_results_that_are_not_copied_share_no_memory():
+    def body(x):
+        new = (x + 1).tanh()
+        return new, x * 2, new, new.view(-1), x
+
+    given = X.clone()
+    for count in range(1, 6):
+        results = fc.torch_computation(lambda x, count=count: body(x)[:count], (float32, [3, 3]))(given)
+        assert all(torch.equal(ours, plain) for ours, plain in zip(results, body(X), strict=False))
+        assert len({tensor.untyped_storage().data_ptr() for tensor in (given, *results)}) == count + 1
+    for reduce in (fc.federated_sum, fc.federated_max, fc.federated_mean):
+        for body in (lambda x, f=reduce: f([x, x]), lambda x, f=reduce: [f(x)] * 2):
+            results = fc.federated_computation(body, F((float32, [3, 3]), CLIENTS))([given])
+            assert len({tensor.untyped_storage().data_ptr() for tensor in (given, *results)}) == 3
+
+
+def test_only_what_nothing_else_reads_is_overwritten():
+    def body(x, n):
+        twice, viewed = x * 2, x * 3
+        return x.neg(), twice.exp() + twice, viewed.t().neg() + viewed, (n + 1).sqrt()
+
+    given = X.clone(), X.int()
+    torch.testing.assert_close(fc.torch_computation(body)(*given), body(X, X.int()))
+    assert torch.equal(given[0], X)
+
+
+@pytest.mark.parametrize(
+    ('own', 'shared'),
+    [(X, X), (X, X[0]), (X[0], X), (X[0, 0], X[0]), (X[0, 0], X[0, 0]), (X[0, 0], X[0, 0].double() / 3)],
+)
+@pytest.mark.parametrize('body', [lambda x, s: x * s + x, lambda x, s: (x - s, s * s)])
+def test_broadcasting_never_mixes_clients(own, shared, body):
+    types = F((own.dtype, own.shape), CLIENTS), F((shared.dtype, shared.shape), CLIENTS, all_equal=True)
+    program = fc.federated_computation(lambda x, s: fc.federated_map(body, [x, s]), *types)
+    rows = [own, own + 1, own * 3]
+    torch.testing.assert_close(program(rows, shared), [body(row, shared) for row in rows], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize('odd', [torch.ones(2).half(), torch.ones(3), torch.ones(0), 1.0, None, 'ab'])
+def test_one_odd_client_among_many_is_named(odd):
+    total = fc.federated_computation(lambda x: fc.federated_sum(x), F((float32, [2]), CLIENTS))
+    rows = [torch.ones(2, requires_grad=True)] * 1100
+    assert total(rows).tolist() == [1100, 1100] and not total(rows).requires_grad
+    with pytest.raises(fc.CoreTypeError, match='client 1100'):
+        total([*rows, odd])
+
+
+@pytest.mark.parametrize(('dtype', 'odd'), [(int32, 2**31), (int32, 1.0), (float32, 1e39), (float32, None)])
+def test_one_odd_number_is_named(dtype, odd):
+    total = fc.federated_computation(lambda x: fc.federated_sum(x), F(dtype, CLIENTS))
+    with pytest.raises(fc.CoreTypeError, match='client 1'):
+        total([1 if dtype is int32 else 1.0, odd])
+
+
+def test_the_users_own_code_can_take_gradients():
+    def slope(x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(x * x, x)[0]
+
+    class Slopes:
+        def __iter__(self):
+            yield slope(torch.tensor(3.0))
+
+    assert fc.federated_computation(lambda s: fc.sequence_sum(s), fc.SequenceType(float32))(Slopes()) == 6
+    eager, floats = fc.eager_computation(slope, float32, result=float32), F(float32, CLIENTS)
+    assert fc.federated_computation(lambda x: fc.federated_map(eager, x), floats)([3.0]) == [6]
+    given = fc.federated_computation(fc.federated_map, eager.type_signature, floats)
+    assert given(eager, [3.0]) == [6] and given(fc.torch_computation(torch.neg, float32), [3.0]) == [-3]
+    total, seen = fc.federated_computation(lambda x: fc.federated_sum(x), floats), []
+    with fc.execution(observer=lambda event: seen.append(slope(event.output))):
+        assert slope(total([3.0])) == 6 and seen == [6]
+
+
+def test_torchs_default_device_plays_no_part(blocks):
+    @fc.federated_computation(F(float32, CLIENTS), F((int32, [1]), CLIENTS), fc.SequenceType(float32))
+    def program(x, keys, sequence):
+        mean = fc.federated_mean(fc.federated_map(lambda own: own + torch.ones(()), x))
+        return (
+            mean,
+            fc.federated_select(keys, fc.federated_value(9, SERVER), mean, torch.add),
+            fc.sequence_sum(sequence),
+        )
+
+    with torch.device('meta'):
+        results = program([1.0, 3.0], [[1], [2]], [1, 2.0])
+    assert results == (3, [[4], [5]], 3)

@@ -4,6 +4,7 @@ import collections
 import copy
 import hashlib
 import json
+import pickle
 import random
 import struct
 
@@ -253,3 +254,13 @@ def test_any_altered_program_is_refused_or_runs_or_fails_cleanly(sample, tmp_pat
         except FlingError:
             pass
     assert 300 < refused < 600
+
+
+def test_a_loaded_program_can_be_pickled_after_it_has_run(sample, tmp_path):
+    program = fc.load(write(tmp_path / 'f', *sample[1:]))
+    assert program(2.0, [1.0, 3.0]) == pickle.loads(pickle.dumps(program))(2.0, [1.0, 3.0]) == {'mean': 5}
+
+
+def test_a_constant_of_one_entry_from_a_column_is_saved(tmp_path):
+    entry = torch.arange(6.0).view(2, 3)[1:, 2]
+    assert reloaded(fc.federated_computation(lambda: entry), tmp_path)().tolist() == [5]
