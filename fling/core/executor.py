@@ -1,7 +1,6 @@
 """Runs a computation on Python values, synchronously and in this process."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +13,6 @@ from fling.core.program import Function
 from fling.core.schedule import ARGUMENT, Pass, Schedule, reader
 from fling.core.settings import Event, Settings, current_settings, execution
 from fling.core.types import FunctionType
-
-_NOTHING = contextlib.nullcontext()
 
 
 def _compact(leaf: Any) -> Any:
@@ -89,28 +86,26 @@ def _run(function: Function, argument: Any, count: int | None, settings: Setting
     return schedule.read(values), schedule.fresh
 
 
-@contextlib.contextmanager
-def _drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Lend the generator's state to torch's global one, which is the only one that every operator can use."""
-    with torch.random.fork_rng(devices=[]), execution(generator=None):
-        torch.set_rng_state(generator.get_state())
-        yield
-        generator.set_state(torch.get_rng_state())
-
-
 def execute(function: Function, argument: Any) -> Any:
     """Check a Python argument, run the function on it, and return Python values."""
     signature, settings, arguments = function.type, current_settings(), Reader()
     if FunctionType in signature.result.kinds:
         raise CoreTypeError(f'{function.name} returns a function, so only another federated computation can call it')
+    if settings.generator is not None and settings.generator is not torch.default_generator:
+        # The generator lends its state to torch's global one, which is the only one that every operator can use.
+        with torch.random.fork_rng(devices=[]), execution(generator=None):
+            torch.set_rng_state(settings.generator.get_state())
+            result = execute(function, argument)
+            settings.generator.set_state(torch.get_rng_state())
+        return result
     if settings.num_clients is not None:
         arguments.count(settings.num_clients, 'num_clients')
     if signature.parameter is not None:
         name = function.arguments[0] if len(function.arguments) == 1 else 'argument'
         argument = arguments.read(signature.parameter, argument, f'{function.name}: {name}')
-    runs_users_code = function.calls_python or arguments.has_streams or settings.observer is not None
-    own = None if settings.generator is torch.default_generator else settings.generator
-    with _NOTHING if own is None else _drawing_from(own):
-        with _NOTHING if runs_users_code else below_autograd():
+    if function.calls_python or arguments.has_streams or settings.observer is not None:  # These may take gradients.
+        result, fresh = _run(function, argument, arguments.num_clients, settings)
+    else:
+        with below_autograd():
             result, fresh = _run(function, argument, arguments.num_clients, settings)
-        return to_python(signature.result, result, arguments.num_clients, fresh=fresh)
+    return to_python(signature.result, result, arguments.num_clients, fresh=fresh)

@@ -18,6 +18,8 @@ from fling.core.types import StructType, Type
 _PIECE_BYTES = 2**22
 _FEWEST = 8
 """Clients are stacked about ``_PIECE_BYTES`` at a time. If fewer than this fit, they are added one by one."""
+_AT_ONCE = 128
+"""A stack is taken apart so many rows at a time. Thousands of live views would set off the garbage collector."""
 _RULES: dict[str, Any] = {'federated_mean': Mean, 'federated_min': Min, 'federated_max': Max}
 
 
@@ -189,8 +191,10 @@ class _Reduce(Fold):
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
         self.state = self.so_far(inputs)
-        for row, client in zip(unpack(inputs[0], len(clients)), clients, strict=True):
-            self.state = interpreter.call(inputs[2], (self.state, row), (client,))
+        for start in range(0, len(clients), _AT_ONCE):
+            part = range(len(clients))[start : start + _AT_ONCE]
+            for row, index in zip(unpack(take(inputs[0], part, stack=False), len(part)), part, strict=True):
+                self.state = interpreter.call(inputs[2], (self.state, row), (clients[index],))
 
     def so_far(self, inputs: tuple[Any, ...]) -> Any:
         return inputs[1] if self.state is None else self.state

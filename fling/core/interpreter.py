@@ -265,16 +265,14 @@ def _selected(node: Node, keys: Any, max_key: Any, value: Any, function: Closure
         columns = (Stacked(column) if len(clients) > 1 else column[0] for column in table.unbind(1))
         steps = ((range(len(clients)), (value, column)) for column in columns)
         return pack(_gathered(_mapped(function, steps, clients), len(clients)))
-    rows = table.tolist()
-    askers: dict[int, Any] = {}
-    for row, client in zip(rows, clients, strict=True):
-        for key in row:
-            askers.setdefault(key, client)
-    distinct, results = list(askers), dict[int, Any]()
+    asked, width = table.flatten().tolist(), table.shape[1]
+    first = dict(zip(reversed(asked), reversed(range(len(asked))), strict=True))
+    distinct, results = sorted(first, key=first.__getitem__), dict[int, Any]()
     for start in range(0, len(distinct), len(clients)):  # No more at once than the block has clients.
         some = distinct[start : start + len(clients)]
         column = torch.tensor(some, dtype=torch.int32, device='cpu')
         argument = value, Stacked(column) if len(some) > 1 else column[0]
-        answers = call(function, argument, [askers[key] for key in some])
+        answers = call(function, argument, [clients[first[key] // width] for key in some])
         results.update(zip(some, unpack(answers, len(some)), strict=True))
-    return pack([[results[key] for key in row] for row in rows])
+    found = list(map(results.__getitem__, asked))
+    return pack([found[start : start + width] for start in range(0, len(found), width)])

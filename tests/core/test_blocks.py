@@ -174,7 +174,7 @@ def test_torchs_default_device_plays_no_part(blocks):
         mean = fc.federated_mean(fc.federated_map(lambda own: own + torch.ones(()), x))
         return (
             mean,
-            fc.federated_select(keys, fc.federated_value(9, SERVER), mean, torch.add),
+            fc.federated_select(keys, fc.federated_value(9, SERVER), mean, lambda base, key: base + key),
             fc.sequence_sum(sequence),
         )
 
