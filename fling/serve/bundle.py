@@ -3,6 +3,7 @@
 Neither entry can hold code, so a zip from an unknown server is safe to open.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -62,11 +63,13 @@ def list_layers(model: nn.Module) -> list[tuple[str, list[str]]]:
 
 
 def save_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    # Copied, because safetensors takes neither tied weights nor other memory layouts.
-    plain = torch.contiguous_format
-    return safetensors.torch.save(
-        {name: x.detach().to('cpu', copy=True, memory_format=plain) for name, x in tensors.items()}
-    )
+    """safetensors takes neither tied weights nor other memory layouts, so those are copied."""
+    plain, storages = {}, set()
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.detach().to('cpu', copy=storage in storages).contiguous()
+        storages.add(storage)
+    return safetensors.torch.save(plain)
 
 
 def load_tensors(data: bytes) -> Weights:
@@ -126,6 +129,9 @@ class FlingModel(ServedModel):
         self.shared, self.buffers = weights.only(names), frozenset(manifest.buffers)
         self._unshared = weights.only(name for name in weights if name not in self.shared)
         self.group = manifest.recipe.group
+        start = 8 + int.from_bytes(self.encoded[:8], 'little')
+        self._header, self._length = self.encoded[:start], len(self.encoded)
+        self._starts = {name: start + x['data_offsets'][0] for name, x in json.loads(self._header[8:]).items()}
 
     def encode(self) -> bytes:
         return save_tensors(self.shared)
@@ -133,10 +139,18 @@ class FlingModel(ServedModel):
     def archive(self) -> bytes:
         return write_zip({**self._other_entries, TENSORS: save_tensors(self._unshared | self.shared)})
 
-    def _parse(self, upload: bytes) -> Mapping[str, Tensor]:
-        tensors = load_tensors(upload)
+    def _parse(self, upload: memoryview) -> Mapping[str, Tensor]:
+        """With the header and length of the model's own file, as is usual, it needs no parser, check or copy."""
+        if len(upload) == self._length and upload[: len(self._header)] == self._header:
+            return {name: _view(upload, self._starts[name], own) for name, own in self.shared.items()}
+        tensors = load_tensors(bytes(upload))
         check_fit(tensors, self.shared)
         return tensors
+
+
+def _view(data: memoryview, start: int, like: Tensor) -> Tensor:
+    count = like.numel()
+    return torch.frombuffer(data, dtype=like.dtype, count=count, offset=start).view_as(like) if count else like
 
 
 def check_fit(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

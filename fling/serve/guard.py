@@ -5,32 +5,32 @@ import contextlib
 import functools
 import hmac
 import ipaddress
-
-from starlette.datastructures import Headers
+from collections.abc import Sequence
 
 from fling.serve.protocol import Refusal
 
 
-def check_access(headers: Headers, token: str | None, any_host: bool) -> None:
+def check_access(sent: Sequence[tuple[bytes, bytes]], token: str | None, any_host: bool) -> None:
     """Refuse a request without the token, or one that another site's page makes through the operator's browser."""
-    host = headers.get('host', '')
-    if headers.get('origin', f'://{host}').partition('://')[2] != host:
+    headers = dict(reversed(sent))  # Of two with one name, the first counts.
+    host = headers.get(b'host', b'')
+    if b'origin' in headers and headers[b'origin'].partition(b'://')[2] != host:
         raise Refusal(403, 'requests from the pages of other sites are refused')
     if token is not None:
-        if not hmac.compare_digest(_presented(headers.get('authorization', '')), token.encode()):
+        if not hmac.compare_digest(_presented(headers.get(b'authorization', b'')), token.encode()):
             raise Refusal(401, 'the token is missing or wrong; send "Authorization: Bearer TOKEN"')
-    elif not any_host and not _is_address(host):
+    elif not any_host and not _is_address(host.decode('latin-1')):
         # A site can point its own name at 127.0.0.1, but it cannot make a browser call it localhost.
         raise Refusal(403, 'without a token, address the server as localhost or by its IP address')
 
 
-def _presented(authorization: str) -> bytes:
+def _presented(authorization: bytes) -> bytes:
     """A bearer token, or the password that a browser asked its user for."""
-    scheme, _, credentials = authorization.partition(' ')
-    if scheme.lower() == 'basic':
+    scheme, _, credentials = authorization.partition(b' ')
+    if scheme.lower() == b'basic':
         with contextlib.suppress(ValueError):
             return base64.b64decode(credentials).partition(b':')[2]
-    return credentials.strip().encode() if scheme.lower() == 'bearer' else b''
+    return credentials.strip() if scheme.lower() == b'bearer' else b''
 
 
 @functools.lru_cache(maxsize=16)

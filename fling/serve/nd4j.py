@@ -26,7 +26,7 @@ class Vector(NamedTuple):
     header: bytes
     """Everything before the first value."""
     values: np.ndarray
-    """``[N]``, big-endian: a read-only view of the bytes that were read."""
+    """``[N]``, big-endian: a view of the bytes that were read."""
 
     def with_values(self, values: np.ndarray) -> bytes:
         """The bytes of an array of the same dialect, type and length."""
@@ -36,7 +36,7 @@ class Vector(NamedTuple):
 class _Reader:
     """Hands out views of the input, so a false count can never cause an allocation."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self.data = memoryview(data)
         self.position = 0
 
@@ -60,7 +60,7 @@ class _Reader:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
 
-def read_vector(data: bytes) -> Vector:
+def read_vector(data: bytes | memoryview) -> Vector:
     """Parse an array of shape ``[N]`` or ``[1, N]``. Strides and order mean nothing for a vector and are ignored."""
     reader = _Reader(data)
     shape_buffer = reader.buffer('shape type', _SHAPE_TYPES)
@@ -73,7 +73,7 @@ def read_vector(data: bytes) -> Vector:
         raise DataError(f'the ND4J array has shape {shape} and {len(values)} values; expected [1, N] and N values')
     if reader.position != len(data):
         raise DataError(f'the ND4J array is followed by {len(data) - reader.position} stray bytes')
-    return Vector(data[: len(data) - values.nbytes], values)
+    return Vector(bytes(data[: len(data) - values.nbytes]), values)
 
 
 def write_vector(values: np.ndarray, mode: str = 'JAVACPP') -> bytes:

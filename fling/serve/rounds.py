@@ -1,12 +1,14 @@
 """The life cycle of rounds: which round an update joins, when a round closes, and what follows it."""
 
 import collections
+import contextlib
 import hashlib
 import logging
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from fling.serve.dl4j import CONFIGURATION, Dl4jModel
 from fling.serve.protocol import Claim, Refusal
 from fling.serve.served import ServedModel, some
 from fling.serve.settings import Settings
-from fling.serve.store import MODEL, Incoming, PastRound, Round, Store, Update
+from fling.serve.store import MODEL, Incoming, PastRound, Round, Store, Update, mapped
 from fling.serve.strategy import NoResult, Strategy
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.files import sync_folder
@@ -270,16 +272,13 @@ class Rounds:
 
     def _commit_close(self, updates: list[Update]) -> Published:
         closing, archive, model = self.published
-        new_archive = optimizer = None
-        damaged: list[Update] = []
+        damaged: dict[Update, str] = {}
         try:
-            state_path = self.store.optimizer_path(closing.step)
-            shared, optimizer = self.strategy.apply(model, self._read_updates(updates, damaged), state_path)
-            model = model.with_shared(shared)
-            archive = new_archive = model.archive()
-            outcome = 'model updated'
+            result, outcome = self._combine(updates, damaged), 'model updated'
         except NoResult as reason:
-            outcome = f'model unchanged ({reason})'
+            result, outcome = None, f'model unchanged ({reason})'
+        for cause in damaged.values():
+            log.warning('A stored update is left out: %s', cause)
         past = PastRound(
             model_version=closing.model_version,
             start_date=closing.start_date,
@@ -287,15 +286,32 @@ class Rounds:
             updates=len(updates) - len(damaged),
             outcome=outcome + (f'; {len(damaged)} damaged on the disk' if damaged else ''),
         )
-        fingerprint = closing.fingerprint if new_archive is None else _fingerprint(archive, model)
-        opened = self._following(closing, past, step=closing.step + (new_archive is not None), fingerprint=fingerprint)
-        self.store.commit(opened, new_archive, optimizer)
+        step, fingerprint = closing.step, closing.fingerprint
+        if result is not None:
+            shared, optimizer = result
+            step, model = step + 1, model.with_shared(shared)
+            archive = model.archive()
+            with ThreadPoolExecutor(1) as beside:  # Hashing takes about as long as the disk does.
+                hashed = beside.submit(_fingerprint, archive, model)
+                self.store.stage(closing.number + 1, step, archive, optimizer)
+            fingerprint = hashed.result()
+        opened = self._following(closing, past, step=step, fingerprint=fingerprint)
+        self.store.commit(opened)
         return Published(opened, archive, model)
 
-    def _read_updates(self, updates: list[Update], damaged: list[Update]) -> Iterator[tuple[Weights, int]]:
-        for update in updates:
-            try:
-                yield self.published.model.decode(self.store.path(update).read_bytes()), update.samples
-            except (DataError, FileNotFoundError) as error:
-                log.warning('A stored update is left out: %s', error)
-                damaged.append(update)
+    def _combine(self, updates: list[Update], damaged: dict[Update, str]) -> tuple[Weights, bytes | None]:
+        """Every update was finite when it came. If the disk has changed that, a mean shows it without another pass."""
+        closing, _, model = self.published
+        state_path = self.store.optimizer_path(closing.step)
+
+        def read(check_values: bool) -> Iterator[tuple[Weights, int]]:
+            for update in updates:
+                try:
+                    yield model.decode(mapped(self.store.path(update)), check_values), update.samples
+                except (DataError, FileNotFoundError) as error:
+                    damaged[update] = str(error)
+
+        if self.strategy.is_mean:
+            with contextlib.suppress(NoResult):
+                return self.strategy.apply(model, read(check_values=False), state_path)
+        return self.strategy.apply(model, read(check_values=True), state_path)

@@ -34,7 +34,7 @@ class ServedModel(ABC):
         """The zip with today's shared tensors, and all else bit-identical to the one that was read."""
 
     @abstractmethod
-    def _parse(self, upload: bytes) -> Mapping[str, Tensor]:
+    def _parse(self, upload: memoryview) -> Mapping[str, Tensor]:
         """An upload's tensors, which have the shared names and shapes."""
 
     @functools.cached_property
@@ -48,12 +48,19 @@ class ServedModel(ABC):
         following.shared = shared.only(self.shared)
         return following
 
-    def decode(self, upload: bytes) -> Weights:
-        """An upload in the model's own dtypes, or a ``DataError`` that says what is wrong with it."""
+    def decode(self, upload: memoryview, check_values: bool = True) -> Weights:
+        """An upload in the model's own dtypes, or a ``DataError`` that says what is wrong with it.
+
+        The tensors may be views of ``upload``, which torch wants to be writable.
+        """
         sent = self._parse(upload)
         # Cast first: a finite double can be an infinite float. An idle `to` would still hand over the interpreter lock.
-        update = self.shared.map(lambda own, new: new if new.dtype == own.dtype else new.to(own.dtype), sent)
-        require_finite(update)
+        update = Weights(
+            (name, sent[name] if sent[name].dtype is own.dtype else sent[name].to(own.dtype))
+            for name, own in self.shared.items()
+        )
+        if check_values:
+            require_finite(update)
         return update
 
 

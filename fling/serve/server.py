@@ -15,7 +15,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fling.serve import upload
-from fling.serve.app import build_app
+from fling.serve.app import App
 from fling.serve.protocol import TOKEN_VARIABLE
 from fling.serve.rounds import Rounds
 from fling.serve.settings import Settings
@@ -56,7 +56,7 @@ class RoundServer:
                     f'model_dir: cannot use {error.filename or settings.model_dir}: {error.strerror}'
                 ) from None
             resources.callback(self.rounds.store.release)
-            self.app = build_app(self.rounds)
+            self.app = App(self.rounds)
             self._uvicorn = uvicorn.Server(self._configure(settings))
             self._socket = resources.enter_context(_listen(settings))
             self._resources = resources.pop_all()

@@ -25,6 +25,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 import filelock
 import pydantic
+import torch
 from pydantic.alias_generators import to_camel
 
 from fling.serve.served import first_problem
@@ -90,6 +91,22 @@ def lock_directory(directory: Path) -> filelock.BaseFileLock:
     return lock
 
 
+def mapped(path: Path | str) -> memoryview:
+    """A file's bytes without a copy. Writing to them leaves the file alone. Unlike ``mmap``, it holds no descriptor."""
+    name: Any = os.fsencode(path)  # As text, torch would take only UTF-8.
+    try:
+        return torch.from_file(name, shared=False, size=os.path.getsize(path), dtype=torch.uint8).numpy().data
+    except (RuntimeError, UnicodeDecodeError) as error:
+        raise OSError(errno.EIO, 'a file cannot be opened and mapped into memory', str(path)) from error
+
+
+def _write_synced(path: Path, data: bytes) -> None:
+    with path.open('wb') as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 class Incoming:
     """An upload on its way into ``folder``. End with ``discard``, whether or not it was kept.
 
@@ -107,11 +124,11 @@ class Incoming:
         else:
             self._opened().write(data)
 
-    def read(self) -> bytes:
+    def read(self) -> memoryview:
         if self._file is None:
-            return bytes(self._held)
-        self._file.seek(0)
-        return self._file.read()
+            return memoryview(self._held)
+        self._file.flush()
+        return mapped(self._file.name)
 
     def sync(self) -> None:
         with self._opened() as file:
@@ -134,7 +151,7 @@ class Incoming:
             private = functools.partial(os.open, mode=0o600)
             self._file = open(f'{self._folder}/{uuid.uuid4().hex}.part', 'x+b', opener=private)  # noqa: SIM115
             self._file.write(self._held)
-            self._held.clear()
+            self._held = bytearray()
         return self._file
 
 
@@ -176,19 +193,17 @@ class Store:
     def optimizer_path(self, step: int) -> Path:
         return self._work_path / f'optimizer-{step}.safetensors'
 
-    def commit(self, opened: Round, model: bytes | None = None, optimizer: bytes | None = None) -> None:
-        """Make ``opened`` the current round, with a new model and optimizer state if given. Then call ``settle``."""
+    def stage(self, number: int, step: int, model: bytes, optimizer: bytes | None) -> None:
+        """Write a round's new model and optimizer state. Until its ``commit``, ``settle`` removes them, even torn."""
+        _write_synced(self._staged_path(number), model)
+        if optimizer is not None:
+            _write_synced(self.optimizer_path(step), optimizer)
+        sync_folder(self._work_path)
+
+    def commit(self, opened: Round) -> None:
+        """Make ``opened`` the current round. Then call ``settle``."""
         draft = self._work_path / self.round_path.name
-        record = opened.model_dump_json(by_alias=True, indent=1).encode()
-        files = {self._staged_path(opened): model, self.optimizer_path(opened.step): optimizer, draft: record}
-        for path, data in files.items():  # Until the rename below, ``settle`` removes them all, whole or torn.
-            if data is not None:
-                with path.open('wb') as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-        if model is not None:
-            sync_folder(self._work_path)
+        _write_synced(draft, opened.model_dump_json(by_alias=True, indent=1).encode())
         os.replace(draft, self.round_path)
 
     def settle(self) -> Round | None:
@@ -199,8 +214,8 @@ class Store:
         # No update may go before the record of its round's close is on the disk. What follows needs no sync of its own:
         # if a power cut undoes it, the next start does it again.
         sync_folder(self.directory)
-        if self._staged_path(current).exists():
-            os.replace(self._staged_path(current), self.model_path)
+        if (staged := self._staged_path(current.number)).exists():
+            os.replace(staged, self.model_path)
         for path in set(self._work_path.iterdir()) - {self.optimizer_path(current.step)}:
             path.unlink()
         for update in self.updates():
@@ -208,8 +223,8 @@ class Store:
                 self.path(update).unlink()
         return current
 
-    def _staged_path(self, opened: Round) -> Path:
-        return self._work_path / f'model-{opened.number}.zip'
+    def _staged_path(self, number: int) -> Path:
+        return self._work_path / f'model-{number}.zip'
 
     def _read_round(self) -> Round | None:
         try:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fling.aggregation import Aggregator
+from fling.aggregation import Aggregator, Mean
 from fling.aggregation.robust import RobustRule
 from fling.serve.bundle import load_tensors, save_tensors
 from fling.serve.served import ServedModel, require_finite
 from fling.serve.settings import Settings
-from fling.utils.errors import ConfigError, DataError
+from fling.utils.errors import ConfigError, DataError, DivergedError
 from fling.utils.options import build_named, check_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY
 from fling.utils.weights import Weights
@@ -30,6 +30,11 @@ class Strategy:
         self.optimizer = None
         if optimizer and (settings.server_optimizer or {}).get('name', '').lower() != 'none':
             self.optimizer = check_named(SERVER_OPTIMIZER_REGISTRY, optimizer, 'server_optimizer')
+        example = self._aggregator()
+        self.is_mean = type(example) is Mean
+        self.holds_updates = isinstance(example, RobustRule)
+        """Whether a close needs all of a round's updates in memory."""
+        self._check_count = getattr(example, 'check_count', lambda count: None)
         try:
             self._check_count(settings.min_updates)
         except ConfigError as error:
@@ -37,11 +42,6 @@ class Strategy:
 
     def __str__(self) -> str:
         return self._rule['name'] + (f', then {self.optimizer["name"]}' if self.optimizer else '')
-
-    @property
-    def holds_updates(self) -> bool:
-        """Whether a close needs all of a round's updates in memory."""
-        return isinstance(self._aggregator(), RobustRule)
 
     def load_state(self, path: Path) -> dict[str, Tensor]:
         """The server optimizer's moments, stored under its name so that one kind never inherits another's."""
@@ -71,7 +71,10 @@ class Strategy:
         except ConfigError:
             # The mean would do, but would hand the model to exactly the update that the rule is there to stop.
             raise NoResult(f'too few updates for {self._rule["name"]}') from None
-        combined = Weights(item for _, aggregator in parts for item in aggregator.finish().items())
+        try:
+            combined = Weights(item for _, aggregator in parts for item in aggregator.finish().items())
+        except DivergedError:  # Finite doubles can be too large for a robust rule.
+            raise NoResult('the result overflowed') from None
         shared, state = self._optimize(model, combined, state_path)
         try:
             require_finite(shared | state)
@@ -92,7 +95,3 @@ class Strategy:
         aggregator = build_named(AGGREGATOR_REGISTRY, self._rule)
         aggregator.begin()
         return aggregator
-
-    def _check_count(self, count: int) -> None:
-        if hasattr(aggregator := self._aggregator(), 'check_count'):
-            aggregator.check_count(count)

@@ -31,6 +31,10 @@ ENTRIES = {'fling.json': json.dumps(MANIFEST).encode(), 'model.safetensors': saf
 HEAD = {'fc.weight': torch.ones(1, 1), 'fc.bias': torch.ones(1)}
 
 
+def decode(data, model=FlingModel(ENTRIES, 3, None)):  # noqa: B008
+    return model.decode(memoryview(bytearray(data)))
+
+
 def served(api):
     tensors = safetensors.torch.load(unzip(api.get('model').content)['model.safetensors'])
     return {name: (tensor.dtype, tensor.tolist()) for name, tensor in tensors.items()}
@@ -75,6 +79,14 @@ def test_a_round_replaces_the_shared_layer_alone(tmp_path):
         assert served(api) == before | {'fc.weight': (torch.float32, [[2.5]]), 'fc.bias': (torch.float32, [4.0])}
 
 
+def test_doubles_too_large_for_a_robust_rule_do_not_block_the_close(tmp_path):
+    doubles = WEIGHTS | {name: tensor.double() for name, tensor in HEAD.items()}
+    archive = zip_bytes(ENTRIES | {'model.safetensors': safetensors.torch.save(doubles)})
+    with serving(tmp_path, archive, layer_index=3, min_updates=1, aggregation_method='median') as api:
+        api.upload(safetensors.torch.save({name: doubles[name] * 1e200 for name in HEAD}))
+        assert api.closed(1)['outcome'] == 'model unchanged (the result overflowed)'
+
+
 def test_buffers_never_pass_through_the_server_optimizer(tmp_path):
     settings = {'layer_index': None, 'server_optimizer': 'adam', 'server_optimizer.lr': 0.1}
     with serving(tmp_path, zip_bytes(ENTRIES), **settings) as api:
@@ -112,7 +124,16 @@ def test_krum_chooses_parameters_without_regard_to_buffers(tmp_path):
 )
 def test_a_bad_upload_is_refused_with_its_cause(upload, cause):
     with pytest.raises(DataError, match=cause):
-        FlingModel(ENTRIES, 3, None).decode(upload if isinstance(upload, bytes) else safetensors.torch.save(upload))
+        decode(upload if isinstance(upload, bytes) else safetensors.torch.save(upload))
+
+
+@pytest.mark.parametrize('metadata', [None, {'from': 'another writer'}])
+def test_tensors_of_every_kind_are_read_as_they_were_written(metadata):
+    odd = {'empty': torch.zeros(0, 2), 'flag': torch.tensor([True]), 'half': torch.ones(3, dtype=torch.bfloat16)}
+    manifest = json.dumps(MANIFEST | {'shared': [*WEIGHTS, *odd]}).encode()
+    model = FlingModel({'fling.json': manifest, 'model.safetensors': safetensors.torch.save(WEIGHTS | odd)}, None, None)
+    sent = {name: (tensor * 3).to(tensor.dtype) for name, tensor in (WEIGHTS | odd).items()}
+    torch.testing.assert_close(dict(decode(safetensors.torch.save(sent, metadata), model)), sent, rtol=0, atol=0)
 
 
 def test_a_newer_format_is_refused():
@@ -130,7 +151,7 @@ def test_fuzzed_tensor_files():
     files = [mutate(good, rng) for _ in range(1500)]
     files += [with_header(mutate_json(json.loads(good[8:-8]), rng)) for _ in range(500)]
     files += [with_header({'a': {'dtype': 'F32', 'shape': [0, 2**n], 'data_offsets': [0, 0]}}, b'') for n in (40, 63)]
-    survive(FlingModel(ENTRIES, 3, None).decode, files)
+    survive(decode, files)
 
 
 def test_fuzzed_manifests():

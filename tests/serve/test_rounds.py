@@ -144,10 +144,12 @@ def test_concurrent_uploads_all_count_once(tmp_path):
         assert api.status()['updates'] == len(stored(tmp_path)) == 3
 
 
-def test_one_damaged_file_does_not_stop_the_close(tmp_path):
-    with serving(tmp_path) as api:
+@pytest.mark.parametrize('rule', ['avg', 'median'])
+@pytest.mark.parametrize('rot', [b'rot', b'', array_bytes([9, np.inf])], ids=range(3))
+def test_one_damaged_file_does_not_stop_the_close(tmp_path, rule, rot):
+    with serving(tmp_path, aggregation_method=rule) as api:
         api.upload([9, 9])
-        stored(tmp_path)[0].write_bytes(b'rot')
+        stored(tmp_path)[0].write_bytes(rot)
         api.upload([1, 2])
         assert api.closed(1)['outcome'] == 'model updated; 1 damaged on the disk'
         assert api.layer() == [1, 2]

@@ -57,6 +57,14 @@ def test_the_get_routes(idle):
     assert idle.get('shared').content == array_bytes([13, 14])
 
 
+def test_other_paths_and_methods(idle):
+    head = idle.head('model')
+    assert (head.content, int(head.headers['content-length'])) == (b'', len(idle.get('model').content))
+    assert (idle.get('available/').text, idle.get('models').status_code) == ('yes', 404)
+    refused = idle.post('status')
+    assert (refused.status_code, refused.headers['allow']) == (405, 'GET, HEAD')
+
+
 @pytest.mark.parametrize(
     ('parts', 'status', 'cause'),
     [
