@@ -57,6 +57,16 @@ def test_repeated_eigenvalues_count_twice_and_a_large_negative_one_is_not_the_to
     assert found.values == pytest.approx(diagonal.sort(descending=True).values[:k].tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize(('scale', 'dtype'), [(1e-25, torch.float32), (1e22, torch.float32), (1, torch.bfloat16)])
+def test_neither_scale_nor_half_precision_nor_inference_mode_changes_the_result(net, scale, dtype):
+    model, (x, y) = net
+    model.to(dtype)
+    with torch.inference_mode():
+        found = hessian_eigenvalues(model, (x, y), 2, loss=lambda output, y: F.cross_entropy(output, y) * scale)
+    exact = torch.linalg.eigvalsh(exact_hessian(model.double(), x, y)).flip(0)[:2]
+    assert [value / scale for value in found.values] == pytest.approx(exact.tolist(), rel=1e-4)
+
+
 def test_a_flat_loss_has_no_curvature():
     data = torch.ones(2, 3), torch.ones(2)
     assert hessian_eigenvalues(nn.Linear(3, 1), data, loss=lambda output, _: output.mean()).values == [0]
@@ -109,8 +119,27 @@ def test_graphs_are_kept_only_within_their_budget_and_change_nothing(net, monkey
     assert hessian_eigenvalues(model, batches, 2).values == kept.values and len(passes) > 10
 
 
+def top_of(diagonal, k, tolerance):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(count):
+        return torch.randn(count, len(diagonal), generator=generator)
+
+    return top_eigenpairs(lambda rows: rows * diagonal, draw, k, tolerance, 200)
+
+
+@pytest.mark.parametrize('top', [[7, 7, 7, 7, 7], [9, 7, 7, 7, 5], [9, 8, 7, 7, 7], [7, 7, 6, 5, 4], [9, 8, 7, 6, 6]])
+@pytest.mark.parametrize('rest', [torch.zeros(300), torch.linspace(-8, 3, 300)])
+def test_every_copy_of_an_eigenvalue_is_found(top, rest):
+    diagonal = torch.cat([torch.tensor(top), rest])
+    values, vectors, errors = top_of(diagonal, 5, 1e-3)
+    assert values.tolist() == pytest.approx(top, abs=0.01)
+    torch.testing.assert_close(vectors @ vectors.T, torch.eye(5))
+    assert ((vectors * (diagonal - values[:, None])).norm(dim=1) <= 1.05 * errors).all()
+
+
 def test_float32_finds_close_eigenvalues_among_a_million():
     diagonal = torch.cat([torch.tensor([3, 2.9]), torch.linspace(-1, 1, 10**6)])
-    values, vectors, _ = top_eigenpairs(lambda rows: rows * diagonal, torch.randn(2, len(diagonal)), 1e-4, 50)
+    values, vectors, _ = top_of(diagonal, 2, 1e-4)
     assert values.tolist() == pytest.approx([3, 2.9], rel=1e-5)
     torch.testing.assert_close(vectors[:, :2].abs(), torch.eye(2), atol=1e-2, rtol=0)

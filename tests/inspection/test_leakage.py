@@ -40,6 +40,21 @@ def test_labels_are_read_off_the_head(bias, labels):
     assert recover_labels(model, gradient, torch.rand(8, 1, 6, 6), len(labels)).tolist() == labels
 
 
+@pytest.mark.parametrize('label', range(5))
+def test_one_label_is_exact_though_its_features_point_away_from_the_probes(label):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(6, 4, bias=False), nn.Tanh(), nn.Linear(4, 5, bias=False)), torch.rand(1, 6)
+    assert recover_labels(model, loss_gradient(model, x, torch.tensor([label])), -x).tolist() == [label]
+
+
+def test_a_tied_parameter_is_shared_under_either_name():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight, batch = model[0].weight, (torch.ones(1, 3), torch.tensor([2], dtype=torch.int32))
+    with torch.inference_mode():
+        gradient = loss_gradient(model, *batch, ['1.weight', '1.bias'])
+    assert torch.equal(gradient['1.weight'], loss_gradient(model, *batch)['0.weight'])
+
+
 @pytest.mark.parametrize('method', ['dlg', 'idlg', 'cosine'])
 def test_one_image_is_rebuilt(method):
     audit = audit_leakage(network(), pictures(1), [3], method=method, steps=150)
@@ -99,6 +114,11 @@ def test_mistakes():
         audit_leakage(model, x - 0.5, [0])
     with pytest.raises(DataError, match='one integer class'):
         audit_leakage(model, x, [0, 1])
+    for label in (-1, 5):
+        with pytest.raises(DataError, match=f'classes are 0 to 4, not {label}'):
+            audit_leakage(model, x, [label])
+    with pytest.raises(ConfigError, match='^shape'):
+        reconstruct(model, {}, (0, 1, 6, 6))
     with pytest.raises(ConfigError, match="did you mean 'idlg'"):
         audit_leakage(model, x, [0], method='iDLG')
     with pytest.raises(ConfigError, match='no gradient'):

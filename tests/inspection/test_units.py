@@ -55,6 +55,13 @@ def test_a_channel_is_averaged_over_its_positions_after_normalisation():
     torch.testing.assert_close(found.images[1, 1], torch.full((3, 3), 0.8), atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize(('reshape', 'kind'), [(nn.Flatten(2), nn.Conv1d), (nn.Unflatten(1, (1, 1)), nn.Conv3d)])
+def test_the_units_of_other_convolutions_are_channels_too(reshape, kind):
+    model = nn.Sequential(reshape, kind(1, 2, 1))
+    model[1].weight.data.view(-1)[:] = torch.tensor([1.0, -1])
+    assert maximize_activation(model, '1', (1, 4, 4), steps=40).images.mean((1, 2, 3)).tolist() == [1, 0]
+
+
 def test_mistakes():
     model = nn.ModuleDict({'conv1': nn.Conv2d(1, 2, 1)})
     with pytest.raises(ConfigError, match="did you mean 'conv1'"):

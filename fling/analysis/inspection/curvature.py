@@ -1,6 +1,6 @@
 """The largest eigenvalues of the loss's Hessian, from Hessian-vector products alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -40,6 +40,7 @@ class Curvature:
     errors: list[float]
 
 
+@torch.inference_mode(False)
 def hessian_eigenvalues(
     model: nn.Module,
     data: Any,
@@ -57,11 +58,12 @@ def hessian_eigenvalues(
     of the whole. The search ends when every error is below ``tolerance`` times the largest magnitude found.
     """
     search = check(_Search, dict(k=k, tolerance=tolerance, iterations=iterations, seed=seed), '')
-    model = frozen_copy(model)
+    model = _precise_copy(model)
     inside = set(find_layer(model, layer or '').parameters())
     return _curvature(model, inside, weighted_batches(model, data), loss, **search)
 
 
+@torch.inference_mode(False)
 def curvature_by_layer(
     model: nn.Module,
     data: Any,
@@ -73,10 +75,16 @@ def curvature_by_layer(
 ) -> dict[str, float]:
     """For each module that has parameters of its own, the top eigenvalue of their block of the Hessian."""
     search = check(_Search, dict(k=1, tolerance=tolerance, iterations=iterations, seed=seed), '')
-    model = frozen_copy(model)
+    model = _precise_copy(model)
     batches = weighted_batches(model, data)
     layers = {name: set(module.parameters(recurse=False)) for name, module in model.named_modules()}
     return {name: _curvature(model, own, batches, loss, **search).values[0] for name, own in layers.items() if own}
+
+
+def _precise_copy(model: nn.Module) -> nn.Module:
+    """In half precision, the products' own errors would be larger than those that are reported."""
+    model = frozen_copy(model)
+    return model.float() if any(parameter.itemsize < 4 for parameter in model.parameters()) else model
 
 
 def _curvature(
@@ -97,36 +105,39 @@ def _curvature(
     size = sum(layout.sizes)
     if k > size:
         raise ConfigError(f'k: cannot find {k} eigenvalues of a Hessian over {size} parameters')
-    start = torch.randn(k, size, generator=torch_stream(seed, 'hessian'))
-    start = start.to(layout.device, torch.promote_types(layout.dtype, torch.float32))
-    hessian = _Hessian(model, list(parameters.values()), batches, loss)
-    values, vectors, errors = top_eigenpairs(hessian.multiply, start, tolerance, iterations)
+
+    def draw(count: int) -> Tensor:
+        rows = torch.randn(count, size, generator=torch_stream(seed, 'hessian'), device='cpu')
+        return rows.to(layout.device, layout.dtype)
+
+    hessian = _Hessian(model, parameters, batches, loss)
+    with twice_differentiable(model):
+        values, vectors, errors = top_eigenpairs(hessian.multiply, draw, k, tolerance, iterations)
     return Curvature(values.tolist(), [layout.unflatten(vector) for vector in vectors], errors.tolist())
 
 
 class _Hessian:
     """Of the mean loss. A batch's gradient is differentiated once more; its graph is kept while memory allows."""
 
-    def __init__(self, model: nn.Module, parameters: list[Tensor], batches: Batches, loss: Loss) -> None:
-        self._model, self._parameters, self._batches, self._loss = model, parameters, batches, loss
-        self._sizes = [parameter.numel() for parameter in parameters]
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], batches: Batches, loss: Loss) -> None:
+        self._model, self._batches, self._loss = model, batches, loss
+        self._parameters, self._layout = list(parameters.values()), Layout.of(parameters)
         self._kept: dict[int, Sequence[Tensor | None]] = {}
         self._room = GRAPH_BYTES
 
     def multiply(self, vectors: Tensor) -> Tensor:
         """The Hessian times each row of ``vectors``."""
         products = torch.zeros_like(vectors)
-        with twice_differentiable(self._model):
-            for number, (_, _, share) in enumerate(self._batches):
-                gradient = self._kept.get(number) or self._gradient(number)
-                curved = {i: part for i, part in enumerate(gradient) if part is not None and part.requires_grad}
-                for vector, product in zip(vectors, products, strict=True) if curved else ():
-                    pieces = vector.split(self._sizes)
-                    along = [pieces[i].view_as(part).to(part.dtype) for i, part in curved.items()]
-                    parts = torch.autograd.grad([*curved.values()], self._parameters, along, True, allow_unused=True)
-                    for piece, part in zip(product.split(self._sizes), parts, strict=True):
-                        if part is not None:
-                            piece.view_as(part).add_(part, alpha=share)
+        factors, sums = ([[*self._layout.views(row).values()] for row in rows] for rows in (vectors, products))
+        for number, (_, _, share) in enumerate(self._batches):
+            gradient = self._kept.get(number) or self._gradient(number)
+            curved = {i: part for i, part in enumerate(gradient) if part is not None and part.requires_grad}
+            for factor, totals in zip(factors, sums, strict=True) if curved else ():
+                along = [factor[i] for i in curved]
+                parts = torch.autograd.grad([*curved.values()], self._parameters, along, True, allow_unused=True)
+                for total, part in zip(totals, parts, strict=True):
+                    if part is not None:
+                        total.add_(part, alpha=share)
         if not products.sum().isfinite():
             raise DivergedError('the Hessian holds NaN or infinity; check the weights and the data')
         return products

@@ -4,13 +4,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fling.analysis.inspection.pictures import Normalization, check_image_shape, normalizer, total_variation
+from fling.analysis.inspection.pictures import (
+    Normalization,
+    normalizer,
+    total_variation,
+    total_variation_slope,
+)
 from fling.engine.optimizers import local_optimizer
 from fling.model.features import features_and_logits, head_of
 from fling.model.probing import frozen_copy, placed_for, predict, twice_differentiable
@@ -20,7 +26,6 @@ from fling.utils.streams import torch_stream
 from fling.utils.weights import Weights
 
 Method = Literal['cosine', 'idlg', 'dlg']
-Mismatch = Callable[[Tensor, Tensor], Tensor]
 
 TRIAL_STEPS = 12
 
@@ -56,28 +61,46 @@ class _Distance(torch.autograd.Function):
         return None, None, *(piece.view(shape) for piece, shape in zip(pieces, ctx.shapes, strict=True))
 
 
+@dataclass(frozen=True)
+class _Mismatch:
+    """Of images and labels: their gradient's distance from the target, plus ``prior`` times their total variation."""
+
+    distance: Callable[[Tensor, Tensor], Tensor]
+    prior: float
+
+    def value(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.distance(images, labels).detach().add(total_variation(images.detach()), alpha=self.prior)
+
+    def slopes(self, images: Tensor, labels: Tensor) -> Sequence[Tensor]:
+        """For each of the unknowns."""
+        slopes = torch.autograd.grad(self.distance(images, labels), _unknowns(images, labels))
+        if not self.prior:
+            return slopes
+        return slopes[0].add(total_variation_slope(images.detach()), alpha=self.prior / images.numel()), *slopes[1:]
+
+
 def _watched_copy(model: nn.Module, names: Iterable[str] | None) -> tuple[nn.Module, dict[str, Tensor]]:
     """A copy of the model, and those of its parameters that are among ``names``, ready for differentiation."""
     model = frozen_copy(model)
     wanted, known = None if names is None else {names} if isinstance(names, str) else set(names), model.state_dict()
     for name in sorted((wanted or set()) - known.keys()):  # Leaving it out would understate the leak.
         raise ConfigError(f'shared: the model has no tensor {name!r}; {suggest(name, known)}')
-    watched: dict[str, Tensor] = {
-        name: parameter.requires_grad_()
-        for name, parameter in model.named_parameters()
-        if wanted is None or name in wanted
-    }
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):  # A tied one may be shared under any name.
+        if wanted is None or name in wanted:
+            first_names.setdefault(parameter, name)
+    watched = {name: parameter.requires_grad_() for parameter, name in first_names.items()}
     if not watched:
         raise ConfigError("none of the model's parameters is shared, so there is no gradient to look at")
     return model, watched
 
 
-def _gradient(model: nn.Module, watched: dict[str, Tensor], x: Tensor, labels: Tensor, create_graph: bool) -> Weights:
-    loss = F.cross_entropy(predict(model, x), labels)
-    parts = torch.autograd.grad(loss, list(watched.values()), create_graph=create_graph, materialize_grads=True)
-    return Weights(zip(watched, parts, strict=True))
+def _gradient(logits: Tensor, labels: Tensor, watched: dict[str, Tensor], create_graph: bool) -> Sequence[Tensor]:
+    loss = F.cross_entropy(logits, labels)
+    return torch.autograd.grad(loss, list(watched.values()), create_graph=create_graph, materialize_grads=True)
 
 
+@torch.inference_mode(False)
 def loss_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, shared: Iterable[str] | None = None) -> Weights:
     """The gradient of the batch's mean cross-entropy in evaluation mode, for the parameters named in ``shared``.
 
@@ -85,7 +108,12 @@ def loss_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, shared: Iter
     """
     model, watched = _watched_copy(model, shared)
     with twice_differentiable(model):
-        return _gradient(model, watched, placed_for(model, inputs), placed_for(model, labels), create_graph=False)
+        logits, labels = predict(model, placed_for(model, inputs)), placed_for(model, labels)
+        if not labels.is_floating_point():
+            labels = labels.long()
+            for label in labels[(labels < 0) | (labels >= logits.shape[1])]:
+                raise DataError(f"labels: the model's classes are 0 to {logits.shape[1] - 1}, not {label}")
+        return Weights(zip(watched, _gradient(logits, labels, watched, create_graph=False), strict=True))
 
 
 @torch.no_grad()
@@ -96,6 +124,8 @@ def recover_labels(model: nn.Module, gradient: Mapping[str, Tensor], probes: Ten
     one sample that is exact. In a larger batch the other n_c are estimated with the mean prediction p on ``probes``,
     which are any inputs, such as noise. A head without a bias is read through its weights and the probes' features.
     """
+    if count < 1:
+        raise ConfigError(f'count: a batch holds at least one sample, not {count}')
     model = frozen_copy(model)
     prefix = f'{head_of(model)}.'.lstrip('.')
     features, logits = features_and_logits(model, placed_for(model, probes))
@@ -104,6 +134,11 @@ def recover_labels(model: nn.Module, gradient: Mapping[str, Tensor], probes: Ten
     elif f'{prefix}weight' in gradient:
         typical = features.mean(0)
         surplus = gradient[f'{prefix}weight'].to(logits) @ typical / typical.square().sum()
+        if count == 1 and features.min() < 0:
+            # Signed features may point away from the probes', which turns every sign. One sample's own class outweighs
+            # each other one, so the right way round the cubes sum to less than 0; with two classes, to 0 either way.
+            cubes = surplus.double() ** 3
+            surplus = -surplus if cubes.sum() > 1e-4 * cubes.abs().sum() else surplus
     else:
         raise ConfigError(f'labels are read off the head, but the gradient does not hold {prefix}weight')
     labels = [label for label in surplus.argsort(stable=True)[:count].tolist() if surplus[label] < 0]
@@ -115,6 +150,7 @@ def recover_labels(model: nn.Module, gradient: Mapping[str, Tensor], probes: Ten
     return torch.tensor(sorted(labels))
 
 
+@torch.inference_mode(False)
 def reconstruct(
     model: nn.Module,
     gradient: Mapping[str, Tensor],
@@ -139,7 +175,8 @@ def reconstruct(
     one that matches the gradient best is returned.
     """
     check(_Search, dict(method=method, steps=steps, restarts=restarts, smoothness=smoothness, seed=seed), '')
-    check_image_shape(shape[1:])
+    if len(shape) != 4 or min(shape) < 1:
+        raise ConfigError(f'shape: should be [images, channels, height, width], not {list(shape)}')
     model, watched = _watched_copy(model, gradient)
     target = Weights((name, placed_for(model, gradient[name]).to(watched[name].dtype)) for name in watched)
     for name in (name for name in watched if target[name].shape != watched[name].shape):
@@ -148,13 +185,12 @@ def reconstruct(
     if not 0 < length < math.inf:
         raise DivergedError(f'the gradient has norm {length}, so there is nothing to match')
 
-    def mismatch(images: Tensor, labels: Tensor) -> Tensor:
+    def distance(images: Tensor, labels: Tensor) -> Tensor:
         labels = labels.softmax(1) if labels.is_floating_point() else labels
-        ours = _gradient(model, watched, normalize(images), labels, create_graph=True).values()
-        if method != 'cosine':
-            return _Distance.apply(direction, length, *ours)
-        return _Distance.apply(direction, None, *ours).add(total_variation(images), alpha=2 * smoothness)
+        ours = _gradient(predict(model, normalize(images)), labels, watched, create_graph=True)
+        return _Distance.apply(direction, None if method == 'cosine' else length, *ours)
 
+    mismatch = _Mismatch(distance, 2 * smoothness if method == 'cosine' else 0)
     normalize = normalizer(placed_for(model, torch.zeros(0, *shape[1:])), normalization)
     direction = torch.cat([part.reshape(-1) for part in target.values()]) / length
     solvers: list[Callable[..., None]] = (
@@ -174,12 +210,12 @@ def reconstruct(
                 _try_each_class(mismatch, images, labels)
             solve(mismatch, images, labels, steps)
             images = images.detach().nan_to_num(0.5).clamp(0, 1)
-            score = float(mismatch(images, labels).detach().nan_to_num(math.inf))
+            score = float(mismatch.value(images, labels).nan_to_num(math.inf))
         attempts.append((score, images.cpu(), (labels.argmax(1) if labels.is_floating_point() else labels).cpu()))
     return min(attempts, key=lambda attempt: attempt[0])[1:]
 
 
-def _try_each_class(mismatch: Mismatch, images: Tensor, logits: Tensor) -> None:
+def _try_each_class(mismatch: _Mismatch, images: Tensor, logits: Tensor) -> None:
     """Lean each soft label to the class that fits best after a short search. From even odds it often goes wrong."""
     leaning = torch.eye(logits.shape[1]).to(logits) * (math.log(logits.shape[1]) + 3)
     for row in logits:
@@ -188,7 +224,7 @@ def _try_each_class(mismatch: Mismatch, images: Tensor, logits: Tensor) -> None:
             row.copy_(candidate)
             trial = images.clone(), logits.clone()
             _adam(mismatch, *trial, TRIAL_STEPS, signed=False)
-            scores.append(mismatch(*trial).detach())
+            scores.append(mismatch.value(*trial))
         row.copy_(leaning[torch.stack(scores).argmin()])
 
 
@@ -196,18 +232,18 @@ def _unknowns(images: Tensor, labels: Tensor) -> list[Tensor]:
     return [tensor.requires_grad_() for tensor in (images, labels) if tensor.is_floating_point()]
 
 
-def _adam(mismatch: Mismatch, images: Tensor, labels: Tensor, steps: int, signed: bool) -> None:
+def _adam(mismatch: _Mismatch, images: Tensor, labels: Tensor, steps: int, signed: bool) -> None:
     unknowns = _unknowns(images, labels)
     optimizer = local_optimizer(unknowns, 'adam', betas=(0.9, 0.99), eps=1e-12, fused=True)
     for step in range(steps):
         optimizer.param_groups[0]['lr'] = 0.05 * (1 + math.cos(math.pi * step / steps))
-        for unknown, slope in zip(unknowns, torch.autograd.grad(mismatch(images, labels), unknowns), strict=True):
+        for unknown, slope in zip(unknowns, mismatch.slopes(images, labels), strict=True):
             unknown.grad = (slope.sign() if signed else slope).contiguous()  # The fused step reads raw memory.
         optimizer.step()
         images.detach().clamp_(0, 1)
 
 
-def _lbfgs(mismatch: Mismatch, images: Tensor, labels: Tensor, steps: int) -> None:
+def _lbfgs(mismatch: _Mismatch, images: Tensor, labels: Tensor, steps: int) -> None:
     """Clamping between steps would corrupt L-BFGS's history, so a penalty keeps the pixels near [0, 1] instead."""
     unknowns = _unknowns(images, labels)
     optimizer = torch.optim.LBFGS(
@@ -217,7 +253,7 @@ def _lbfgs(mismatch: Mismatch, images: Tensor, labels: Tensor, steps: int) -> No
     def closure() -> Tensor:
         optimizer.zero_grad()
         # L-BFGS drops curvature below a fixed 1e-10, which an unscaled objective would reach long before the end.
-        objective = 1e6 * (mismatch(images, labels) + (images - images.clamp(0, 1)).square().mean())
+        objective = 1e6 * (mismatch.distance(images, labels) + (images - images.clamp(0, 1)).square().mean())
         objective.backward(inputs=unknowns)
         return objective.detach()
 

@@ -47,6 +47,7 @@ class Leakage:
         return Pictures(torch.cat(images), titles).plot(path, columns)
 
 
+@torch.inference_mode(False)
 def audit_leakage(
     model: nn.Module,
     images: Tensor,
@@ -72,9 +73,7 @@ def audit_leakage(
             'pass them as they are before normalisation, and its mean and std as normalization'
         )
     images = images.clamp(0, 1)
-    if labels.min() < 0:
-        raise DataError(f'labels: classes are counted from 0, not {labels.min()}')
-    gradient = loss_gradient(model, normalizer(images, normalization)(images), labels.long(), shared)
+    gradient = loss_gradient(model, normalizer(images, normalization)(images), labels, shared)
     seen = gradient if defense is None else defense(gradient)
     rebuilt, recovered = reconstruct(model, seen, images.shape, normalization=normalization, **search)
     order = _pair_up(images, rebuilt.to(images))

@@ -15,12 +15,14 @@ from fling.analysis.inspection.pictures import (
 )
 from fling.engine.optimizers import local_optimizer
 from fling.model.probing import channels_last, find_layer, frozen_copy, placed_for
-from fling.utils.errors import ConfigError, suggest
+from fling.utils.errors import ConfigError, DivergedError, suggest
 from fling.utils.options import BaseOptions, Count, NonNegative, Positive, PositiveInt, check
 from fling.utils.streams import torch_stream
 
 DEFAULT_UNITS = 64
 _UNITS_AT_ONCE = 64
+_CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
+"""Other layers with three axes are taken to give ``[inputs, positions, units]``, as a transformer's do."""
 
 
 class _Search(BaseOptions):
@@ -55,6 +57,7 @@ def conv_kernels(model: nn.Module, layer: str | None = None, units: Sequence[int
     return Pictures(0.5 + filters / peaks / 2, [f'filter {unit}' for unit in chosen])
 
 
+@torch.inference_mode(False)
 def maximize_activation(
     model: nn.Module,
     layer: str,
@@ -90,8 +93,7 @@ def maximize_activation(
         own = torch.tensor(some, device=images.device)[:, None]
         optimizer = local_optimizer([images], 'adam', maximize=True, fused=True)
         for step in range(steps):
-            with torch.enable_grad():
-                (ascent,) = torch.autograd.grad(probe.activations(normalize(images)).gather(1, own).sum(), images)
+            (ascent,) = torch.autograd.grad(probe.activations(normalize(images)).gather(1, own).sum(), images)
             roughness = total_variation_slope(images.detach())
             images.grad = _unit_length(ascent.contiguous()).sub_(_unit_length(roughness), alpha=smoothness)
             images.grad.sub_(images.detach(), alpha=decay / blank.numel() ** 0.5)
@@ -99,6 +101,8 @@ def maximize_activation(
             optimizer.step()
             images.detach().clamp_(0, 1)
         found.append(images.detach().cpu())
+        if found[-1].isnan().any():
+            raise DivergedError(f'the gradient of {layer!r} holds NaN or infinity; check the weights')
     return Pictures(torch.cat(found), [f'unit {unit}' for unit in chosen])
 
 
@@ -130,7 +134,9 @@ class _Probe:
         with self._module.register_forward_hook(record), contextlib.suppress(_Reached):
             self._model(inputs)
         output = outputs[-1]
-        channels_first = output.dim() == 4 and not isinstance(self._module, nn.Linear | nn.LayerNorm)
+        channels_first = isinstance(self._module, _CHANNELS_FIRST) or (
+            output.dim() > 3 and not isinstance(self._module, nn.Linear | nn.LayerNorm)
+        )
         by_unit = output if channels_first else output.movedim(-1, 1)
         return by_unit.mean(tuple(range(2, by_unit.dim()))) if by_unit.dim() > 2 else by_unit
 
