@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from fling.cli import _arguments
+from fling.cli._startup import lasting
 from fling.serve.protocol import TOKEN_VARIABLE
 from fling.utils.errors import ConfigError, need
 
@@ -41,9 +42,10 @@ def main(options: argparse.Namespace) -> None:
     if options.save and not os.access(options.save.parent, os.W_OK):
         raise ConfigError(f'--save: {options.save.parent} is not a folder that can be written to')
     need('httpx', 'serve')
-    from fling.config import load_config
-    from fling.serve.join import take_part
-    from fling.serve.remote import Remote
+    with lasting():
+        from fling.config import load_config
+        from fling.serve.join import take_part
+        from fling.serve.remote import Remote
 
     config = load_config(options.config).args if options.config else None
     overrides, confirmed = _arguments.overrides(options), 0

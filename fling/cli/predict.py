@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError, DataError
 
 
@@ -20,8 +21,9 @@ def main(options: argparse.Namespace) -> int:
     """An image that cannot be read is reported and does not stop the others; the status is then 2."""
     if options.top < 1:
         raise ConfigError('--top: should be at least 1')
-    from fling.config import load_config
-    from fling.serve.predict import Predictor
+    with lasting():
+        from fling.config import load_config
+        from fling.serve.predict import Predictor
 
     predictor, status = Predictor(options.model, load_config(options.config).args if options.config else None), 0
     for image, ranking in zip(options.images, predictor(options.images), strict=True):

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from fling.cli import _arguments
+from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError
 
 
@@ -20,8 +21,9 @@ def main(options: argparse.Namespace) -> None:
     for name in ('epochs', 'samples'):
         if getattr(options, name) is not None and getattr(options, name) < 1:
             raise ConfigError(f'--{name}: should be at least 1')
-    from fling.config import load_config, with_overrides
-    from fling.serve.pretrain import pretrain
+    with lasting():
+        from fling.config import load_config, with_overrides
+        from fling.serve.pretrain import pretrain
 
     experiment = load_config(options.config)
     config = with_overrides(experiment.args, _arguments.overrides(options))

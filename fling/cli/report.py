@@ -1,8 +1,9 @@
 """Turn run folders into tables, figures and a web page."""
 
 import argparse
-import gc
 import sys
+
+from fling.cli._startup import lasting
 
 
 def score(text: str) -> float:
@@ -32,16 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--name', nargs=2, action='append', default=[], metavar=('OLD', 'NEW'), help=about)
 
 
+@lasting()
 def main(options: argparse.Namespace) -> None:
-    gc.disable()  # All that is read stays to the end, and looking through it for garbage would take a seventh longer.
-    try:
-        _report(options)
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _report(options: argparse.Namespace) -> None:
     from fling.analysis.report import Report
     from fling.analysis.report.forks import forked_map
     from fling.analysis.text import printable

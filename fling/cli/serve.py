@@ -1,11 +1,11 @@
 """Serve a model over HTTP and average the updates that clients send, round after round."""
 
 import argparse
-import gc
 import logging
 from datetime import timedelta
 from pathlib import Path
 
+from fling.cli._startup import lasting
 from fling.utils.errors import need
 
 
@@ -24,17 +24,11 @@ def main(options: argparse.Namespace) -> None:
     settings = load_settings(
         options.properties, host=options.host, port=options.port, allow_anonymous=options.allow_anonymous
     )
-    # What is imported stays for good. Looking through it for garbage would slow the start by a tenth, and later stall
-    # every request for 100 ms.
-    gc.disable()
-    try:
+    with lasting():
         server_module = need('fling.serve.server', 'serve')
-    finally:
-        gc.freeze()
-        gc.enable()
     import torch
 
-    from fling.engine.process import keep_freed_memory
+    from fling.engine.memory import keep_freed_memory
 
     keep_freed_memory()  # Fresh pages for each update would cost five times what checking it does.
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # A close must leave a core for the routes.

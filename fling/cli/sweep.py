@@ -5,6 +5,7 @@ import shlex
 import sys
 
 from fling.cli import _arguments
+from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError, DataError
 
 
@@ -22,9 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     """The status is 1 if a run failed. One that diverged is a result like any other."""
-    from fling.analysis.sweep import run_sweep
-    from fling.analysis.sweep.grid import parse_axis
-    from fling.analysis.text import aligned
+    with lasting():
+        from fling.analysis.sweep import run_sweep
+        from fling.analysis.sweep.grid import parse_axis
+        from fling.analysis.text import aligned
 
     grid = {}
     for key, values in map(parse_axis, options.grid):
