@@ -1,5 +1,7 @@
 """Reading a CSV or Parquet file, through pyarrow, into numeric and text columns. No row is dropped or retyped."""
 
+import contextlib
+import functools
 import io
 import itertools
 import re
@@ -11,12 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from fling.dataset.csv_layout import find_decimal, find_layout, fold
+from fling.dataset.csv_layout import count_data_lines, find_decimal, find_layout, fold
 from fling.dataset.download import reading
+from fling.dataset.threads import map_threaded
 from fling.utils.console import notice
 from fling.utils.errors import DataError, need, suggest
 
+MANY_ROWS = 2**14
+"""Beyond this, columns are worked on by several threads."""
 _HEAD_CHARACTERS = 2**18
+_BLOCK_BYTES = 2**22
 _MISSING = ['', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null', 'None', '?', '-']
 _TOTALS = ('total', 'totals', 'grand total', 'sum', 'average')
 _NUMBER = r'^[-+]?(\d+(%s\d*)?|%s\d+)([eE][-+]?\d+)?$'
@@ -49,14 +55,19 @@ class Table:
             raise DataError(f'{path}: {problem}; give the path of a CSV or Parquet file')
         named = [options['client_column'] or '', *options['categorical_columns'], *options['ignore_columns'], *text]
         self._not_numbers = set(map(fold, named))
+        self._delimiter = ''
         with reading(path, 'save it again as CSV or Parquet'):
             table = self._parquet() if path.suffix.lower() in ('.parquet', '.pq') else self._csv()
+        if self._delimiter and self._arrow.binary() in table.schema.types:
+            raise self._wrong_encoding()
         self.names = {fold(name): name for name in table.column_names}
-        self._columns = dict(zip(self.names, table.columns, strict=True))
+        self._columns, self._width = dict(zip(self.names, table.columns, strict=True)), table.num_columns
         self._encodings: dict[str, tuple[np.ndarray, Any]] = {}
         self._drop_blanks()
         if not self.rows:
             raise DataError(f'{path}: there are no rows below the header')
+        if self._delimiter:
+            self._refuse_open_quotes()
         self._refuse_totals()
 
     def _checked(self, names: list[str]) -> list[str]:
@@ -70,7 +81,8 @@ class Table:
         return names
 
     def _parquet(self) -> Any:
-        table = need('pyarrow.parquet', 'table').read_table(self.path)
+        with need('pyarrow.parquet', 'table').ParquetFile(self.path) as file:
+            table = file.read()
         table = table.select([i for i, name in enumerate(table.column_names) if not name.startswith('__index_level_')])
         return table.rename_columns(self._checked(table.column_names))
 
@@ -85,9 +97,9 @@ class Table:
         if layout.title:
             notice(f'{where}: skipped the text above the header, from {layout.title!r:.60} on.')
         names = self._checked(layout.names)
-        sampled = zip(*(row for row in layout.sample if len(row) == len(names)), strict=True)
-        cells = itertools.chain(*itertools.compress(sampled, (fold(name) not in self._not_numbers for name in names)))
-        self.decimal = self.decimal or find_decimal(cells, layout.delimiter, where)
+        numeric, self._delimiter = [fold(name) not in self._not_numbers for name in names], layout.delimiter
+        cells = (itertools.compress(row, numeric) for row in layout.sample() if len(row) == len(names))
+        self.decimal = self.decimal or find_decimal(itertools.chain.from_iterable(cells), layout.delimiter, where)
         ragged = []
 
         def on_ragged(row: Any) -> str:
@@ -97,20 +109,29 @@ class Table:
             return 'skip'
 
         text = [name for name in names if fold(name) in (*self._not_numbers, fold(self.options['label_column']))]
+        read = functools.partial(
+            csv.read_csv,
+            where,
+            csv.ReadOptions(
+                column_names=names, skip_rows=layout.lines_before_data, encoding=encoding, block_size=_BLOCK_BYTES
+            ),
+            convert_options=csv.ConvertOptions(
+                column_types=dict.fromkeys(text, self._arrow.string()),
+                null_values=[''],
+                true_values=[],
+                false_values=[],
+                decimal_point=self.decimal or '.',
+            ),
+        )
+        # pyarrow is a fifth quicker if it may cut its blocks at any line, but then it can silently lose part of a cell
+        # of several lines. As many rows as there are lines prove that there is no such cell.
+        if self.path.stat().st_size > _BLOCK_BYTES and (lines := count_data_lines(self.path, layout)):
+            with contextlib.suppress(self._arrow.ArrowInvalid):
+                if (table := read(csv.ParseOptions(delimiter=layout.delimiter))).num_rows == lines:
+                    return table
         try:
-            table = csv.read_csv(
-                where,
-                csv.ReadOptions(
-                    column_names=names, skip_rows=layout.lines_before_data, encoding=encoding, block_size=2**22
-                ),
-                csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged),
-                csv.ConvertOptions(
-                    column_types=dict.fromkeys(text, self._arrow.string()),
-                    null_values=[''],
-                    true_values=[],
-                    false_values=[],
-                    decimal_point=self.decimal or '.',
-                ),
+            return read(
+                csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged)
             )
         except (self._arrow.ArrowInvalid, UnicodeError) as error:
             if ragged:
@@ -118,18 +139,9 @@ class Table:
                     f'{where}: the header has {len(names)} columns, but this row has {ragged[0].actual_columns}: '
                     f'{ragged[0].text!r:.80}; mend or remove it'
                 ) from None
-            if not layout.sample:
+            if not any(layout.sample()):
                 raise DataError(f'{where}: there are no rows below the header') from None
             raise self._wrong_encoding() if isinstance(error, UnicodeError) or 'UTF8' in str(error) else error from None
-        swallowed = (
-            rf'[\r\n]([^\r\n{re.escape(layout.delimiter)}]*{re.escape(layout.delimiter)}){{{min(len(names) - 1, 999)}}}'
-        )
-        for name, column in zip(names, table.columns, strict=True):
-            if column.type == self._arrow.binary():
-                raise self._wrong_encoding()
-            if column.type == self._arrow.string() and self._matches(column.unique(), swallowed).any():
-                raise DataError(f'{where}: a cell of {name!r} runs on over whole rows; close its quotation mark')
-        return table
 
     def _wrong_encoding(self) -> DataError:
         return DataError(
@@ -162,6 +174,17 @@ class Table:
         if blank.any():
             self._columns = {key: column.filter(self._arrow.array(~blank)) for key, column in self._columns.items()}
 
+    def _refuse_open_quotes(self) -> None:
+        """A quotation mark that a later row happens to close takes the rows between them for one cell."""
+        mark = re.escape(self._delimiter)
+        row = rf'[\r\n]([^\r\n{mark}]*{mark}){{{min(self._width - 1, 999)}}}'
+        texts = [key for key, column in self._columns.items() if column.type == self._arrow.string()]
+        for key, (_, values) in zip(texts, map_threaded(self._encoded, texts, self.rows > MANY_ROWS), strict=True):
+            if self._matches(values, row).any():
+                raise DataError(
+                    f'{self.path}: a cell of {self.names[key]!r} runs on over whole rows; close its quotation mark'
+                )
+
     def _refuse_totals(self) -> None:
         for key, column in self._columns.items():
             last = column[-1].as_py() if column.type == self._arrow.string() else None
@@ -188,7 +211,7 @@ class Table:
         )
 
     def _encoded(self, key: str) -> tuple[np.ndarray, Any]:
-        """Each row's place among the column's distinct texts, and those, trimmed."""
+        """Each row's place among the column's distinct texts, and those."""
         if key not in self._encodings:
             self._encodings[key] = self._encode(key)
         return self._encodings[key]
@@ -202,7 +225,7 @@ class Table:
                 'list it in data.ignore_columns'
             ) from None
         encoded = strings.combine_chunks().dictionary_encode()
-        return encoded.indices.to_numpy(), self._compute.utf8_trim_whitespace(encoded.dictionary)
+        return encoded.indices.to_numpy(), encoded.dictionary
 
     def text(self, key: str) -> Text:
         codes, values = self._encoded(key)
@@ -225,7 +248,10 @@ class Table:
     def _parse(self, key: str, way_out: str, required: bool) -> np.ndarray | None:
         compute, mark = self._compute, self.decimal or '.'
         codes, values = self._encoded(key)
+        values = compute.utf8_trim_whitespace(values)
         missing = compute.is_in(values, self._arrow.array(_MISSING, values.type)).to_numpy(zero_copy_only=False)
+        if not (required or missing.all() or self._matches(values, r'\d').any()):
+            return None
         plain = compute.replace_substring(values, '−', '-')
         separators = r"'’\p{Zs}" + {'.': ',', ',': '.', None: ''}[self.decimal]
         grouped = self._matches(plain, rf'^[-+]?[1-9]\d{{0,2}}([{separators}]\d{{3}})+([{mark}]\d*)?$')

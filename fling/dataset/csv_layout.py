@@ -1,4 +1,4 @@
-"""Finding out how a CSV file was saved: its delimiter, its header line and its decimal mark."""
+"""Finding out how a CSV file was saved: its delimiter, its header line, its decimal mark and its lines."""
 
 import csv
 import io
@@ -7,6 +7,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from fling.utils.errors import DataError, suggest
 
@@ -17,6 +20,7 @@ _DECIMAL = {
     '.': re.compile(r'[-+]?(\d*|[1-9]\d{0,2}(,\d{3})+)\.\d+([eE][-+]?\d+)?'),
     ',': re.compile(r'[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?'),
 }
+_VOTES = 50
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,11 @@ class Layout:
     lines_before_data: int
     title: str
     """The first text above the header, if any."""
-    sample: list[list[str]]
-    """The first rows."""
+    head: str
+
+    def sample(self) -> Iterator[list[str]]:
+        """The first rows."""
+        return (row for line, row in _rows(self.head, self.delimiter) if line > self.lines_before_data)
 
 
 def fold(name: str) -> str:
@@ -64,23 +71,44 @@ def find_layout(head: str, label: str, delimiter: str | None, where: str) -> Lay
             )
         raise DataError(f'data.label_column: {where} has no column {label!r}; {suggest(label, widest[:30])}')
     _, line, delimiter, names = header
-    rows = list(_rows(head, delimiter))
-    title = next((cell.strip() for number, row in rows if number < -line for cell in row if cell.strip()), '')
-    return Layout(delimiter, names, -line, title, [row for number, row in rows if number > -line])
+    above = (
+        cells for _, place, each, cells in sorted(lines, key=lambda x: -x[1]) if each == delimiter and place > line
+    )
+    return Layout(delimiter, names, -line, next(filter(None, itertools.chain.from_iterable(above)), ''), head)
+
+
+def count_data_lines(path: Path, layout: Layout) -> int | None:
+    """The lines below the header; ``None`` if the start of the file is not plain UTF-8 with a row on each of those."""
+    head, lines = layout.head.rstrip('\r\n'), 0
+    if sum(map(bool, layout.sample())) + layout.lines_before_data != head.count('\n') + 1:
+        return None
+    with path.open('rb') as file:
+        if head[:100].encode() not in file.peek():
+            return None
+        while text := file.read(2**18):
+            codes = np.frombuffer(text if file.peek() else text.rstrip(b'\r\n') + b'\n', np.uint8)
+            lines += int(np.count_nonzero(codes == ord('\n')))
+            if b'\r' in text:  # It ends a line too, unless \n follows.
+                following = np.append(codes[1:], np.frombuffer(file.peek()[:1] or b'\n', np.uint8))
+                lines += int(np.count_nonzero((codes == ord('\r')) & (following != ord('\n'))))
+    return lines - layout.lines_before_data
 
 
 def find_decimal(cells: Iterable[str], delimiter: str, where: str) -> str | None:
-    """The decimal mark that ``cells`` prove, or ``None``. One that could as well separate thousands is refused."""
-    cells = list(cells)
-    text = ''.join(cells)
-    marks = [mark for mark in _DECIMAL if mark in text]
-    votes = {}
-    for mark in marks:
-        proofs = itertools.filterfalse(_EITHER.fullmatch, filter(_DECIMAL[mark].fullmatch, map(str.strip, cells)))
-        votes[mark] = len(list(itertools.islice(proofs, None if len(marks) > 1 else 1)))
+    """The decimal mark that the first telling ``cells`` prove, or ``None``.
+
+    One that could as well separate thousands is refused.
+    """
+    votes, doubtful = dict.fromkeys(_DECIMAL, 0), ''
+    for cell in (cell.strip() for cell in cells if '.' in cell or ',' in cell):
+        if _EITHER.fullmatch(cell):
+            doubtful = doubtful or (cell if ',' in cell or delimiter == ';' else '')
+        elif mark := next((mark for mark, number in _DECIMAL.items() if number.fullmatch(cell)), None):
+            votes[mark] += 1
+            if votes[mark] == _VOTES:
+                break
     if any(votes.values()):
         return max(votes, key=votes.__getitem__)
-    for cell in filter(_EITHER.fullmatch, map(str.strip, cells) if marks else ()):
-        if ',' in cell or delimiter == ';':
-            raise DataError(f"{where}: {cell!r} may have decimals or thousands; set data.decimal to '.' or ','")
+    if doubtful:
+        raise DataError(f"{where}: {doubtful!r} may have decimals or thousands; set data.decimal to '.' or ','")
     return None

@@ -1,19 +1,19 @@
 """A user's CSV or Parquet table."""
 
 import codecs
+import math
 import os
 import unicodedata
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from fling.dataset.columns import Table, Text
+from fling.dataset.columns import MANY_ROWS, Table, Text
 from fling.dataset.labels import LabelOptions, check_classes, is_regression, number_classes
 from fling.dataset.splits import Arrays, Names, SplitSource, divide, hold_out, refuse_hold_out
+from fling.dataset.threads import map_threaded
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -21,7 +21,6 @@ from fling.utils.registry_utils import DATASET_REGISTRY
 _MAX_CATEGORIES = 1000
 _MAX_BYTES = 2**33
 _ROWS_AT_ONCE = 2**14
-_MAX_THREADS = 4
 _NOT_A_FEATURE = 'list the column in data.ignore_columns or data.categorical_columns'
 
 
@@ -73,7 +72,11 @@ class TableSource(SplitSource):
         keys = [key for key in first.names if key not in (label, client, *ignored)]
         if not keys:
             raise DataError(f'{self.path}: no column is left as a feature')
-        numeric = {key: None if key in categorical else first.numbers(key, _NOT_A_FEATURE) for key in keys}
+
+        def numbers(key: str) -> np.ndarray | None:
+            return None if key in categorical else first.numbers(key, _NOT_A_FEATURE)
+
+        numeric = dict(zip(keys, map_threaded(numbers, keys, first.rows > MANY_ROWS), strict=True))
         tables = [first]
         if options['test_path']:
             refuse_hold_out(options)
@@ -95,7 +98,7 @@ class TableSource(SplitSource):
         training = np.flatnonzero(~test)
         arrays = self._features(tables, numeric, training, np.flatnonzero(test))
         if class_names is None:
-            y = (_standardize(y.copy(), training) if options['standardize_label'] else y)[:, None]
+            y = (_standardize(y.copy(), training, np.empty(len(y))) if options['standardize_label'] else y)[:, None]
         elif options['standardize_label']:
             raise ConfigError(
                 "data.standardize_label: the labels are classes; set data.task='regression' or leave it out"
@@ -178,21 +181,21 @@ def _matrix(
     """
     x, scaled = np.zeros((len(order), width), np.float32), np.empty((len(numbers), len(order)), np.float32)
     places = list(numbers)
+    unbroken = places and places[-1] - places[0] < len(places)
+    columns = slice(places[0], places[-1] + 1) if unbroken else places
 
     def scale(column: int) -> None:
-        scaled[column] = _standardize(numbers[places[column]].take(order), slice(rows))
+        _standardize(numbers[places[column]].take(order), slice(rows), scaled[column])
 
     def fill(start: int) -> None:  # Whole columns at once would miss the cache on every row.
         part = slice(start, start + _ROWS_AT_ONCE)
-        x[part, places] = scaled[:, part].T
+        x[part, columns] = scaled[:, part].T
         for ones in hot:
             filled = np.flatnonzero(ones[part] >= 0)
             x[part][filled, ones[part][filled]] = 1
 
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-        each: Callable[..., Iterable[None]] = pool.map if len(order) > _ROWS_AT_ONCE else map
-        list(each(scale, range(len(places))))
-        list(each(fill, range(0, len(order), _ROWS_AT_ONCE)))
+    map_threaded(scale, range(len(places)), len(order) > MANY_ROWS)
+    map_threaded(fill, range(0, len(order), _ROWS_AT_ONCE), len(order) > MANY_ROWS)
     return x
 
 
@@ -236,12 +239,17 @@ def _settle_spellings(text: Text, table: Table, key: str) -> Text:
     return text if len(commonest) == len(merged) else Text.of(text.codes, merged)
 
 
-def _standardize(values: np.ndarray, training: np.ndarray | slice) -> np.ndarray:
-    """In place: zero mean and unit variance over ``training``. NaN becomes that mean; a constant is only shifted."""
-    known, gaps = values[training], np.isnan(values)
-    known = known[~gaps[training]] if gaps.any() else known
-    mean, deviation = known.mean(), known.std() if known.min() < known.max() else 1
-    values -= mean
-    values /= deviation
-    values[gaps] = 0
-    return values
+def _standardize(values: np.ndarray, training: np.ndarray | slice, out: np.ndarray) -> np.ndarray:
+    """``out`` with zero mean and unit variance over ``training``. NaN becomes that mean; a constant is only shifted.
+
+    ``values`` are overwritten.
+    """
+    gaps = np.isnan(values)
+    if gaps.any():
+        training = np.arange(len(values))[training][~gaps[training]]
+    known = values[training]
+    varies = known[0] != known[-1] or known.min() < known.max()
+    values -= known.sum() / len(known)
+    np.divide(values, math.sqrt(np.square(values[training]).sum() / len(known)) if varies else 1, out)
+    out[gaps] = 0
+    return out
