@@ -34,11 +34,11 @@ def source(name: str, against: str, sizes: tuple[int, int], unit: str = 'samples
     return case(f'Dataset {name}', against, sizes, unit)
 
 
-def loading(name: str, path: Path, epoch: bool = False, **options: Any) -> Call:
+def loading(name: str, path: Path, epoch: bool = False, prepares: bool = False, **options: Any) -> Call:
     args = {'data': {'dataset': name, 'data_path': str(path), **options}}
 
     def load() -> None:
-        for prepared in path.glob('fling-*.npz') if path.is_dir() else ():
+        for prepared in path.glob('fling-*.npz') if prepares else ():
             prepared.unlink()
         with contextlib.redirect_stderr(io.StringIO()):
             splits = [fling.dataset.get_dataset(args, train) for train in (True, False)]
@@ -218,7 +218,7 @@ def news(size: int, folder: Path) -> Pair:
             for row, text in zip(x, texts, strict=True):
                 row[: len(text)] = [ids.get(word, 1) for word in text]
 
-    return loading('ag_news', folder), plain
+    return loading('ag_news', folder, prepares=True), plain
 
 
 def leaf(name: str, size: int, folder: Path, x: list[Any], y: list[Any], convert: Callable[[Any], Any]) -> Pair:
@@ -233,7 +233,7 @@ def leaf(name: str, size: int, folder: Path, x: list[Any], y: list[Any], convert
             parts = [convert(own) for own in json.loads(file.read_bytes())['user_data'].values()]
             list(map(np.concatenate, zip(*parts, strict=True)))
 
-    return loading(name, folder), plain
+    return loading(name, folder, prepares=True), plain
 
 
 @source('`femnist`, first load', 'json and NumPy', (120, 6000))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fling.dataset.transforms import Chain, check_transforms, get_data_transform
+from fling.dataset.threads import contiguous
+from fling.dataset.transforms.chain import Chain, chain_of, check_transforms
 from fling.utils import options
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
@@ -45,7 +46,7 @@ class Source(Dataset):
         self.path = Path(os.path.expanduser(data.get('data_path', './data')))
         given = {key: data[key] for key in self.Options.model_fields if key in data}
         self.options = options.check(self.Options, given, 'data')
-        self.transform = get_data_transform(check_transforms(data.get('transforms'), self.default_augmentation), train)
+        self.transform = chain_of(check_transforms(data.get('transforms'), self.default_augmentation), train)
 
     def read(self, rows: np.ndarray, device: torch.device) -> Tensor:
         """A fresh ``[len(rows), ...]`` tensor of untransformed inputs; uint8 stands for fractions of 255."""
@@ -84,7 +85,7 @@ class ArraySource(Source):
             raise DataError(f'{type(self).__name__}: there are {len(inputs):,} inputs but {len(targets):,} targets')
         if self.transform.steps and inputs.ndim != 4:
             raise ConfigError(f'data.transforms: these work on images, but a sample here has shape {inputs.shape[1:]}')
-        self.inputs = np.ascontiguousarray(inputs)
+        self.inputs = contiguous(inputs)
         self.image_shape = inputs.shape[1:] if inputs.ndim == 4 else None
         self.targets = targets if targets.dtype.kind == 'f' else targets.astype(np.int64)
         self._on_device: dict[torch.device, Tensor] = {}

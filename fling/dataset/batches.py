@@ -17,7 +17,7 @@ from torch import Tensor
 from fling.dataset.ahead import Block, read_steps
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.draws import child, children, permutations
-from fling.dataset.samples import Batch, collate, outline
+from fling.dataset.samples import Batch, collate, outline, remember
 from fling.dataset.shard import Shard
 from fling.utils.streams import derive, generators_kept
 
@@ -165,7 +165,11 @@ def _read(
         pairs = zip(inputs.split_with_sizes(inner), targets.split_with_sizes(inner), strict=True)
         return [{'input': x, 'class_id': y} for x, y in pairs]
 
-    blocks = _blocks(sizes, (_BLOCK_VALUES if where.type == 'cpu' else _DEVICE_BLOCK_VALUES) // outline(root)[0])
+    def sample_values() -> int:
+        return root.block(np.zeros(1, np.int64), None, torch.device('cpu'), dtype).numel() + root.targets[0].size
+
+    values = _BLOCK_VALUES if where.type == 'cpu' else _DEVICE_BLOCK_VALUES
+    blocks = _blocks(sizes, values // remember(root, 'values', sample_values))
     loaded = _ahead(load, blocks, root.threads) if root.streams else itertools.starmap(load, blocks)
     return itertools.chain.from_iterable(loaded)
 

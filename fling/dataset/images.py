@@ -5,7 +5,6 @@ import math
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from fling.dataset.base import ArraySource
 from fling.dataset.download import reading
+from fling.dataset.threads import map_threaded
 from fling.dataset.transforms import get_data_transform
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
@@ -67,7 +67,8 @@ def open_image(file: File, shape: Sequence[int] = ()) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new('RGBA', image.size, 'white'), image.convert('RGBA'))
         image = image if image.mode == mode else image.convert(mode)
-        return image.resize((shape[2], shape[1]) if len(shape) == 3 else image.size, Image.Resampling.BILINEAR)
+        size = (shape[2], shape[1]) if len(shape) == 3 else image.size
+        return image if size == image.size else image.resize(size, Image.Resampling.BILINEAR)
 
 
 def prepare_image(file: File, transforms: Mapping[str, Any] | None, image_shape: Sequence[int]) -> Tensor:
@@ -137,24 +138,29 @@ class FileSource(ArraySource):
                 for row in range(start, min(start + _FILES_AT_ONCE, len(inputs))):
                     inputs[row] = self._decode(row)
 
-            with ThreadPoolExecutor(min(4 if self.threads > 1 else 1, os.cpu_count() or 1)) as pool:
-                list(pool.map(fill, range(0, len(inputs), _FILES_AT_ONCE)))
+            map_threaded(fill, range(0, len(inputs), _FILES_AT_ONCE), self.threads > 1 and len(inputs) > _FILES_AT_ONCE)
             self.hold(inputs, self.targets)
 
     def _decode(self, row: int) -> np.ndarray:
         assert self.image_shape is not None
-        return np.atleast_3d(np.asarray(open_image(os.fsdecode(self.paths[row]), self.image_shape))).transpose(2, 0, 1)
+        image = open_image(os.fsdecode(self.paths[row]), self.image_shape)
+        planes = b''.join(image.tobytes('raw', band) for band in image.getbands())
+        return np.frombuffer(planes, np.uint8).reshape(-1, image.height, image.width)
 
     def read(self, rows: np.ndarray, device: torch.device) -> Tensor:
         if not self.streams:
             return super().read(rows, device)
-        return torch.from_numpy(np.array([self._decode(row) for row in rows], order='C')).to(device)
+        return torch.from_numpy(np.array([self._decode(row) for row in rows])).to(device)
 
     def block(self, rows: np.ndarray, keys: np.ndarray | None, device: torch.device, dtype: torch.dtype) -> Tensor:
         block = super().block
         if len(self.image_shape or ()) == 3:
             return block(rows, keys, device, dtype)
-        each = [block(rows[[i]], None if keys is None else keys[[i]], device, dtype) for i in range(len(rows))]
-        if len({image.shape for image in each}) > 1:
-            raise ConfigError('data.transforms: these images differ in size; add resize=dict(size=(height, width))')
-        return torch.cat(each)
+        each = (block(rows[[i]], None if keys is None else keys[[i]], device, dtype)[0] for i in range(len(rows)))
+        images = torch.empty(0)
+        for place, image in enumerate(each):
+            images = images if place else image.new_empty(len(rows), *image.shape)
+            if image.shape != images.shape[1:]:
+                raise ConfigError('data.transforms: these images differ in size; add resize=dict(size=(height, width))')
+            images[place] = image
+        return images

@@ -25,7 +25,7 @@ def is_regression(values: np.ndarray, task: str, where: str) -> bool:
     if values.dtype.kind == 'f' and (values != np.rint(values)).any():
         return True
     kinds = distinct(values)
-    consecutive = kinds[0] in (0, 1) and kinds[-1] - kinds[0] + 1 == len(kinds)
+    consecutive = kinds[0] in (0, 1) and int(kinds[-1]) - int(kinds[0]) + 1 == len(kinds)
     if len(kinds) > (_MOST_GUESSED_CLASSES if consecutive else 20) or len(kinds) > max(3, len(values) // 2):
         raise DataError(
             f'{where}: {len(kinds):,} different whole numbers may be classes or amounts; '

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,10 @@ class Partition(Sequence[Shard]):
         if isinstance(client, slice):
             return [self[each] for each in range(len(self))[client]]
         return Shard(self.dataset, self._plan.indices(range(len(self))[operator.index(client)]), self._pool.train)
+
+    def __iter__(self) -> Iterator[Shard]:
+        dataset, indices, train = self.dataset, self._plan.indices, self._pool.train
+        return (Shard(dataset, indices(client), train) for client in range(len(self)))
 
     @property
     def sizes(self) -> np.ndarray:

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field
 from fling.dataset.arrays import narrowed
 from fling.dataset.base import ArraySource, Source
 from fling.dataset.download import reading
+from fling.dataset.npz_file import read_npz
 from fling.utils.errors import ConfigError
 from fling.utils.options import Count
 from fling.utils.streams import numpy_stream
@@ -79,7 +80,7 @@ def divide(test: np.ndarray, **columns: np.ndarray | None) -> Arrays:
 
 
 def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
+    return [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files if file.exists()]
 
 
 class SplitSource(ArraySource):
@@ -88,19 +89,22 @@ class SplitSource(ArraySource):
     def __init__(self, cfg: Any, train: bool) -> None:
         super().__init__(cfg, train)
         self.population = cfg.get('client', {}).get('client_num')
-        files = [self.path, Path(os.path.expanduser(self.options.get('test_path') or self.path))]
-        key = repr((id(type(self)), os.path.abspath(self.path), self.options, _stamps(files), self.population))
-        arrays = None if train else _waiting.get(key)
+        arrays = None if train else _waiting.get(self._origin())
         _waiting.clear()
         arrays = arrays or self.load()
         if train:
-            _waiting[key] = {name: array for name, array in arrays.items() if not name.endswith('_train')}
+            _waiting[self._origin()] = {name: array for name, array in arrays.items() if not name.endswith('_train')}
         split = 'train' if train else 'test'
         self.hold(arrays[f'x_{split}'], arrays[f'y_{split}'])
         self.client_ids = arrays.get(f'client_{split}')
         for name, array in arrays.items():
             if not name.endswith(('_train', '_test')):
                 setattr(self, name, array.tolist())
+
+    def _origin(self) -> str:
+        """Take it after loading, which may write into the folder."""
+        files = [self.path, Path(os.path.expanduser(self.options.get('test_path') or self.path))]
+        return repr((id(type(self)), os.path.abspath(self.path), self.options, _stamps(files), self.population))
 
     def load(self) -> Arrays:
         raise NotImplementedError
@@ -110,8 +114,8 @@ class SplitSource(ArraySource):
         digest = hashlib.sha256(repr((self.options, _stamps(sources))).encode()).hexdigest()[:12]
         path = self.path / f'fling-{type(self).__name__.lower()}-v{_CACHE_VERSION}-{digest}.npz'
         if path.is_file():
-            with reading(path, 'delete it, and fling makes it again'), np.load(path) as stored:
-                return dict(stored)
+            with reading(path, 'delete it, and fling makes it again'):
+                return read_npz(path)
         arrays: dict[str, Any] = prepare()
         partial = path.with_suffix(f'.{os.getpid()}.npz')
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fling.dataset import data_sampling, describe
+from fling.dataset import columns, data_sampling, describe
 from fling.dataset.batches import Feed
 from fling.dataset.images import prepare_image
 from fling.utils.errors import DataError, FlingError
@@ -93,6 +93,17 @@ def test_a_doubtful_table_is_refused_with_its_cause(table, content, message):
     assert 'rows.csv' in str(error.value) and '\n' not in str(error.value)
 
 
+@pytest.mark.parametrize('inner', ['', '\n', '\r'])
+@pytest.mark.parametrize('ending', ['\n', '\r\n'])
+def test_a_cell_of_two_lines_is_whole_wherever_a_block_ends(table, monkeypatch, inner, ending):
+    rows = ['note,size,label', *['a,1,yes', 'a,2,no'] * 5, f'"b{inner}c",3,no', *['a,1,yes'] * 9, '']
+    monkeypatch.setattr(columns, '_HEAD_CHARACTERS', 30)
+    for size in range(85, 125):
+        monkeypatch.setattr(columns, '_BLOCK_BYTES', size)
+        train, _ = table(ending.join(rows))
+        assert train.feature_names == ['note=a', f'note=b{inner}c', 'size'] and len(train) == 20
+
+
 def test_scaling_and_categories_come_from_the_training_rows(table, tmp_path):
     (tmp_path / 'test.csv').write_text('Label;Colour;Size\nyes;green;102,5\nno;red;\n')
     train, test = table(CLEAN, test_path=tmp_path / 'test.csv', missing='fill')
@@ -152,6 +163,19 @@ def test_npz_in_the_usual_forms(npz, x, y):
     train, test = npz(x_train=x, y_train=y, X_test=x[2:3], y_test=y[2:3])
     torch.testing.assert_close(test[0]['input'], torch.from_numpy(PIXELS[2]) / 255)
     assert train.targets.tolist() == Y.tolist() and test[0]['class_id'] == 2
+
+
+@pytest.mark.parametrize('order', ['C', 'F'])
+def test_a_large_npz_is_read_exactly_or_not_at_all(load, tmp_path, order):
+    path, x = tmp_path / 'own.npz', np.arange(3 * 2**20, dtype=np.float32).reshape(512, -1).copy(order)
+    np.savez(path, y_train=(np.arange(512) % 256).astype(np.uint8), x_train=x, notes=np.array([None]))
+    train, _ = load('npz', path, test_frac=0)
+    assert np.array_equal(train.inputs, x) and len(train.class_names) == 256
+    with path.open('r+b') as file:
+        file.seek(2**20)
+        file.write(b'spoilt')
+    with pytest.raises(DataError, match='own.npz: cannot be read .x_train.npy is damaged'):
+        load('npz', path)
 
 
 def test_npz_holds_out_a_share_of_each_class_and_never_trains_on_it(npz):

@@ -21,7 +21,7 @@ class Listed(Plan):
 
     def __init__(self, pool: Pool, order: np.ndarray, sizes: np.ndarray, test_num: int = 0) -> None:
         self.order, self.sizes, self.test_num = order, sizes, test_num
-        self.bounds = np.concatenate([[0], np.cumsum(sizes)])
+        self.bounds = np.concatenate([[0], sizes.cumsum()])
         self._labels = pool.labels
 
     @functools.cached_property

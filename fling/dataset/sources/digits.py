@@ -1,13 +1,20 @@
 """A small set that ships with fling, so that everything can be tried offline."""
 
+import functools
 import string
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fling.dataset.base import ArraySource
+from fling.dataset.npz_file import read_npz
 from fling.utils.registry_utils import DATASET_REGISTRY
+
+
+@functools.cache
+def _arrays() -> dict[str, np.ndarray]:
+    return read_npz(Path(__file__).with_suffix('.npz'))
 
 
 @DATASET_REGISTRY.register('digits')
@@ -23,5 +30,4 @@ class Digits(ArraySource):
     def __init__(self, cfg: Any, train: bool) -> None:
         super().__init__(cfg, train)
         split = 'train' if train else 'test'
-        with (resources.files('fling.dataset.sources') / 'digits.npz').open('rb') as file, np.load(file) as arrays:
-            self.hold(arrays[f'x_{split}'][:, None], arrays[f'y_{split}'])
+        self.hold(_arrays()[f'x_{split}'][:, None].copy(), _arrays()[f'y_{split}'])

@@ -59,13 +59,13 @@ class ImageFolder(FileSource):
 
     def _shape(self, paths: list[str]) -> tuple[int, int, int]:
         size, channels = self.options['image_size'], self.options['channels']
-        if size and channels:
-            return channels, *height_width(size)
-        shapes = list(map(shape_of, paths[:: -(-len(paths) // _SAMPLED)]))
-        sizes = collections.Counter(shape[1:] for shape in shapes)
-        if size is None:
-            common = sizes.most_common(1)[0][0]
-            size = [max(1, round(side * min(1, _LONGEST_SIDE / max(common)))) for side in common]
-            if self.train and (len(sizes) > 1 or tuple(size) != common):
-                notice(f'{self.path}: images are resized to {size[0]} x {size[1]}; data.image_size changes that.')
-        return channels or max(shapes)[0], *height_width(size)
+        shapes = map(shape_of, paths[:: -(-len(paths) // _SAMPLED)])
+        if size:
+            return channels or (3 if any(shape[0] == 3 for shape in shapes) else 1), *height_width(size)
+        depths, heights, widths = zip(*shapes, strict=True)
+        sizes = collections.Counter(zip(heights, widths, strict=True))
+        common = sizes.most_common(1)[0][0]
+        height, width = (max(1, round(side * min(1, _LONGEST_SIDE / max(common)))) for side in common)
+        if self.train and (len(sizes) > 1 or (height, width) != common):
+            notice(f'{self.path}: images are resized to {height} x {width}; data.image_size changes that.')
+        return channels or max(depths), height, width

@@ -1,6 +1,5 @@
 """MNIST and its relatives, from IDX files."""
 
-import gzip
 import math
 import string
 import struct
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from isal import igzip
 
 from fling.dataset.base import ArraySource
 from fling.dataset.download import download, reading
@@ -19,7 +19,7 @@ from fling.utils.registry_utils import DATASET_REGISTRY
 def parse_idx(content: bytes, dimensions: int) -> np.ndarray:
     """The array of unsigned bytes in an IDX file, gzipped or not."""
     if content[:2] == b'\x1f\x8b':
-        content = gzip.decompress(content)
+        content = igzip.decompress(content)
     if content[:4] != bytes([0, 0, 8, dimensions]):
         raise ValueError(f'it is not an IDX file of {dimensions}-dimensional bytes')
     shape = struct.unpack_from(f'>{dimensions}I', content, 4)

@@ -1,5 +1,6 @@
 """A user's NumPy arrays."""
 
+import re
 import zipfile
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from fling.dataset.download import reading
 from fling.dataset.labels import LabelOptions, check_classes, is_regression, number_classes
+from fling.dataset.npz_file import read_npz
 from fling.dataset.splits import Arrays, SplitSource, divide, hold_out, refuse_hold_out
 from fling.utils.errors import DataError
 from fling.utils.options import PositiveInt
 from fling.utils.registry_utils import DATASET_REGISTRY
 
 _CHANNELS = (1, 3, 4)
+_is_known = re.compile('(x|y|client)_(train|test)', re.IGNORECASE).fullmatch
 
 
 @DATASET_REGISTRY.register('npz')
@@ -53,12 +56,10 @@ class Npz(SplitSource):
         if not self.path.is_file():
             raise DataError(f'{self.path}: there is no such file; set data.data_path to the .npz file itself')
         with reading(self.path, 'save arrays of numbers or text with numpy.savez(path, x_train=..., y_train=...)'):
-            if not zipfile.is_zipfile(self.path):
-                raise ValueError('it is cut short, or not an .npz file')
-            with np.load(self.path) as stored:
-                self._found = list(stored)
-                wanted = [f'{kind}_{split}' for kind in ('x', 'y', 'client') for split in ('train', 'test')]
-                return {name.lower(): stored[name] for name in stored if name.lower() in wanted}
+            try:
+                return {name.lower(): array for name, array in read_npz(self.path, _is_known).items()}
+            except zipfile.BadZipFile:
+                raise ValueError('it is cut short, damaged, or not an .npz file') from None
 
     def _joined(self, given: Arrays, kind: str, splits: tuple[str, ...]) -> np.ndarray:
         """The splits of one kind of array, checked and put end to end."""
@@ -66,7 +67,8 @@ class Npz(SplitSource):
         for split in splits:
             name = f'{kind}_{split}'
             if name not in given:
-                raise DataError(f'{self.path}: there is no {name}, only {", ".join(self._found)}; save it by that name')
+                with np.load(self.path) as stored:
+                    raise DataError(f'{self.path}: there is no {name}, only {", ".join(stored)}; save it by that name')
             array, first, count = given[name], given[f'{kind}_train'], len(np.atleast_1d(given[f'x_{split}']))
             if array.shape[:1] != (count,) or (not count and split == 'train'):
                 raise DataError(f'{self.path}: {name} has shape {array.shape}, but x_{split} has {count:,} samples')

@@ -11,8 +11,6 @@ from fling.dataset.splits import CommaSeparated
 from fling.dataset.transforms.geometry import rotate
 from fling.utils.registry_utils import DATASET_REGISTRY
 
-_AT_ONCE = 1024
-
 
 @DATASET_REGISTRY.register('rotated_fashion_mnist')
 class RotatedFashionMNIST(FashionMNIST):
@@ -36,10 +34,8 @@ class RotatedFashionMNIST(FashionMNIST):
     def _load(self) -> None:
         super()._load()
         self.domain_names = self.options['domains'].split(',')
-        self.domain_ids = np.arange(len(self)) % len(self.domain_names)
-        angles = np.array(self.domain_names, dtype=np.float64)[self.domain_ids]
-        turned = np.empty_like(self.inputs)
-        for start in range(0, len(self), _AT_ONCE):
-            part = slice(start, start + _AT_ONCE)
-            turned[part] = rotate(torch.tensor(self.inputs[part]), angles[part]).numpy()
+        count, turned = len(self.domain_names), np.empty_like(self.inputs)
+        self.domain_ids = np.arange(len(self)) % count
+        for domain, angle in enumerate(np.array(self.domain_names, np.float64)[:, None]):
+            turned[domain::count] = rotate(torch.from_numpy(self.inputs[domain::count].copy()), angle).numpy()
         self.hold(turned, self.targets)

@@ -120,6 +120,10 @@ def check_transforms(given: Any, defaults: Mapping[str, Any] | None = None) -> d
 
 def get_data_transform(cfg: Mapping[str, Any] | None, train: bool) -> Chain:
     """The chain that ``cfg``, a config's ``data.transforms``, describes. It is random only if ``train``."""
-    specs = check_transforms(cfg)
-    del specs['include_default']
-    return Chain([TRANSFORM_REGISTRY.build(name, **options) for name, options in specs.items()], train)
+    return chain_of(check_transforms(cfg), train)
+
+
+def chain_of(checked: Mapping[str, Any], train: bool) -> Chain:
+    """The chain for a result of ``check_transforms``."""
+    steps = [TRANSFORM_REGISTRY.build(name, **checked[name]) for name in checked if name != 'include_default']
+    return Chain(steps, train)

@@ -80,7 +80,7 @@ class VerticalFlip(HorizontalFlip):
 
 
 def rotate(images: Tensor, degrees: np.ndarray) -> Tensor:
-    """Turn each image anticlockwise about its centre: nearest pixel, zeros in the corners."""
+    """Turn the images anticlockwise, by one angle or by one each: nearest pixel, zeros in the corners."""
     count, channels, height, width = images.shape
     radians = np.radians(degrees)
     cos, sin = torch.from_numpy(np.stack([np.cos(radians), np.sin(radians)])).to(images.device, torch.float32)
@@ -93,7 +93,7 @@ def rotate(images: Tensor, degrees: np.ndarray) -> Tensor:
     exact = torch.int64 if (height + 2) * (width + 2) > 2**24 else torch.float32
     index = column.to(exact).add_(row.to(exact), alpha=width + 2).add_(width + 3).long()
     framed = F.pad(images, (1, 1, 1, 1)).flatten(2)
-    return framed.gather(2, index.view(count, 1, -1).expand(-1, channels, -1)).view(images.shape)
+    return framed.gather(2, index.view(len(degrees), 1, -1).expand(count, channels, -1)).view(images.shape)
 
 
 @TRANSFORM_REGISTRY.register('random_rotation')
