@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import subprocess
 import sys
 import time
@@ -53,7 +54,7 @@ class InMemory(Dataset):
         return {'input': self.x[index], 'class_id': self.y[index]}
 
 
-def clients(size: int, folder: Path, own: bool, stacked: bool) -> Pair:
+def clients(size: int, folder: Path, own: bool, stacked: bool) -> Iterator[Pair]:
     data = InMemory(50 * size) if own else Pixels((50 * size, 1, 24, 24))
     shards = RNG.permutation(len(data)).reshape(size, 50)
 
@@ -71,7 +72,9 @@ def clients(size: int, folder: Path, own: bool, stacked: bool) -> Pair:
         for rows in torch.from_numpy(shards):
             drain((x[part] / 255, y[part]) for part in rows[torch.randperm(50)].split(8))
 
-    return as_in_a_task(ours, loaders if own else indexing)
+    gc.freeze()  # As a run does, or a full collection walks all of torch.
+    yield as_in_a_task(ours, loaders if own else indexing)
+    gc.unfreeze()
 
 
 def register(title: str, against: str, sizes: tuple[int, int], unit: str, prepare: Any, **options: Any) -> None:

@@ -6,14 +6,11 @@ A clock therefore decides only who reads. Whatever goes wrong in a loader proces
 
 import contextlib
 import functools
-import gc
 import math
 import os
 import pickle
-import random
 import sys
 import time
-import types
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -21,10 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
-import torch
 
 from fling.dataset.forked import Forked
-from fling.dataset.samples import content, needs_gradient, outline
+from fling.dataset.samples import GENERATORS, content, needs_gradient, outline, parts_of
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.console import notice
 from fling.utils.streams import generators_kept, get_generators, seed_everything, set_generators
@@ -40,7 +36,6 @@ _MAX_LOADERS = 8
 _VALUES_AHEAD, _MAX_STEPS_AHEAD = 2**23, 32
 """What one loader may hold ready; two steps if those are larger."""
 _PATIENCE_SECONDS = 10
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 _refused: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -185,8 +180,11 @@ def _read_ahead(
     ahead = min(max(2, _VALUES_AHEAD * count // (samples * outline(first.dataset)[0])), _MAX_STEPS_AHEAD)
     patience = _PATIENCE_SECONDS + 20 * trial.seconds * max(samples, _TRIAL_SAMPLES)
 
+    checker = min(1, count - 1)  # All loaders are alike, and training waits for the first one's samples soonest.
+
     def share(owner: int) -> Iterator[Any]:
-        yield _objection(first, trial)
+        if owner == checker:
+            yield _objection(first, trial)
         for step in steps:
             if parts := [part for part in step if owners[part[0]] == owner]:
                 yield [_read_part(*part) for part in parts]
@@ -194,7 +192,7 @@ def _read_ahead(
     with contextlib.ExitStack() as stack:
         try:
             loaders = [stack.enter_context(contextlib.closing(Forked(share(each), ahead))) for each in range(count)]
-            objection = next(filter(None, (loader.receive(patience) for loader in loaders)), None)
+            objection = loaders[checker].receive(patience)
             for step in () if objection else steps:
                 shares = {each: iter(loaders[each].receive(patience)) for each in {owners[part[0]] for part in step}}
                 yield [next(shares[owners[block]]) for block, _, _ in step]
@@ -212,8 +210,11 @@ def _read_part(block: Block, start: int, stop: int) -> list[Any]:
 
 
 def _objection(tried: Block, trial: _Trial) -> str | None:
-    """In a loader, read the trial's samples again: why it may not stand in for its parent, if it may not."""
-    expected, generators = content(tried.items), _generators_of(tried.dataset)
+    """In a loader, read the trial's samples again: why it may not stand in for its parent, if it may not.
+
+    A generator of the dataset's own that is seldom heeded would pass unnoticed, so their states are compared too.
+    """
+    expected, generators = content(tried.items), parts_of(tried.dataset, GENERATORS)
     again, states = (
         Block(tried.dataset, tried.rows[: len(tried.items)], tried.seed, tried.augment),
         pickle.dumps(generators),
@@ -227,13 +228,3 @@ def _objection(tried: Block, trial: _Trial) -> str | None:
         return 'its samples take gradients'
     quicker = not second or 4 * second.seconds < trial.seconds
     return 'it caches what it reads' if quicker and not trial.from_disk and not _wish(tried.dataset) else None
-
-
-def _generators_of(dataset: Any) -> list[Any]:
-    """The random generators within a few references of it. One that is seldom heeded would pass a trial unnoticed."""
-    found, layer = {id(dataset): dataset}, [dataset]
-    for _ in range(12):
-        inner = (each for part in layer if len(held := gc.get_referents(part)) < 1000 for each in held)
-        new = {id(part): part for part in inner if not isinstance(part, type | types.ModuleType | types.FunctionType)}
-        layer = [found.setdefault(key, part) for key, part in new.items() if key not in found]
-    return [part for part in found.values() if isinstance(part, _GENERATORS)]

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fling.dataset.samples import peek
+from fling.dataset.base import reads_in_blocks
+from fling.dataset.samples import peek, refuse_writing
 from fling.dataset.shard import labels_of
 from fling.dataset.transforms import Chain
 from fling.utils.console import notice
@@ -71,6 +72,8 @@ def get_dataset(args: Any, train: bool) -> Any:
     chains = Chain.made
     lent = _lent.pop((data_key(args), train), None) if _lent else None  # A second caller loads a copy of its own.
     dataset = DATASET_REGISTRY.get(name, 'data.dataset')(args, train) if lent is None else lent
+    if len(dataset) and not reads_in_blocks(dataset):
+        refuse_writing(dataset)
     if train:
         if not len(dataset):
             raise DataError(f'data.dataset: {name!r} has no training samples; check data.data_path')

@@ -1,6 +1,10 @@
 """Reading any map-style dataset, one sample at a time."""
 
+import contextlib
 import copy
+import gc
+import random
+import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -19,7 +23,15 @@ from fling.utils.streams import seeded
 Batch = dict[str, Any]
 Fact = TypeVar('Fact')
 
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_OTHER_SEEDS = 24
+_SEQUENCES, _MAPPINGS, _NUMBERS = (tuple, list), (dict, Mapping), (int, float, np.ndarray, np.number)
+
 _unsteady: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class _NotASample(DataError):
+    """An item that fling cannot batch."""
 
 
 def remember(dataset: Any, name: str, find: Callable[[], Fact]) -> Fact:
@@ -32,12 +44,12 @@ def remember(dataset: Any, name: str, find: Callable[[], Fact]) -> Fact:
 
 def as_sample(item: Any) -> Mapping[str, Any]:
     """A dataset's item as ``{'input', 'class_id', ...}``; a pair stands for those two."""
-    if isinstance(item, tuple | list) and len(item) == 2:
+    if isinstance(item, _SEQUENCES) and len(item) == 2:
         return {'input': item[0], 'class_id': item[1]}
-    if isinstance(item, Mapping) and 'input' in item and 'class_id' in item:
+    if isinstance(item, _MAPPINGS) and 'input' in item and 'class_id' in item:
         return item
     found = f'the keys {list(item)}' if isinstance(item, Mapping) else f'a {type(item).__name__}'
-    raise DataError(f"data.dataset: __getitem__ should return {{'input': ..., 'class_id': ...}}, but gave {found}")
+    raise _NotASample(f"data.dataset: __getitem__ should return {{'input': ..., 'class_id': ...}}, but gave {found}")
 
 
 def peek(dataset: Any, rows: Iterable[int], pick: Callable[[Mapping[str, Any]], Fact]) -> list[Fact]:
@@ -73,29 +85,58 @@ def needs_gradient(item: Any) -> bool:
     return any(flags)
 
 
-def outline(dataset: Any) -> tuple[int, bool]:
+def parts_of(dataset: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """The objects of those kinds within a few references of it. Of a long list or dict, only the ends count."""
+    found, layer = {id(dataset): dataset}, [dataset]
+    for _ in range(12):
+        inner = (each for part in layer for each in _referents(part))
+        new = {id(part): part for part in inner if not isinstance(part, type | types.ModuleType | types.FunctionType)}
+        layer = [found.setdefault(key, part) for key, part in new.items() if key not in found]
+    return [part for part in found.values() if isinstance(part, kinds)]
+
+
+def _referents(part: Any) -> list[Any]:
+    held = gc.get_referents(part)
+    return held if len(held) < 1000 else [held[0], held[-1]]
+
+
+def outline(dataset: Any, other_seeds: int = 0) -> tuple[int, bool]:
     """How many numbers the first sample holds, and whether its target is a value rather than a class."""
 
     def find() -> tuple[int, bool]:
-        first = _first_sample(dataset)
+        first = _first_sample(dataset, other_seeds)
         values = sum(int(np.prod(getattr(value, 'shape', 1))) for value in first.values())
         return max(1, values), isinstance(first['class_id'], float | np.floating)
 
     return remember(dataset, 'outline', find)
 
 
-def _first_sample(dataset: Any) -> Mapping[str, Any]:
-    """It is read twice, to find a dataset that reading changes: each process would change its copy differently."""
+def refuse_writing(dataset: Any) -> None:
+    """Find a dataset that reading changes, if only now and then, as a random transform that works in place does."""
+    with contextlib.suppress(_NotASample):  # Clients that do their own batching may take any item.
+        outline(dataset, 0 if parts_of(dataset, GENERATORS) else _OTHER_SEEDS)
+
+
+def _first_sample(dataset: Any, other_seeds: int) -> Mapping[str, Any]:
+    """It is read twice from one seed, with random reads in between, to find a dataset that reading changes.
+
+    Each process would change its copy differently. Filling a cache is a write too, but leaves the sample as it was.
+    """
 
     def bits(sample: Mapping[str, Any]) -> Any:
         return content([sample['input'], sample['class_id']])
 
     ((first, before),) = peek(dataset, [0], lambda sample: (sample, bits(sample)))
+    stores = parts_of(dataset, (Tensor, np.ndarray)) if other_seeds else []
+    kept = _first_rows(stores)
+    for seed in range(other_seeds if stores else 0):
+        with seeded(seed, 'other reads'):
+            dataset[0]
     (again,), name = peek(dataset, [0], bits), type(dataset).__name__
-    if bits(first) != before:
+    if bits(first) != before or (again != before and _first_rows(stores) != kept):
         raise DataError(
             f'data.dataset: {name}.__getitem__ writes into data that it keeps, so each reading changes it; '
-            'work on a copy, as in x = x / 255 rather than x /= 255'
+            'work on a copy, as in x = x / 255 rather than x /= 255, and give no transform inplace=True'
         )
     if again != before and type(dataset) not in _unsteady:
         _unsteady.add(type(dataset))
@@ -106,13 +147,17 @@ def _first_sample(dataset: Any) -> Mapping[str, Any]:
     return first
 
 
+def _first_rows(stores: list[Any]) -> Any:
+    return content([store[:1] for store in stores if store.ndim and not getattr(store, 'is_sparse', False)])
+
+
 def _column(name: str, values: list[Any]) -> Any:
     """One key's values as a batch. Tensors, arrays and numbers of one shape take a shorter way than torch's."""
     first = values[0]
     try:
         if isinstance(first, Tensor):
             return torch.stack(values)
-        if isinstance(first, int | float | np.ndarray | np.number):
+        if isinstance(first, _NUMBERS):
             return torch.from_numpy(np.array(values))
     except (RuntimeError, TypeError, ValueError):
         pass
@@ -132,10 +177,11 @@ def collate(items: list[Any], device: torch.device, dtype: torch.dtype, regressi
             value = _column(name, [sample[name] for sample in samples])
         except KeyError:
             raise DataError(f'data.dataset: only some of its samples have the key {name!r}') from None
-        if not isinstance(value, Tensor):
-            batch[name] = value
-        elif name == 'class_id':
-            batch[name] = value.to(device, dtype if regression or value.is_floating_point() else torch.int64)
-        else:
-            batch[name] = value.to(device, dtype) if name == 'input' and value.is_floating_point() else value.to(device)
+        if isinstance(value, Tensor):
+            if name == 'class_id':
+                wanted = dtype if regression or value.is_floating_point() else torch.int64
+            else:
+                wanted = dtype if name == 'input' and value.is_floating_point() else value.dtype
+            value = value if value.dtype is wanted and value.device == device else value.to(device, wanted)
+        batch[name] = value
     return batch

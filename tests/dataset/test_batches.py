@@ -162,6 +162,33 @@ def test_a_dataset_that_writes_into_itself_is_refused_or_pointed_out(capsys):
     assert 'Scaling.__getitem__ gives two results from one seed' in capsys.readouterr().err
 
 
+@pytest.mark.parametrize('store', [torch.ones, np.ones])
+@pytest.mark.parametrize('afterwards', [lambda x: x, lambda x: x * 2], ids=['handed out', 'copied'])
+def test_a_random_write_is_found_but_a_cache_is_not_taken_for_one(store, afterwards, monkeypatch):
+    class Erasing:
+        def __init__(self, cfg, train):
+            self.x = store((4, 100))
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if random.random() < 0.2:
+                self.x[index][random.randrange(100)] = 0
+            return afterwards(self.x[index]), 0
+
+    class Caching(Erasing):
+        def __getitem__(self, index):
+            self.x[index] = index + 5
+            return afterwards(self.x[index]) + random.random(), 0
+
+    monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'erasing', Erasing)
+    monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'caching', Caching)
+    with pytest.raises(DataError, match='Erasing.__getitem__ writes into data that it keeps'):
+        get_dataset({'data': {'dataset': 'erasing'}}, train=True)
+    assert len(list(Feed(get_dataset({'data': {'dataset': 'caching'}}, train=True), 2, 0))) == 2
+
+
 @pytest.mark.parametrize('merge', [False, True])
 @pytest.mark.parametrize('kind', ['plain', 'augmented', 'mixed', 'own', 'pairs'])
 def test_stacked_batches_equal_each_feeds_own(load, monkeypatch, kind, merge):
