@@ -159,14 +159,18 @@ def _idle_cores() -> int:
 
 
 def _loaders_for(steps: Sequence[Step], trial: _Trial) -> int:
-    """Reading that computes gets a loader for each idle core. Reading that waits gets enough to fill this core too."""
+    """Reading that computes gets a loader for each idle core. Reading that waits gets enough to fill this core too.
+
+    With n loaders the epoch takes about reading / n + price * n, which is least at the root of reading / price.
+    """
     blocks = {block for step in steps for block, _, _ in step}
     price = _SECONDS_A_LOADER * max(1, psutil.Process().memory_info().rss / _LARGE_PROCESS_BYTES)
     paid_for = int(trial.seconds * sum(len(block.rows) for block in blocks) / price)
     useful = 0
     if paid_for > 1:
         useful = _idle_cores() if trial.busy > 0.75 else math.ceil((_idle_cores() + 1) / max(trial.busy, 0.01))
-    return max(min(paid_for, useful, len(blocks), _MAX_LOADERS), bool(_wish(steps[0][0][0].dataset)))
+    best = max(2, math.isqrt(paid_for))
+    return max(min(best, useful, len(blocks), _MAX_LOADERS), bool(_wish(steps[0][0][0].dataset)))
 
 
 def _read_ahead(
