@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fling.engine import kernels
 from fling.engine.job import Batch, Job, Outcome, Step
-from fling.engine.modules import instantiate, weights_of
+from fling.engine.modules import instantiate, set_mode, weights_of
 from fling.engine.optimizers import local_optimizer
 from fling.engine.readings import Tally, mean_of
 from fling.utils.monitor import VariableMonitor
@@ -23,6 +23,7 @@ TakeStep = Callable[[Any, Any, Tally, Any], None]
 """``(data, second data or None, tally, optimizer or None)``: do whatever one batch calls for."""
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 """What the step hooks run within."""
+Named = Sequence[tuple[str, Tensor]]
 
 
 class ModuleStep(Step):
@@ -35,7 +36,7 @@ class ModuleStep(Step):
         batch: Batch,
         second_batch: Batch | None,
         lr: float,
-        named: Sequence[tuple[str, Tensor]] = (),
+        named: Named = (),
     ) -> None:
         self.job, self.model, self.batch, self.second_batch, self.lr = job, model, batch, second_batch, lr
         self.context = job.context
@@ -99,7 +100,7 @@ def train_on(
     monitor: VariableMonitor,
     optimizer: Any,
     scope: Scope = contextlib.nullcontext,
-    named: Sequence[tuple[str, Tensor]] = (),
+    named: Named = (),
 ) -> None:
     """One optimizer step by the job's hooks. ``named`` are the model's parameters, if the caller has listed them."""
     step = ModuleStep(job, model, batch, second_batch, optimizer.param_groups[0]['lr'], named)
@@ -174,20 +175,28 @@ def _run_hooks(job: Job, scope: Scope) -> Outcome:
             with scope():
                 score_on(job, model, as_batch(data), tally)
 
-    return _epochs(job, model, take_step)
+    return _epochs(job, model, take_step, named)
 
 
 def run_epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
     """Go through the job's batches on ``model`` itself, which is in the job's mode for that long."""
-    fast = kernels.suits(model.parameters(), getattr(job.feed, 'batch_size', None) or 1)
-    with kernels.fast_builtin_models() if fast else contextlib.nullcontext():
-        return _epochs(job, model, take_step)
+    named = list(model.named_parameters())
+    flags, was_training = {parameter: parameter.requires_grad for _, parameter in named}, model.training
+    fast = kernels.suits(flags, getattr(job.feed, 'batch_size', None) or 1)
+    try:
+        with kernels.fast_builtin_models() if fast else contextlib.nullcontext():
+            return _epochs(job, model, take_step, named)
+    finally:
+        set_mode(model, was_training)
+        for parameter, flag in flags.items():
+            parameter.requires_grad_(flag).grad = None
 
 
-def _epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
+def _epochs(job: Job, model: nn.Module, take_step: TakeStep, named: Named) -> Outcome:
     steps, samples = 0, len(job.feed.dataset)
     tallies = [Tally() for _ in range(job.epochs if job.train else 1)]
-    with seeded(job.seed), _training_only(model, job) as trained, torch.set_grad_enabled(job.train):
+    with seeded(job.seed), torch.set_grad_enabled(job.train):
+        trained = _prepare(model, job, named)
         optimizer = local_optimizer(trained, **job.optimizer) if job.train and job.optimizer else None
         for tally in tallies:
             seconds = iter(job.second_feed or ())
@@ -201,18 +210,10 @@ def _epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
     return Outcome(weights, job.context, steps, read, samples * len(tallies))
 
 
-@contextlib.contextmanager
-def _training_only(model: nn.Module, job: Job) -> Iterator[list[nn.Parameter]]:
-    """Set the mode, and let only the job's parameters take gradients; yields those."""
-    flags = {name: (parameter, parameter.requires_grad) for name, parameter in model.named_parameters()}
-    was_training = model.training
-    model.train(job.train)
-    if job.train:
-        for name, (parameter, _) in flags.items():
-            parameter.requires_grad_(name in job.trainable)
-    try:
-        yield [parameter for parameter, _ in flags.values() if parameter.requires_grad]
-    finally:
-        model.train(was_training)
-        for parameter, flag in flags.values():
-            parameter.requires_grad_(flag).grad = None
+def _prepare(model: nn.Module, job: Job, named: Named) -> list[Tensor]:
+    """Set the mode, and let only the job's parameters take gradients; returns those."""
+    set_mode(model, job.train)
+    wanted = set(job.trainable)
+    for name, parameter in named if job.train else ():
+        parameter.requires_grad_(name in wanted)
+    return [parameter for _, parameter in named if parameter.requires_grad]

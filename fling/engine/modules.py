@@ -65,6 +65,27 @@ def _is_ordinary(kind: Any) -> bool:
     )
 
 
+def set_mode(model: nn.Module, training: bool) -> None:
+    """``model.train(training)``, which is slow even if it has nothing to change."""
+    modules = list(model.modules())
+    if any(type(module).train is not nn.Module.train or 'train' in vars(module) for module in modules):
+        model.train(training)
+    else:
+        for module in modules:
+            vars(module)['training'] = training
+
+
+def is_sealed(model: nn.Module) -> bool:
+    """Whether no code of a user's runs during the model's forward and backward passes."""
+    return all(
+        type(module).__module__.startswith(('torch.nn.modules.', 'fling.model.'))
+        and vars(module).keys().isdisjoint(('forward', 'encode'))
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        for module in model.modules()
+    )
+
+
 def same_structure(model: nn.Module, template: nn.Module) -> bool:
     """Whether ``model`` still computes what ``template`` would with the same weights: no new layer, hook or setting."""
     if type(model) is not type(template) or vars(model).keys() != vars(template).keys():

@@ -14,6 +14,7 @@ from fling.utils.errors import ConfigError
 from fling.utils.optimizer import optimizer_class
 
 _FUSED_DTYPES = (torch.float32, torch.float64)
+_SGD_OPTIONS = ('lr', 'momentum', 'dampening', 'weight_decay', 'nesterov', 'maximize')
 
 
 def local_optimizer(parameters: Iterable[Tensor], name: str = 'sgd', **keywords: Any) -> Optimizer:
@@ -31,7 +32,8 @@ def _eager(name: str) -> Any:
     base = optimizer_class(name)
     methods = {each: inspect.unwrap(getattr(base, each)) for each in ('add_param_group', 'zero_grad', 'step')}
     step = _fusing(methods['step']) if base is SGD else methods['step']
-    return type(base.__name__, (base,), {**methods, 'step': _watched_on_demand(torch.no_grad()(step))})
+    methods |= {'step': _watched_on_demand(step), 'zero_grad': _quick_to_drop(methods['zero_grad'])}
+    return type(base.__name__, (base,), methods)
 
 
 def _watched_on_demand(bare: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,36 +43,63 @@ def _watched_on_demand(bare: Callable[..., Any]) -> Callable[..., Any]:
     def step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
         own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
         common = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
-        return (watched if own or common else bare)(self, *arguments, **keywords)
+        with torch.no_grad():
+            return (watched if own or common else bare)(self, *arguments, **keywords)
 
     vars(step)['hooked'] = True  # so torch does not wrap it again
     return step
 
 
+def _quick_to_drop(zero_grad: Callable[..., None]) -> Callable[..., None]:
+    """Most of the time of torch's ``zero_grad`` goes to announcing it to a profiler that is not there."""
+
+    def quick(self: Optimizer, set_to_none: bool = True) -> None:
+        if not set_to_none or torch.autograd._profiler_enabled():
+            return zero_grad(self, set_to_none)
+        for group in self.param_groups:
+            for parameter in group['params']:
+                parameter.grad = None
+
+    return quick
+
+
 def _fusing(plain_step: Callable[..., Any]) -> Callable[..., Any]:
-    """SGD's step by torch's fused kernel, once every momentum exists and if all tensors are laid out alike."""
+    """SGD's step by torch's fused kernel, if all tensors lie alike in the CPU's memory."""
 
     def step(self: SGD, closure: Callable[[], float] | None = None) -> float | None:
         group = self.param_groups[0]
         parameters = [parameter for parameter in group['params'] if parameter.grad is not None]
-        momenta = [self.state[parameter].get('momentum_buffer') for parameter in parameters if group['momentum']]
-        operands = [_in_memory_order(each, parameters) for each in (parameters, [p.grad for p in parameters], momenta)]
-        if closure or len(self.param_groups) > 1 or not parameters or any(each is None for each in operands):
+        gradients = [parameter.grad for parameter in parameters]
+        states = [self.state[parameter] for parameter in parameters] if group['momentum'] else []
+        momenta = [state['momentum_buffer'] for state in states if state.get('momentum_buffer') is not None]
+        usual = parameters and not closure and len(self.param_groups) == 1 and len(momenta) in (0, len(states))
+        if not (
+            usual and all(map(_is_dense, parameters)) and _alike(gradients, parameters) and _alike(momenta, parameters)
+        ):
             return plain_step(self, closure)
-        options = {key: group[key] for key in ('lr', 'momentum', 'dampening', 'weight_decay', 'nesterov', 'maximize')}
-        torch._fused_sgd_(*operands, is_first_step=False, **options)  # type: ignore[arg-type]
+        if first := len(momenta) < len(states):
+            momenta = [torch.empty_like(parameter) for parameter in parameters]
+            for state, momentum in zip(states, momenta, strict=True):
+                state['momentum_buffer'] = momentum
+        operands = parameters, gradients, momenta
+        if not all(map(Tensor.is_contiguous, parameters)):
+            operands = tuple([x.as_strided([x.numel()], [1]) for x in each] for each in operands)  # type: ignore[assignment]
+        torch._fused_sgd_(*operands, is_first_step=first, **{key: group[key] for key in _SGD_OPTIONS})
         return None
 
     return step
 
 
-def _in_memory_order(tensors: list[Any], parameters: list[Tensor]) -> list[Tensor] | None:
-    """Contiguous views of tensors that lie in the CPU's memory as their parameters do; ``None`` if one does not."""
-    views = []
-    for tensor, parameter in zip(tensors, parameters, strict=False):
-        if tensor is None or not tensor.is_cpu or tensor.layout != torch.strided or tensor.dtype not in _FUSED_DTYPES:
-            return None
-        views.append(tensor.permute(0, 2, 3, 1) if tensor.dim() == 4 and not parameter.is_contiguous() else tensor)
-        if not views[-1].is_contiguous():
-            return None
-    return views
+def _is_dense(tensor: Tensor) -> bool:
+    usual = tensor.is_cpu and tensor.layout is torch.strided and tensor.dtype in _FUSED_DTYPES
+    return usual and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last))
+
+
+def _alike(tensors: list[Any], parameters: list[Tensor]) -> bool:
+    """Whether each is laid out as its parameter. An axis of length 1 may have any stride."""
+    return all(
+        x.layout is torch.strided
+        and x.dtype is like.dtype
+        and (x.is_contiguous() if like.is_contiguous() else x.is_contiguous(memory_format=torch.channels_last))
+        for x, like in zip(tensors, parameters, strict=False)
+    )

@@ -1,17 +1,14 @@
 """The state of a process that results depend on. Every task runs under the same, wherever it runs."""
 
 import contextlib
-import ctypes
-import functools
 import os
-import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+from fling.engine.memory import reusing_memory
 
 
 def devices_of(args: Mapping[str, Any]) -> list[str]:
@@ -33,16 +30,6 @@ def dtype_of(args: Mapping[str, Any]) -> torch.dtype:
     return torch.float64 if args['learn']['precision'] == 'float64' else torch.float32
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of large tensors, which it would give back and fault in again at each step."""
-    if platform.libc_ver()[0] == 'glibc':
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's maximum
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_ARENA_MAX, 1)  # or each thread that tends a worker would keep memory of its own
-
-
 @dataclass(frozen=True)
 class Runtime:
     """Threads, and the global torch settings of the process that made it."""
@@ -53,11 +40,10 @@ class Runtime:
 
     @contextlib.contextmanager
     def applied(self, device: str) -> Iterator[None]:
-        keep_freed_memory()
         before = Runtime(torch.get_num_threads())
         self._set()
         try:
-            with torch.enable_grad(), _deterministic_on(device):
+            with reusing_memory(), torch.enable_grad(), _deterministic_on(device):
                 yield
         finally:
             before._set()

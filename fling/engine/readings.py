@@ -1,4 +1,4 @@
-"""Results that may still be on a GPU. Reading one makes the host wait, so it is put off while there is work to queue."""
+"""Results that may still be on a GPU. Reading one makes the host wait, so it is put off while work can be queued."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping

@@ -54,8 +54,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
             else:
                 kinds.append(type(arg))
                 words.append(arg or 0)
-        entry, layout, _ = _compile(function, constants, tuple(kinds))
-        packed = ctypes.create_string_buffer(layout.pack(*words))
+        entry, layout, buffer, _ = _compile(function, constants, tuple(kinds))
+        packed = buffer.from_buffer_copy(layout.pack(*words))
         if threads == 1:
             entry(packed)
         else:
@@ -72,7 +72,7 @@ def _openmp() -> ctypes.CDLL:
 
 @functools.cache
 def _compile(function: Callable[..., None], constants: Hashable, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The entry point, how its arguments are packed, and the owner of its code."""
+    """The entry point, how and into what its arguments are packed, and the owner of its code."""
     from llvmlite import binding as llvm
 
     source, layout = _trace(function, constants, kinds)
@@ -91,7 +91,7 @@ def _compile(function: Callable[..., None], constants: Hashable, kinds: tuple[An
         owner.finalize_object()
     finally:
         llvm.set_option('', '-enable-misched=true')
-    return _ENTRY(owner.get_function_address('kernel')), layout, owner
+    return _ENTRY(owner.get_function_address('kernel')), layout, ctypes.c_char * layout.size, owner
 
 
 def _trace(function: Callable[..., None], constants: Hashable, kinds: tuple[Any, ...]) -> tuple[str, struct.Struct]:

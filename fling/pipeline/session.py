@@ -17,6 +17,7 @@ from fling.component.tasks import choose_plan
 from fling.config.dicts import as_json, merge
 from fling.config.resolve import resolve_config
 from fling.config.source import with_paths
+from fling.engine.memory import give_back_memory
 from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of, devices_of
 from fling.launcher import open_launcher, usable_cores
@@ -48,6 +49,7 @@ class Session:
         self.memo: dict[str, Any] = {}
         """The pipeline's own state, which checkpoints keep."""
         self._exit = contextlib.ExitStack()
+        self._exit.callback(give_back_memory)
         try:
             self._open()
         except BaseException:

@@ -193,31 +193,41 @@ class _OwnValues:
         self._refuse(f'a step hook uses self.__dict__.{method}')
 
 
-def stand_in(clients: Sequence[Any], watch: Watch, refuse: Refuse, seen: dict[str, Any]) -> Any:
-    """The ``self`` of the step hooks for all of ``clients``. The plain values that it hands out go into ``seen``."""
-    kind, own = type(clients[0]), _OwnValues(clients, watch, refuse, seen)
+class _StandIn:
+    """Its state is in the instance: a class lives until a full collection, and would keep the recording's tensors."""
 
-    def read(proxy: Any, name: str) -> Any:
+    def __init__(self, kind: type, own: _OwnValues) -> None:
+        object.__setattr__(self, 'parts', (kind, own))
+
+    def __getattribute__(self, name: str) -> Any:
+        kind, own = object.__getattribute__(self, 'parts')
         if name in ('__class__', '__dict__'):  # the first lets super() and isinstance() take it for a client
             return kind if name == '__class__' else own
         value: Any = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
         if inspect.ismemberdescriptor(value):
-            refuse(f'a step hook reads self.{name}, a slot')
+            own._refuse(f'a step hook reads self.{name}, a slot')
         if isinstance(value, functools.cached_property):
-            return own.get(name, value.func(proxy))
+            return own.get(name, value.func(self))
         if not isinstance(value, property) and name in own:
             return own[name]
         if value is _MISSING:
             if hasattr(kind, '__getattr__'):
-                return kind.__getattr__(proxy, name)
+                return kind.__getattr__(self, name)
             raise AttributeError(f'{kind.__name__!r} object has no attribute {name!r}')
-        watch.add_attribute(f'self.{name}', value)
-        return value.__get__(proxy, kind) if hasattr(type(value), '__get__') else value
+        own._watch.add_attribute(f'self.{name}', value)
+        return value.__get__(self, kind) if hasattr(type(value), '__get__') else value
 
-    def write(proxy: Any, name: str, value: Any = None) -> None:
-        own[name] = value
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
 
-    return type(kind.__name__, (), {'__getattribute__': read, '__setattr__': write, '__delattr__': write})()
+    def __delattr__(self, name: str) -> None:
+        vars(self)[name] = None
+
+
+def stand_in(clients: Sequence[Any], watch: Watch, refuse: Refuse, seen: dict[str, Any]) -> Any:
+    """The ``self`` of the step hooks for all of ``clients``. The plain values that it hands out go into ``seen``."""
+    kind = type(clients[0])
+    return type(kind.__name__, (_StandIn,), {})(kind, _OwnValues(clients, watch, refuse, seen))
 
 
 def _is_plain(value: Any) -> bool:

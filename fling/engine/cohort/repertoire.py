@@ -20,7 +20,7 @@ from fling.engine.cohort.schedule import Batches, batches_of
 from fling.engine.cohort.step import Recording
 from fling.engine.cohort.trees import form_of, is_number, leaves_of
 from fling.engine.job import Job
-from fling.engine.kernels import is_sealed
+from fling.engine.modules import is_sealed
 
 _MAX_FAMILIES = 32
 _MAX_SHAPES = 256

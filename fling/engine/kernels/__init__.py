@@ -2,6 +2,6 @@
 
 from fling.engine.kernels.convolution import hold_constant
 from fling.engine.kernels.folding import fold_batch_norms
-from fling.engine.kernels.mode import FastKernels, fast_builtin_models, is_sealed, suits
+from fling.engine.kernels.mode import FastKernels, fast_builtin_models, suits
 
-__all__ = ['FastKernels', 'fast_builtin_models', 'fold_batch_norms', 'hold_constant', 'is_sealed', 'suits']
+__all__ = ['FastKernels', 'fast_builtin_models', 'fold_batch_norms', 'hold_constant', 'suits']

@@ -18,6 +18,7 @@ from fling.engine.kernels.convolution import conv2d
 from fling.engine.kernels.layers import LAYERS, cat, contiguous_both_ways, is_norm_of_one_sample
 from fling.engine.kernels.layouts import is_pixels_first
 from fling.engine.kernels.linear import linear
+from fling.engine.modules import is_sealed
 from fling.model.classifier import Classifier
 
 _MIN_CONVOLUTION_WEIGHTS = 2**13
@@ -123,14 +124,3 @@ def _is_unusual_autograd() -> bool:
 
 def _already_fast() -> bool:
     return any(isinstance(mode, FastKernels) for mode in _get_current_function_mode_stack())
-
-
-def is_sealed(model: nn.Module) -> bool:
-    """Whether no code of a user's runs during the model's forward and backward passes."""
-    return all(
-        type(module).__module__.startswith(('torch.nn.modules.', 'fling.model.'))
-        and vars(module).keys().isdisjoint(('forward', 'encode'))
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        for module in model.modules()
-    )
