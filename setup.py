@@ -44,6 +44,7 @@ setup(
         'psutil>=5.9.8',
         'pillow>=10.3',
         'llvmlite>=0.45',
+        'isal>=1.7',
         'sympy>=1.13.3',
     ],
     extras_require=EXTRAS,

@@ -16,7 +16,7 @@ import torch
 
 from call import _plain_server
 from fling import cli
-from fling.engine.process import keep_freed_memory
+from fling.engine.memory import keep_freed_memory
 from fling.serve.archive import write_zip
 from fling.serve.bundle import Manifest, Recipe, save_tensors, write_bundle
 from fling.serve.nd4j import write_vector

@@ -20,7 +20,7 @@ from PIL import Image
 from call import _plain_participant as plain
 from call import _plain_server, case
 from call._serve import flood, random_update, running, set_up, write_settings, write_upload
-from fling.engine.process import keep_freed_memory
+from fling.engine.memory import keep_freed_memory
 from fling.serve.pretrain import pretrain
 from fling.serve.rounds import Rounds
 from fling.serve.settings import load_settings

@@ -9,12 +9,13 @@ from fling.component.client import BaseClient
 from fling.component.guard import read_only
 from fling.component.shared import Shared
 from fling.component.state import apart, datasets_of, dump_state, known_parts, revive
-from fling.component.tasks import check_task, choose_plan, run_task
+from fling.component.tasks import check_task, choose_plan, choose_test_plan, run_task
 from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of, devices_of
 from fling.launcher import open_launcher, usable_cores
 from fling.utils.console import notice
 from fling.utils.pickling import Codec
+from fling.utils.streams import generators_kept
 
 
 @dataclass
@@ -36,7 +37,8 @@ def _run_chunk(
     datasets = [dataset for _, _, some in chunk for dataset in some]
     first = next(waiting)
     everyone = itertools.chain([first], waiting)
-    with call.runtime.applied(device_of(first.args)), read_only(type(first), first.args, first._shared, datasets):
+    guard = read_only(type(first), first.args, first._shared, datasets)
+    with call.runtime.applied(device_of(first.args)), guard, generators_kept(spare=True):
         for clients in [list(everyone)] if call.plan.engine == 'cohort' else ([client] for client in everyone):
             results = run_task(clients, call.task_name, call.keywords, call.plan)
             states = [dump_state(codec, client) if call.task_name == 'train' else None for client in clients]
@@ -66,9 +68,10 @@ class ClientLauncher:
         self._introduce(clients)
         broadcasts = {f'broadcast {id(client._shared)}': client._shared for client in clients}
         codec = self._launcher.world.codec.knowing(broadcasts)
-        plan = self._plan(clients, keywords)
+        plan = self._plan(clients, task_name)
         order = sorted(range(len(clients)), key=lambda position: clients[position].client_id)
-        chunks = [[order[i] for i in chunk] for chunk in cut([clients[i].sample_num for i in order], plan)]
+        sizes = [clients[position].sample_num for position in order]
+        chunks = [[order[i] for i in chunk] for chunk in cut(sizes, plan, task_name != 'test')]
         threads = clients[0].args.learn.threads or max(1, self._cores // len(chunks))
         copies = {name: replace(shared, trained=set()) for name, shared in broadcasts.items()}
         call = _Call(task_name, keywords, plan, Runtime(threads), copies)
@@ -99,14 +102,14 @@ class ClientLauncher:
         if new:
             world.put(new)
 
-    def _plan(self, clients: Sequence[BaseClient], keywords: Mapping[str, Any]) -> Plan:
+    def _plan(self, clients: Sequence[BaseClient], task_name: str) -> Plan:
         typical = sorted(clients, key=lambda client: (client.sample_num, client.client_id))[len(clients) // 2]
-        key = (type(typical), len(clients), 'lr' in keywords)
+        key = (type(typical), len(clients), task_name == 'test')
         if key not in self._plans:
             plan = choose_plan(apart(typical), len(clients), typical.args.learn.optimizer.lr)
             if not self._plans and not typical.args.other.quiet:
                 notice(f'Engine: {plan.engine} ({plan.reason}).')
-            self._plans[key] = plan
+            self._plans[key] = choose_test_plan(apart(typical), len(clients), plan) if task_name == 'test' else plan
         return self._plans[key]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fling.engine.job import Batch, Context
 from fling.engine.loop import as_batch
@@ -66,10 +66,10 @@ class Scoring:
             for key, value in as_batch(data).items()
         }
 
-    def _step_settings(self, model: nn.Module) -> Any:
+    def _step_settings(self) -> Any:
         """A job's ``settings``, for the run's own, unaltered architecture."""
         learn, own = self.args.learn, vars(self)
-        parts = type(self), type(model), LOSS_REGISTRY.get(learn.loss), *map(METRIC_REGISTRY.get, learn.metrics or ())
+        parts = type(self), LOSS_REGISTRY.get(learn.loss), *map(METRIC_REGISTRY.get, learn.metrics or ())
         patched = own.keys() & {'criterion', 'objective', 'gradient', 'score', 'predict', 'measure'}
         return self.args if all(map(is_builtin, parts)) and not patched and own.get('options', learn) is learn else None
 

@@ -96,6 +96,16 @@ def choose_plan(probe: BaseClient, cohort: int, lr: float) -> Plan:
     return Plan('loop', reason, 1)
 
 
+def choose_test_plan(probe: BaseClient, cohort: int, training: Plan) -> Plan:
+    """The engine for tests alone. Clients that train by methods of their own may still be scored together."""
+    own_test = overrides(probe, BaseClient, 'test', 'test_step', 'preprocess_data') or 'test_dataloader' in vars(probe)
+    if own_test or probe.args.learn.engine == 'loop' or not overrides(probe, BaseClient, 'train', 'train_step'):
+        return training
+    with _blaming([probe], 'test'), read_only(type(probe), probe.args, probe._shared, datasets_of(probe)):
+        job = next(probe._testing(), None)
+    return training if job is None or job.train else planning.choose(job, cohort, 'auto')
+
+
 def _first_training_job(probe: BaseClient, lr: float) -> Any:
     training = probe._training(lr)
     job = next(training, None)

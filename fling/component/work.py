@@ -57,7 +57,8 @@ def perform(
             step = free_steps[job.train] or ('train_step' if job.train else 'test_step')
             outcome = _run_free(client, phase, job, step)
         else:
-            outcome = yield job
+            altered = job.model is client._model and job.model is not client._shared.blueprint.model
+            outcome = loop.run(job) if altered and not job.train else (yield job)  # nobody could share its stack
             if job.train and phase.weights is None:
                 client._weights = outcome.weights
         if phase.prefix is not None:
@@ -113,7 +114,7 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
         job.after_epoch = phase.after_epoch
         if phase.second_batch:
             job.second_feed = client._feed(data, True, phase.batch_size, f'second {phase.stream}')
-    job.settings = client._step_settings(model) if model is blueprint.model else None
+    job.settings = client._step_settings() if model is blueprint.model else None
     return job
 
 

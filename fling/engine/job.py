@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset.batches import Feed
+from fling.engine.modules import is_sealed
 from fling.engine.readings import Reading
 from fling.utils.weights import Weights
 
@@ -94,7 +95,11 @@ class Job:
     """Called with the state after each epoch and that epoch's metrics. It may assign to the outcome's context."""
     autocast: torch.dtype | None = None
     settings: Mapping[str, Any] | None = None
-    """Given only if a step runs no code of a user's: all that it can read apart from this job."""
+    """Given only if the hooks run no code of a user's: all that they can read apart from this job."""
+
+    def is_known(self) -> bool:
+        """Whether the step follows from the job and its settings, since neither hooks nor model run a user's code."""
+        return self.settings is not None and is_sealed(self.model)
 
 
 class Stack(ABC):

@@ -75,11 +75,16 @@ def set_mode(model: nn.Module, training: bool) -> None:
             vars(module)['training'] = training
 
 
+def _is_torchs(function: Any) -> bool:
+    return (getattr(function, '__module__', None) or '').partition('.')[0] == 'torch'
+
+
 def is_sealed(model: nn.Module) -> bool:
     """Whether no code of a user's runs during the model's forward and backward passes."""
     return all(
         type(module).__module__.startswith(('torch.nn.modules.', 'fling.model.'))
         and vars(module).keys().isdisjoint(('forward', 'encode'))
+        and all(map(_is_torchs, filter(callable, vars(module).values())))  # such as a transformer's activation
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
         for module in model.modules()

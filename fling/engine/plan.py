@@ -93,7 +93,7 @@ def _objection(cost: 'Cost', job: Job, cohort: int, steps: int, on_cpu: bool) ->
     chunks, calls, arithmetic = min(2, cohort), cost.operators * _CALL_FLOPS, cost.flops * on_cpu
     share = _SAVED_ARITHMETIC * (2 if cost.narrow else cohort > chunks)
     saved = steps * ((cohort - chunks) * calls + cohort * share * arithmetic)
-    recording = chunks * (_RECORDING_CALLS * calls + arithmetic) if job.settings is None else 0
+    recording = 0 if job.is_known() else chunks * (_RECORDING_CALLS * calls + arithmetic)
     return 'a round has too few clients or steps to pay for recording them' if saved < recording else None
 
 
@@ -101,7 +101,7 @@ def _size(cost: 'Cost') -> str:
     return f'{cost.flops / 1e6:,.1f} MFLOP'
 
 
-def cut(sizes: Sequence[int], plan: Plan) -> list[list[int]]:
+def cut(sizes: Sequence[int], plan: Plan, training: bool = True) -> list[list[int]]:
     """The positions in ``sizes`` for each chunk, ascending; the heaviest chunk comes first.
 
     Clients of like size share a chunk, since they stay in step for longest.
@@ -109,7 +109,9 @@ def cut(sizes: Sequence[int], plan: Plan) -> list[list[int]]:
     if not len(sizes):
         return []
     samples = np.maximum(np.asarray(sizes, dtype=np.int64), 1)
-    if plan.engine == 'cohort':
+    if not training and samples.sum() < 2 * _LOOP_CHUNK_SAMPLES and len(sizes) <= plan.width > 1:
+        count = 1  # Scoring so few small clients takes less time than handing half of them to a worker.
+    elif plan.engine == 'cohort':
         wanted = len(sizes) / plan.width
         count = 2 * math.ceil(wanted / 2) if wanted > 16 else max(2, 2 ** math.floor(math.log2(wanted)))
     else:

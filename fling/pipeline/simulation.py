@@ -18,9 +18,10 @@ from fling.component.guard import check_config_kept
 from fling.component.scoring import overrides
 from fling.component.server import BaseServer
 from fling.component.shared import Shared
+from fling.component.tasks import choose_test_plan
 from fling.engine.modules import instantiate
-from fling.engine.plan import cut
-from fling.engine.process import device_of
+from fling.engine.plan import Plan, cut
+from fling.engine.process import Runtime, device_of
 from fling.engine.readings import Backlog
 from fling.pipeline import scores
 from fling.pipeline.buffered import buffered_round
@@ -57,6 +58,12 @@ class Simulation(Session):
         progress = Progress(self.round, self.args.learn.global_eps, self.args.other.quiet)
         self._exit.callback(progress.close)
         return progress
+
+    @functools.cached_property
+    def test_plan(self) -> Plan:
+        probe = self.federation.clients.copy_of(0)
+        with Runtime(1).applied(probe.device):
+            return choose_test_plan(probe, len(self.everyone), self.plan)
 
     def run(self) -> Run:
         """Play the remaining rounds, and close."""
@@ -198,10 +205,11 @@ class Simulation(Session):
             return rows
         self.federation.clients.put_to_rest()
         sizes = self.federation.roster.train_sets.sizes[list(client_ids)].tolist()
-        chunks = [[client_ids[position] for position in chunk] for chunk in cut(sizes, self.plan)]
+        plan = self.plan if task_name else self.test_plan
+        chunks = [[client_ids[position] for position in chunk] for chunk in cut(sizes, plan, bool(task_name))]
         rules, backlog = None if gathered is None else gathered.rules, Backlog(device_of(self.args))
         shared = replace(shared or self.group.shared)
-        call = Call(shared, self.plan, self.runtime, task_name, keywords or {}, splits, rules, backlog)
+        call = Call(shared, plan, self.runtime, task_name, keywords or {}, splits, rules, backlog)
 
         def take(more: Mapping[str, list[Row]], states: Mapping[int, bytes]) -> None:
             for name in more:

@@ -80,7 +80,7 @@ class BaseServer(Scoring):
         if job.model is self._stackable:
             from fling.engine import cohort
 
-            (outcome,) = cohort.run([replace(job, settings=self._step_settings(job.model))])
+            (outcome,) = cohort.run([replace(job, settings=self._step_settings())])
             if isinstance(outcome, Outcome):
                 return outcome
         return loop.run(job)

@@ -11,7 +11,7 @@ from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import aten
 from fling.engine.cohort.trees import job_columns
 from fling.engine.job import Job
-from fling.engine.kernels.convolution import MIN_CHANNELS
+from fling.engine.kernels.convolution import suits_winograd
 
 
 class Cost(NamedTuple):
@@ -41,10 +41,8 @@ def cost_of(job: Job) -> Cost:
     work = sum(map(_multiply_adds, graph.nodes))
     work += sum(math.prod(values[left].shape) * values[right].shape[1] for left, right in updates)
     recurrent = any(word in str(node.op) for node in graph.nodes for word in ('_rnn', '_lstm', '_gru'))
-    width, tiled = (
-        stack_width(repertoire, job, job_columns([job])),
-        sum(map(_multiply_adds, filter(_tiled, graph.nodes))),
-    )
+    width = stack_width(repertoire, job, job_columns([job]))
+    tiled = sum(map(_multiply_adds, filter(_tiled, graph.nodes)))
     narrow = any(isinstance(node.args[0], Layer) for node in graph.nodes)
     pooled = any(node.op is convolve_and_pool for node in graph.nodes)
     return Cost(2 * work, len(graph.nodes), recurrent, width, narrow, 2 * tiled, repertoire.first.peak_bytes, pooled)
@@ -54,7 +52,7 @@ def _tiled(node: Node) -> bool:
     if node.op not in (aten.convolution.default, aten.convolution_backward.default):
         return False
     weight, _, stride = node.args[1:4] if node.op is aten.convolution.default else node.args[2:5]
-    return weight.shape[2:] == (3, 3) and set(stride) == {1} and min(weight.shape[:2]) >= MIN_CHANNELS
+    return suits_winograd(weight.shape, stride)
 
 
 def _multiply_adds(node: Node) -> int:

@@ -3,7 +3,7 @@
 Recording is cheap next to a chunk's training, and compiling every shape anew is not. So each call records one step
 afresh, and takes over the programs of an earlier call only if that began with the very same recording. A setting, a
 global or a constant that has changed in between therefore never meets a stale program. Only where all the code
-is fling's own is it enough to compare the job and its settings.
+is fling's or torch's is it enough to compare the job and its settings.
 """
 
 import weakref
@@ -20,7 +20,6 @@ from fling.engine.cohort.schedule import Batches, batches_of
 from fling.engine.cohort.step import Recording
 from fling.engine.cohort.trees import form_of, is_number, leaves_of
 from fling.engine.job import Job
-from fling.engine.modules import is_sealed
 
 _MAX_FAMILIES = 32
 _MAX_SHAPES = 256
@@ -79,9 +78,7 @@ class Repertoire:
     def _premises(self, batches: Batches) -> tuple[Any, ...] | None:
         """Everything that the step follows from, if that is known."""
         job = self.jobs[0]
-        if job.settings is None or any(each.settings is not job.settings for each in self.jobs):
-            return None
-        if not is_sealed(job.model):  # A built-in model may have been given a layer or a hook of a user's.
+        if not job.is_known() or any(each.settings is not job.settings for each in self.jobs):
             return None
         code = type(job.hooks), job.objective, job.gradient, job.train, job.trainable, job.autocast, self._split
         inputs = form_of(job.context), self._fixed_numbers(), tuple(batches), _shapes(batches), job.feed.device

@@ -17,7 +17,7 @@ from fling.engine.kernels.winograd import TILE, Winograd
 Method = Direct | Winograd | OneDNN
 
 _MIN_BATCH = 4
-MIN_CHANNELS = 32
+_MIN_CHANNELS = 32
 _MIN_INPUTS = 3
 _MAX_PIXELS = 256 * 256
 """Beyond these, torch's channels-last convolution is as fast."""
@@ -90,16 +90,19 @@ def _choose(images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair
         short = (width + 2 * padding[1] - columns) // stride[1] < _MAX_BFLOAT16_WIDTH
         supported = torch.ops.mkldnn._is_mkldnn_bf16_supported()
         return OneDNN(stride, padding) if short and batch >= _MIN_BFLOAT16_BATCH and supported else None
-    if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
+    if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < _MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
         return None
-    tiled = ((rows, columns), stride, padding) == ((3, 3), (1, 1), (1, 1)) and (
-        min(height, width) > 2 or height == width == 2
-    )
+    tiled = suits_winograd(filters, stride) and padding == (1, 1) and (min(height, width) > 2 or height == width == 2)
     tiles = batch * math.ceil(height / TILE) * math.ceil(width / TILE)
-    if tiled and inputs >= MIN_CHANNELS and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
+    if tiled and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
         return _method(Winograd, (height, width))
     small = height * width * rows * columns <= _MAX_JOINS * math.prod(stride)
     return _method(Direct, (height, width), (rows, columns), stride, padding) if small else None
+
+
+def suits_winograd(filters: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether such a layer takes fewer multiplications in tiles, given images enough."""
+    return tuple(filters[2:]) == (3, 3) and set(stride) == {1} and min(filters[:2]) >= _MIN_CHANNELS
 
 
 @functools.lru_cache(maxsize=128)
