@@ -62,6 +62,22 @@ class Number:
     def sqrt(self) -> 'Number':
         return Number(_intrinsic('sqrt', self.value))
 
+    def exp(self) -> 'Number':
+        return Number(_intrinsic('exp', self.value))
+
+    def log(self) -> 'Number':
+        return Number(_intrinsic('log', self.value))
+
+    def __invert__(self) -> 'Number':
+        return Number(_emit().not_(self.value))
+
+    def total(self) -> 'Number':
+        """The sum of a vector's numbers."""
+        vector = self
+        while (half := vector.value.type.count // 2) > 0:
+            vector = picked(vector, vector, range(half)) + picked(vector, vector, range(half, 2 * half))
+        return Number(_emit().extract_element(vector.value, _INT32(0)))
+
     def __bool__(self) -> bool:
         raise TypeError('a kernel decides with `when` and `where`')
 
@@ -124,15 +140,28 @@ def minimum(first: Index, second: Index) -> Index:
     return min(first, second) if isinstance(less, bool) else where(less, first, second)
 
 
+def picked(first: Number, second: Number, places: Sequence[int]) -> Number:
+    """A vector of any length, from those places in two vectors laid end to end."""
+    return Number(_emit().shuffle_vector(first.value, second.value, ir.VectorType(_INT32, len(places))(list(places))))
+
+
+def totals(vectors: Sequence[Number]) -> list[Number]:
+    """The sum of each vector's numbers, packed into as few vectors as hold them. All are added in the same order."""
+    lanes, sums = vectors[0].value.type.count, list(vectors)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(sums[::2], [*sums[1::2], sums[-1]], strict=False)
+        sums = [picked(*pair, range(0, 2 * lanes, 2)) + picked(*pair, range(1, 2 * lanes, 2)) for pair in pairs]
+    return sums
+
+
 def transposed(rows: Sequence[Number]) -> list[Number]:
     """The columns of a square of vectors. Each pass interleaves the rows of its first half with those of the second."""
-    size, values = len(rows), [row.value for row in rows]
+    size, values = len(rows), list(rows)
     zipped = [lane + size * side for lane in range(size) for side in (0, 1)]
-    halves = [ir.VectorType(_INT32, size)(lanes) for lanes in (zipped[:size], zipped[size:])]
     for _ in range(size.bit_length() - 1):
         pairs = zip(values[: size // 2], values[size // 2 :], strict=True)
-        values = [_emit().shuffle_vector(*pair, half) for pair in pairs for half in halves]
-    return [Number(value) for value in values]
+        values = [picked(*pair, half) for pair in pairs for half in (zipped[:size], zipped[size:])]
+    return values
 
 
 def _intrinsic(name: str, *args: Any, result: Any = None) -> Any:
@@ -182,6 +211,10 @@ class Array:
             self.strided(1)[start].store(self.repeat(0))
         self[self.shape[0]].store(self.repeat(0))
 
+    def number(self, number: Any) -> Number:
+        """A scalar of this array's type."""
+        return Number(_as(self.element, number))
+
     def repeat(self, number: Any) -> Number:
         """A vector of this array's type."""
         return Number(_as(ir.VectorType(self.element, self.lanes), number))
@@ -206,6 +239,12 @@ class Array:
             _emit().store(value, self.address, align=1)
         else:
             _intrinsic('masked.store', value, self.address, _INT32(1), mask, result=ir.VoidType())
+
+    def pack(self, vector: Number, kept: Number) -> Number:
+        """Write the numbers where ``kept`` holds next to each other. Returns their count."""
+        bits = _emit().bitcast(kept.value, ir.IntType(self.lanes))
+        _intrinsic('masked.compressstore', vector.value, self.address, kept.value, result=ir.VoidType())
+        return Number(_intrinsic('ctpop', _emit().zext(bits, INTEGER)))
 
     def prefetch(self, distance: Index) -> None:
         """Have the memory this many numbers further on brought near. It need not exist."""

@@ -309,8 +309,61 @@ def test_optimizers_agree(optimizer):
 @pytest.mark.skipif(not jit.supports(torch.float64, torch.device('cpu')), reason='the kernels are for x86')
 def test_pooled_convolutions_take_the_fused_kernels():
     graph = Repertoire(make_jobs(lenet(), (1, 16, 16)), frozenset()).first.graph
-    convolutions = [node.op for node in graph.nodes if 'conv' in str(node.op)]
-    assert convolutions == [narrow.convolve_and_pool] * 2 + [narrow.unpool_and_convolve] * 2
+    convolutions = [node.op for node in graph.nodes if isinstance(node.args[0], narrow.Layer)]
+    assert convolutions == [narrow.convolve_and_pool] * 2 + [narrow.unpool_and_convolve, narrow.planar.filter_gradient]
+    left = [str(node.op) for node in graph.nodes if node.outs[0] and len(node.outs[0].shape) == 4]
+    assert not any('relu' in name or 'threshold' in name for name in left)
+    assert not any('softmax' in str(node.op) or 'nll' in str(node.op) for node in graph.nodes)
+
+
+def _hard_and_soft(logits, y):
+    logs = logits.log_softmax(1)
+    return F.nll_loss(logs, y) + (logs.exp() * logs).mean()
+
+
+def _twice(logits, y):
+    logs = logits.log_softmax(1)
+    return F.nll_loss(logs, y) + F.nll_loss(logs, y.flip(0))
+
+
+@pytest.mark.parametrize(
+    'loss',
+    [
+        lambda logits, y: 0.3 * F.cross_entropy(logits, y),
+        lambda logits, y: F.cross_entropy(logits, y) ** 2,
+        lambda logits, y: F.cross_entropy(logits, torch.cat([y[:1] * 0, y[1:]]), ignore_index=1),
+        lambda logits, y: F.cross_entropy(logits, y, label_smoothing=0.2),
+        lambda logits, y: F.cross_entropy(logits, y, reduction='sum'),
+        lambda logits, y: F.nll_loss(logits.log_softmax(0), y),
+        _hard_and_soft,
+        _twice,
+    ],
+)
+def test_losses_that_resemble_the_fused_one(loss):
+    class Own(Hooks):
+        def objective(self, model, batch, context):
+            logits, y = model(batch['x']), batch['y']
+            hits = {
+                'right': (logits.argmax(1) == y).double().mean(),
+                'at zero': (logits.argmax(1) == 0).double().mean(),
+            }
+            return (value := loss(logits, y)), {'loss': value.detach(), **hits}
+
+    assert_agree(make_jobs(wide(), (6,), (8, 4), Own))
+
+
+def test_a_pooled_map_that_is_read_again_keeps_its_gradient():
+    class Forked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.head = nn.Conv2d(1, 4, 3), nn.Conv2d(4, 4, 3), nn.Linear(4, 3)
+
+        def forward(self, x):
+            raw = F.max_pool2d(self.first(x), 2)
+            deep = F.max_pool2d(self.second(raw.relu()).relu(), 2)
+            return self.head(raw.mean((2, 3)) + deep.mean((2, 3)) + deep.amax((2, 3)).detach())
+
+    assert_agree(make_jobs(Forked(), (1, 18, 18), (8, 4)))
 
 
 @pytest.mark.parametrize('name', MODELS)

@@ -14,7 +14,16 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from fling import jit
-from fling.engine.cohort.narrow import Layer, convolve, convolve_and_pool, convolve_backward, unpool_and_convolve
+from fling.engine.cohort import scores
+from fling.engine.cohort.linear import add_to_rows
+from fling.engine.cohort.narrow import (
+    Layer,
+    convolve,
+    convolve_and_pool,
+    convolve_backward,
+    planar,
+    unpool_and_convolve,
+)
 from fling.engine.kernels.norms import batch_norm, batch_norm_backward
 from fling.engine.kernels.pooling import Window, max_pool, max_pool_backward
 from fling.engine.kernels.products import products
@@ -54,6 +63,8 @@ def threads(count):
 @examples(30)
 @given(st.integers(1, 23), st.integers(1, 40), st.integers(1, 90), st.tuples(*[st.booleans()] * 3), DTYPES, THREADS)
 @example(12, 2100, 20, (False, True, False), torch.float32, 1)
+@example(40, 2100, 20, (False, True, False), torch.float32, 1)
+@example(7, 70, 5, (False, True, False), torch.float64, 3)
 def test_products(rows, depth, columns, flags, dtype, count):
     left = draw(3, depth, rows, dtype=dtype).mT if flags[0] else draw(3, rows, depth, dtype=dtype)
     right = draw(3, columns, depth, dtype=dtype).mT if flags[1] else draw(3, depth, columns, dtype=dtype)
@@ -62,6 +73,30 @@ def test_products(rows, depth, columns, flags, dtype, count):
     with threads(count):
         ours = products(left, right, out=start if flags[2] else None, start=start, alpha=-2, beta=3)
     assert torch.equal(ours, expected)
+
+
+def test_rows_added_at_their_places():
+    total, rows, places = draw(2, 5, 21), draw(2, 3, 21), torch.tensor([[4, 0, 4], [1, 2, 3]])
+    expected = torch.stack(
+        [x.index_add(0, at, more, alpha=-2) for x, at, more in zip(total, places, rows, strict=True)]
+    )
+    add_to_rows(total, places, rows, -2)
+    assert torch.equal(total, expected)
+
+
+@pytest.mark.parametrize('dtype', [torch.float32, torch.float64])
+def test_scores(dtype):
+    logits, targets = 40 * draw(4, 5, 6, dtype=dtype).mT, torch.tensor([0, 4, -100, 2, 1, 3]).repeat(4, 1)
+    logits[1, 0, 1:3], logits[2, 1, 0], targets[3] = torch.nan, -torch.inf, -100
+    loss, gradient = scores.cross_entropy(logits, targets, -100, 0.5)
+    for client, (x, y) in enumerate(zip(logits.clone().requires_grad_(), targets, strict=True)):
+        expected = F.cross_entropy(x, y), *torch.autograd.grad(0.5 * F.cross_entropy(x, y), x)
+        torch.testing.assert_close((loss[client], gradient[client]), expected, equal_nan=True)
+    for guesses in (targets, logits.argmax(2)):
+        assert torch.equal(scores.accuracy(logits, guesses, dtype), (logits.argmax(2) == guesses).to(dtype).mean(1))
+    for stray in (-1, 5):
+        with pytest.raises(IndexError):
+            scores.cross_entropy(logits, torch.full_like(targets, stray), -100, None)
 
 
 def test_products_that_do_not_fit_are_refused():
@@ -111,6 +146,7 @@ LAYERS = st.builds(Layer, st.integers(1, 19), st.integers(1, 19), pairs(1, 15), 
 @given(LAYERS, st.booleans(), st.booleans(), st.sampled_from([(3, 3), (1, 3), (3, 1)]), DTYPES, THREADS)
 @example(Layer(1, 6, (28, 28), (5, 5), (0, 0)), False, False, (3, 3), torch.float32, 1)
 @example(Layer(6, 16, (12, 12), (5, 5), (0, 0)), True, True, (3, 3), torch.float32, 3)
+@example(Layer(6, 16, (12, 12), (5, 5), (0, 0)), True, False, (3, 3), torch.float32, 1)
 @example(Layer(3, 3, (7, 5), (3, 2), (1, 1)), True, False, (1, 3), torch.float32, 1)
 def test_narrow_layers(layer, input_gradient, channels_last, clients, dtype, count):
     """``clients`` has those of the images and of the weights."""
@@ -124,13 +160,20 @@ def test_narrow_layers(layer, input_gradient, channels_last, clients, dtype, cou
         slopes = draw(*y.shape, dtype=dtype), draw(*pooled.shape, dtype=dtype)
         dense = convolve_backward(layer, slopes[0], x, weight, wanted)
         sparse = unpool_and_convolve(layer, slopes[1], winners, x, weight, wanted)
+        positive, alive = convolve_and_pool(layer, x, weight, bias, relu=True)
+        masked = unpool_and_convolve(layer, slopes[1], alive, x, weight, wanted)
+        by_sheets = planar.filter_gradient(layer, slopes[1], alive, x, wanted)
+        assert all(map(torch.equal, planar.convolve_and_pool(layer, True, x, weight, bias), (positive, alive)))
+    assert torch.equal(positive, pooled.relu())
     assert (dense[0] is not None) == (sparse[0] is not None) == input_gradient
     for client in range(3):
         own = [each[client % len(each)].double().requires_grad_() for each in (x, weight, bias)]
         whole = F.conv2d(*own, padding=layer.padding)
         halved, places = F.max_pool2d(whole, 2, return_indices=True)
         assert all(map(torch.equal, (y[client], pooled[client], winners[client]), (whole, halved, places)))
-        for result, g, gradients in zip((whole, halved), slopes, (dense, sparse), strict=True):
+        results = (whole, dense), (halved, sparse), (halved.relu(), masked), (halved.relu(), by_sheets)
+        for result, gradients in results:
+            g = slopes[result is not whole]
             expected = torch.autograd.grad(result, own, g[client].double(), retain_graph=True)
             assert all(a is None or torch.equal(a[client], b) for a, b in zip(gradients, expected, strict=True))
 
@@ -143,6 +186,7 @@ def test_scratch_memory_carries_nothing_to_the_next_client(bad):
         with threads(1):
             pooled, winners = convolve_and_pool(layer, x, weight, weight[:, :, 0, 0, 0])
             sparse = unpool_and_convolve(layer, g, winners, x, weight, wanted)
+            sparse += planar.filter_gradient(layer, g, winners, x, wanted)[1:]
             results.append([pooled, *sparse, *convolve_backward(layer, whole, x, weight, wanted)])
         for each in (x, weight, g, whole):
             each[0] = bad

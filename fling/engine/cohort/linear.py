@@ -11,6 +11,7 @@ from fling.engine.cohort.graph import Node
 from fling.engine.cohort.rules import aten, rule, spread
 from fling.engine.kernels.linear import matmul
 from fling.engine.kernels.products import products
+from fling.jit import Array, Number, kernel, loop, multiply_add, shared_loop, strips
 
 _MIN_KERNEL_WORK = 2**17
 """Multiply-adds below which a kernel of our own is not worth compiling."""
@@ -34,6 +35,25 @@ def add_each_matmul(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.
     if _suits_kernel(left, right) and total.stride(2) == 1:
         return products(left, right, out=total, start=total, alpha=alpha, beta=beta)
     return total.baddbmm_(left, right, beta=beta, alpha=alpha)
+
+
+def add_to_rows(total: Tensor, places: Tensor, rows: Tensor, alpha: float) -> None:
+    """``total[client, places[client, i]] += alpha * rows[client, i]``, for places that are in range."""
+    if jit.supports(total.dtype, total.device) and total.stride(2) == rows.stride(2) == 1 and rows.dtype is total.dtype:
+        _add_to_rows(None, total, places, rows, float(alpha))
+    else:
+        total.scatter_add_(1, places[..., None].expand_as(rows), rows * alpha)
+
+
+@kernel
+def _add_to_rows(_: None, total: Array, places: Array, rows: Array, alpha: Number) -> None:
+    for client in shared_loop(rows.shape[0]):
+        for row in loop(rows.shape[1]):
+            target, source = total[client, places[client, row].scalar()], rows[client, row]
+            for column, count in strips(rows.shape[2], rows.lanes):
+                target[column].store(
+                    multiply_add(source[column].vector(count), alpha, target[column].vector(count)), count
+                )
 
 
 class Implicit(ABC):

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.linear import Implicit, add_each_matmul, each_matmul
+from fling.engine.cohort.linear import Implicit, add_each_matmul, add_to_rows, each_matmul
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Resident, repeats_its_samples
@@ -155,9 +155,10 @@ class Span(LowRank):
         return add_each_matmul(y, overlaps, self._by_sample(self.coefficients))
 
     def _add_to(self, coefficients: Tensor, products: Products) -> None:
-        positions = self._resident.positions[..., None].expand(-1, -1, self.base.shape[0])
         for factor, left, _ in products:
-            self._by_sample(coefficients).scatter_add_(1, positions, spread(left * factor, coefficients.shape[0]))
+            add_to_rows(
+                self._by_sample(coefficients), self._resident.positions, spread(left, len(coefficients)), factor
+            )
 
     def _add_products(self, weights: Tensor) -> Tensor:
         left = self._by_sample(self.coefficients)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fling.engine.cohort import images, rewrite  # noqa: F401 (images adds its rules)
+from fling.engine.cohort import fusion, images, rewrite  # noqa: F401 (images adds its rules)
 from fling.engine.cohort.graph import Graph, Node, Path, Value, by_position, is_random, substitute, values_in
 from fling.engine.cohort.recorder import global_generator
 from fling.engine.cohort.rules import stack_results, stacked_form
@@ -62,7 +62,8 @@ class Program:
         rewrite.find_products(graph)
         rewrite.pool_before_relu(graph)
         rewrite.widen_indices(graph)
-        rewrite.use_narrow_kernels(graph)
+        fusion.use_narrow_kernels(graph)
+        fusion.use_scoring_kernels(graph)
         self.terms = rewrite.split_gradients(graph) if split else {}
         self.multiplications = rewrite.count_multiplications(graph, list(self.terms))
         self.reading_samples = rewrite.find_sample_readers(graph, {x: self.terms[x] for x in self.multiplications})

@@ -2,18 +2,14 @@
 
 import collections
 import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fling.engine.cohort.graph import Graph, Node, Path, Value, substitute, values_in
-from fling.engine.cohort.images import window_of
 from fling.engine.cohort.linear import product
-from fling.engine.cohort.narrow import Layer, convolve, convolve_and_pool, convolve_backward, unpool_and_convolve
 from fling.engine.cohort.rules import aten, is_pointwise
-from fling.engine.kernels.pooling import Window
 
 
 class Terms(NamedTuple):
@@ -110,32 +106,6 @@ def widen_indices(graph: Graph) -> None:
             narrow = editor.like(places)
             nodes[-1:] = node._replace(outs=(node.outs[0], narrow)), Node(Tensor.long, (narrow,), (places,))
     graph.nodes = nodes
-
-
-def use_narrow_kernels(graph: Graph) -> None:
-    """Give small convolutions to the kernels for them, together with the max-pool after them where there is one."""
-    editor, nodes = Editor(graph), []
-    for node in graph.nodes:
-        if node.op is aten.convolution_backward.default:
-            g, x, weight, _, *options, wanted = node.args
-            unpool = editor.source(g, aten.max_pool2d_with_indices_backward.default)
-            sparse = unpool and len(editor.users[g]) == 1 and 3 * math.prod(unpool.args[0].shape) <= math.prod(g.shape)
-            if (layer := Layer.of(x, weight, options)) and unpool and sparse and layer.fits_in_strips(x.dtype):
-                node = Node(unpool_and_convolve, (layer, unpool.args[0], unpool.args[-1], x, weight, wanted), node.outs)
-            elif layer:
-                node = Node(convolve_backward, (layer, g, x, weight, wanted), node.outs)
-        elif node.op is aten.convolution.default and (layer := Layer.of(node.args[0], node.args[1], node.args[3:])):
-            node = Node(convolve, (layer, *node.args[:3]), node.outs)
-        nodes.append(node)
-    graph.nodes = nodes
-    editor = Editor(graph)
-    for index, node in enumerate(graph.nodes):
-        conv = node.op is aten.max_pool2d_with_indices.default and editor.source(node.args[0], convolve)
-        if conv and len(editor.users[node.args[0]]) == 1 and window_of(node) == _HALVING:
-            graph.nodes[index] = Node(convolve_and_pool, conv.args, node.outs)
-
-
-_HALVING = Window((2, 2), (2, 2), (0, 0))
 
 
 def split_gradients(graph: Graph) -> dict[str, Terms]:

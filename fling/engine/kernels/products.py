@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fling import jit
-from fling.jit import Array, Index, Number, Variable, kernel, loop, minimum, multiply_add, shared_loop, when
+from fling.jit import Array, Index, Number, Variable, kernel, loop, minimum, multiply_add, shared_loop, strips, when
 
 _TILES = [(6, 4), (5, 4), (4, 4), (8, 3), (10, 2), (8, 2), (10, 1)] if jit.REGISTERS == 32 else [(6, 2), (5, 2), (4, 3)]
 """Rows and vectors."""
@@ -17,6 +17,8 @@ SKEW = 16
 """A gap between rows or matrices. At a distance of a large power of two, all would compete for a few cache lines."""
 _MAX_PANEL_DEPTH = 2048
 """A panel lies on the stack."""
+_DOT_COLUMNS = 4
+_MAX_DOT_ROWS, _MIN_DOT_DEPTH = 32, 64
 
 
 class Sums(NamedTuple):
@@ -57,6 +59,9 @@ def products(
     fitting = out.shape == shape and right.shape[1] == depth and (sums or right.shape[0] == count)
     if not (fitting and _has_contiguous_rows(out) and left.dtype == right.dtype == out.dtype):
         raise RuntimeError(f'cannot multiply {left.shape} by {right.shape} into {out.shape}')
+    if not sums and start is not out and _suits_dots(left, right):
+        _dots(_dot_rows(rows), left, right, out, start, float(alpha), float(beta))
+        return out
     by_panels = not _has_contiguous_rows(right) and right.stride(1) == 1 and not sums and depth <= _MAX_PANEL_DEPTH
     right = right if by_panels else with_contiguous_rows(right)
     tiling = _tiling(rows, columns, jit.lanes_of(out.dtype), by_panels)
@@ -146,6 +151,48 @@ def _products(
                     tile[row, index].set(multiply_add(before.vector(counts[index]), beta, tile[row, index]))
             for row, index in places:
                 out[matrix, lines[row], column].strided(lanes)[index].store(tile[row, index], counts[index])
+
+
+def _suits_dots(left: Tensor, right: Tensor) -> bool:
+    """For few rows, adding up the lanes of each result costs less than transposing the right matrices."""
+    long = left.shape[2] >= _MIN_DOT_DEPTH and left.stride(2) == right.stride(1) == 1
+    return long and left.shape[1] <= _MAX_DOT_ROWS and right.shape[2] >= _DOT_COLUMNS
+
+
+@functools.cache
+def _dot_rows(rows: int) -> int:
+    return min(range(1, (jit.REGISTERS - 5) // _DOT_COLUMNS + 1), key=lambda each: -(-rows // each) * (each + 1))
+
+
+@kernel
+def _dots(height: int, left: Array, right: Array, out: Array, start: Array | None, alpha: Number, beta: Number) -> None:
+    """Products whose vectors run along the depth. The last tile of a row overlaps the one before it."""
+    (count, rows, columns), depth, lanes = out.shape, left.shape[2], out.lanes
+    panels = (columns + _DOT_COLUMNS - 1) // _DOT_COLUMNS
+    for turn in shared_loop(count * panels):
+        matrix, column = turn // panels, minimum(turn % panels * _DOT_COLUMNS, columns - _DOT_COLUMNS)
+        sources = [right[matrix, 0, column + index].strided(1) for index in range(_DOT_COLUMNS)]
+        for top in loop(rows, step=height):
+            lines = [minimum(top + row, rows - 1) for row in range(height)]
+            tile = [[Variable(out.repeat(0)) for _ in sources] for _ in lines]
+            for k, rest in strips(depth, lanes):
+                vectors = [source[k].vector(rest) for source in sources]
+                for source in sources:
+                    source[k].prefetch(right.strides[2] * (4 * _DOT_COLUMNS))
+                for line, totals in zip(lines, tile, strict=True):
+                    factor = left[matrix, line].strided(1)[k].vector(rest)
+                    for total, vector in zip(totals, vectors, strict=True):
+                        total.set(multiply_add(factor, vector, total))
+            sums = jit.totals([total for totals in tile for total in totals])
+            for row, line in enumerate(lines):
+                which, first = divmod(row * _DOT_COLUMNS, lanes)
+                result = sums[which] * alpha
+                result = jit.picked(result, result, range(first, first + _DOT_COLUMNS))
+                if start:
+                    before = start[matrix, line, column].vector(_DOT_COLUMNS)
+                    before = jit.picked(before, before, range(_DOT_COLUMNS))
+                    result = jit.where(beta.differs(0), multiply_add(before, beta, result), result)
+                out[matrix, line, column].store(result)
 
 
 @kernel

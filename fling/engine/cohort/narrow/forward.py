@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fling import jit
-from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, round_up
+from fling.engine.cohort.narrow import planar
+from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, rectified, round_up
 from fling.engine.cohort.rules import clients_in, spread
 from fling.engine.kernels.pooling import best_of
 from fling.jit import Array, Variable, kernel, loop, multiply_add, shared_loop
@@ -17,24 +18,27 @@ from fling.jit import Array, Variable, kernel, loop, multiply_add, shared_loop
 def convolve(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool = False) -> Tensor:
     """``flipped`` reads each filter backwards."""
     y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.result, joined=True)
-    _run(layer, flipped, x, weight, bias, y, None)
+    _convolve((layer, order_of(x), flipped, False), *_spread(len(y), x, weight, bias), y, None)
     return y
 
 
-def convolve_and_pool(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """``max_pool2d_with_indices`` of the convolution, over whole 2x2 cells. The indices have 32 bits."""
-    y = new_images(x, clients_in(x, weight, bias), layer.outputs, [side // 2 for side in layer.result], joined=False)
+def convolve_and_pool(
+    layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False
+) -> tuple[Tensor, ...]:
+    """``max_pool2d_with_indices`` of the convolution, over whole 2x2 cells. The indices have 32 bits.
+
+    With ``relu``, the results are ``rectified``.
+    """
+    if planar.suits(layer, x.dtype):
+        return planar.convolve_and_pool(layer, relu, x, weight, bias)
+    y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.pooled, joined=False)
     winners = torch.empty_like(y, dtype=torch.int32)
-    _run(layer, False, x, weight, bias, y, winners)
+    _convolve((layer, order_of(x), False, relu), *_spread(len(y), x, weight, bias), y, winners)
     return y, winners
 
 
-def _run(
-    layer: Layer, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, winners: Tensor | None
-) -> None:
-    clients = y.shape[0]
-    inputs = spread(x, clients), spread(weight, clients), None if bias is None else spread(bias, clients)
-    _convolve((layer, order_of(x), flipped), *inputs, y, winners)
+def _spread(clients: int, *tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else spread(tensor, clients) for tensor in tensors]
 
 
 class _Tile(NamedTuple):
@@ -55,9 +59,14 @@ def _tile(rows: int, vectors: int, taps: int) -> _Tile:
 
 @kernel
 def _convolve(
-    constants: tuple[Layer, str, bool], x: Array, weight: Array, bias: Array | None, y: Array, winners: Array | None
+    constants: tuple[Layer, str, bool, bool],
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    y: Array,
+    winners: Array | None,
 ) -> None:
-    layer, order, flipped = constants
+    layer, order, flipped, relu = constants
     (fold, pitch), (down, across) = layer.folding(x.lanes), layer.kernel
     tile = _tile(layer.result[0], math.ceil(layer.result[1] / fold), across + fold - 1)
     height, width = round_up(layer.result[0], tile.rows), round_up(layer.result[1], tile.vectors * fold)
@@ -86,7 +95,7 @@ def _convolve(
                         for (row, vector), total in _sums(layer, tile, fold, corner, own, shifts[0, lane]).items():
                             result[top, left, lane].strided(*result.strides)[row, vector * fold].store(total)
             if winners:
-                _pool(layer, result, y[client, sample], winners[client, sample])
+                _pool(layer, relu, result, y[client, sample], winners[client, sample])
             else:
                 copy_image('pixels', (layer.outputs, *layer.result), y[client, sample], result, outwards=True)
 
@@ -108,7 +117,7 @@ def _sums(
     return sums
 
 
-def _pool(layer: Layer, result: Array, y: Array, winners: Array) -> None:
+def _pool(layer: Layer, relu: bool, result: Array, y: Array, winners: Array) -> None:
     height, width = layer.result
     for row in loop(height // 2):
         for column in loop(width // 2):
@@ -116,5 +125,6 @@ def _pool(layer: Layer, result: Array, y: Array, winners: Array) -> None:
             for channel in range(0, layer.outputs, y.lanes):
                 cell = result[2 * row, 2 * column, channel].strided(*result.strides)
                 corners = [(cell[i, j].vector(), first + (i * width + j)) for i in (0, 1) for j in (0, 1)]
-                for target, value in zip((y, winners), best_of(corners), strict=True):
+                pooled = best_of(corners)
+                for target, value in zip((y, winners), rectified(*pooled) if relu else pooled, strict=True):
                     target[channel, row, column].store(value, layer.outputs - channel)

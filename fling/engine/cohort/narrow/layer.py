@@ -1,5 +1,6 @@
 """A narrow layer's sizes, and the way of its images between a stack and a kernel's scratch memory."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fling import jit
 from fling.engine.cohort.graph import Value
-from fling.jit import Array, loop
+from fling.jit import Array, Number, loop, where
 
 _MAX_WEIGHTS = 2**13
 _MAX_IMAGE = 2**15
@@ -21,6 +22,8 @@ _MIN_PIXELS = 16
 """A smaller result does not pay for arranging the filters."""
 _MAX_KERNEL = 7
 _MAX_FOLD = 4
+_MAX_TRANSPOSED = 32
+"""Channels or columns. The code for transposing a row of pixels is unrolled."""
 
 
 def round_up(number: int, unit: int) -> int:
@@ -62,6 +65,11 @@ class Layer(NamedTuple):
     def result(self) -> tuple[int, ...]:
         return tuple(side - size + 1 for side, size in zip(self.padded, self.kernel, strict=True))
 
+    @property
+    def pooled(self) -> tuple[int, ...]:
+        """The whole 2x2 cells in the result."""
+        return tuple(side // 2 for side in self.result)
+
     def fits_in_strips(self, dtype: torch.dtype) -> bool:
         """Whether ``unpool_and_convolve`` has room for its copies of an image."""
         pitch = round_up(self.kernel[1] * self.inputs, jit.lanes_of(dtype))
@@ -71,6 +79,12 @@ class Layer(NamedTuple):
         """How many neighbouring pixels of the result share a vector, and the lanes that each one has."""
         fold = min(_MAX_FOLD, 1 << max(1, lanes // self.outputs).bit_length() - 1)
         return fold, round_up(self.outputs, lanes // fold)
+
+
+def rectified(best: Number, winner: Number) -> tuple[Number, Number]:
+    """A pool's result after a ReLU. Where that lets no gradient through, the winner becomes -1."""
+    alive = (best > 0) | best.differs(best)
+    return where(alive, best, 0), where(alive, winner, -1)
 
 
 def new_images(like: Tensor, clients: int, channels: int, sides: Sequence[int], joined: bool) -> Tensor:
@@ -84,7 +98,9 @@ def order_of(images: Tensor) -> str:
     """What can be copied as vectors between such images and a channels-last one."""
     if images.shape[2] == 1 and images.stride(4) == 1:
         return 'rows'
-    return 'pixels' if images.stride(2) == 1 else 'numbers'
+    if images.stride(2) == 1:
+        return 'pixels'
+    return 'planes' if images.stride(4) == 1 and max(images.shape[2], images.shape[4]) <= _MAX_TRANSPOSED else 'numbers'
 
 
 def copy_image(order: str, shape: Sequence[int], planes: Array, pixels: Array, outwards: bool = False) -> None:
@@ -100,10 +116,22 @@ def copy_image(order: str, shape: Sequence[int], planes: Array, pixels: Array, o
             for left in range(0, width, lanes):
                 copy(planes[0, row, left], pixels[row, left], width - left)
             continue
+        if order == 'planes':
+            for first, left in itertools.product(range(0, channels, lanes), range(0, width, lanes)):
+                far = [planes[channel, row, left] for channel in range(first, min(first + lanes, channels))]
+                near = [pixels[row, column, first] for column in range(left, min(left + lanes, width))]
+                _transpose(*((near, far) if outwards else (far, near)))
+            continue
         for column in loop(width):
             for channel in range(0, channels, lanes if order == 'pixels' else 1):
                 count = channels - channel if order == 'pixels' else None
                 copy(planes[channel, row, column], pixels[row, column, channel], count)
+
+
+def _transpose(sources: list[Array], targets: list[Array]) -> None:
+    rows = [source.vector(len(targets)) for source in sources]
+    for target, column in zip(targets, jit.transposed((rows * targets[0].lanes)[: targets[0].lanes]), strict=False):
+        target.store(column, len(sources))
 
 
 def inside(layer: Layer, padded: Array) -> Array:

@@ -20,12 +20,19 @@ from fling.jit import Array, Index, Number, Variable, kernel, loop, multiply_add
 def unpool_and_convolve(
     layer: Layer, g: Tensor, winners: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    """``convolution_backward`` of the gradient that ``g`` becomes on its way back through any max-pool."""
-    clients = clients_in(g, winners, x, weight)
-    dx = new_images(x, clients, layer.inputs, layer.image, joined=x.stride(0) < x.stride(3)) if wanted[0] else None
+    """``convolution_backward`` of the gradient that ``g`` becomes on its way back through any max-pool.
+
+    A winner of -1 stands for no gradient.
+    """
+    clients, order, dx = clients_in(g, winners, x, weight), order_of(x), None
+    if wanted[0] and order == 'planes':
+        dx = x.new_empty(clients, *x.shape[1:])
+    elif wanted[0]:
+        dx = new_images(x, clients, layer.inputs, layer.image, joined=x.stride(0) < x.stride(3))
     dw, db = g.new_empty(clients, layer.outputs, *layer.kernel, layer.inputs), g.new_empty(clients, layer.outputs)
     filters = spread(weight.movedim(2, -1).contiguous(), clients) if wanted[0] else None
-    _backward((layer, order_of(x)), *(spread(each, clients) for each in (g, winners, x)), filters, dx, dw, db)
+    planar = g.is_contiguous() and winners.is_contiguous()
+    _backward((layer, order, planar), *(spread(each, clients) for each in (g, winners, x)), filters, dx, dw, db)
     return dx, dw.movedim(-1, 2), db
 
 
@@ -37,14 +44,16 @@ class _Shape(NamedTuple):
     """The vectors of a patch that are in registers together."""
     group: int
     """The filters that are."""
+    planar: bool
+    """Whether each channel's gradients and winners are contiguous."""
 
     @classmethod
-    def of(cls, layer: Layer, lanes: int, aligned: bool) -> '_Shape':
+    def of(cls, layer: Layer, lanes: int, aligned: bool, planar: bool) -> '_Shape':
         pitch = round_up(layer.kernel[1] * layer.inputs, lanes if aligned else 1)
         vectors, most = math.ceil(layer.kernel[0] * pitch / lanes), (jit.REGISTERS - 4) // 2
         run = math.ceil(vectors / math.ceil(vectors / most))
         group = max(size for size in range(1, most // run + 1) if layer.outputs % size == 0)
-        return cls(pitch, round_up(vectors, run) * lanes, run, group)
+        return cls(pitch, round_up(vectors, run) * lanes, run, group, planar)
 
 
 class _Scratch(NamedTuple):
@@ -69,7 +78,7 @@ class _Scratch(NamedTuple):
 
 @kernel
 def _backward(
-    constants: tuple[Layer, str],
+    constants: tuple[Layer, str, bool],
     g: Array,
     winners: Array,
     x: Array,
@@ -78,8 +87,8 @@ def _backward(
     dw: Array,
     db: Array,
 ) -> None:
-    (layer, order), lanes = constants, x.lanes
-    shape = _Shape.of(layer, lanes, aligned=dx is not None)  # Adding to memory is far quicker in aligned vectors.
+    (layer, order, planar), lanes = constants, x.lanes
+    shape = _Shape.of(layer, lanes, dx is not None, planar)  # Adding to memory is far quicker in aligned vectors.
     sides, line = (layer.inputs, *layer.image), layer.kernel[1] * layer.inputs
     values, gradients = (_Scratch.of(x, layer, shape) for _ in range(2))
     starts, lists = winners.scratch(*layer.result), [each.scratch(math.prod(layer.result)) for each in (g, winners)]
@@ -94,6 +103,9 @@ def _backward(
             values.filters[output, i * shape.pitch + lane].store(piece)
         for sample in loop(x.shape[1]):
             copy_image(order, sides, x[client, sample], inside(layer, values.image))
+            for place in loop(math.prod(sides), step=lanes) if order == 'planes' else ():
+                for each in (x, dx) if dx else (x,):
+                    each[client, sample].prefetch(each.strides[1] + place)
             for source, target in _strip_pieces(layer, values, lanes):
                 target.store(source.vector())
             for first in loop(layer.outputs, step=shape.group):
@@ -103,7 +115,8 @@ def _backward(
             if dx:
                 for target, source in _strip_pieces(layer, gradients, lanes):
                     target.store(target.vector() + source.vector())
-                copy_image('pixels', sides, dx[client, sample], inside(layer, gradients.image), outwards=True)
+                order_of_dx = order if order == 'planes' else 'pixels'
+                copy_image(order_of_dx, sides, dx[client, sample], inside(layer, gradients.image), outwards=True)
                 gradients.image.clear()
                 gradients.strips.clear()
         for output, i, lane in _filter_pieces(layer, lanes):
@@ -122,7 +135,8 @@ def _visit_winners(
     sums = [[Variable(gradients.filters[output, at].vector()) for at in offsets] for output in outputs]
     filters = [[values.filters[output, at].vector() for at in offsets] for output in outputs]
     biases = [Variable(gradients.biases[output].vector()) for output in outputs]
-    for entries in _nonzeros(g[first], winners[first], lists) if shape.group == 1 else _cells(g, winners, outputs):
+    listed = _nonzeros(g[first], winners[first], lists, shape.planar)
+    for entries in listed if shape.group == 1 else _cells(g, winners, outputs):
         for (value, winner), own_sums, own_filters, bias in zip(entries, sums, filters, biases, strict=True):
             slope, start = g.repeat(value), starts[winner].scalar() + part
             patch, to_patch = (each.strips.strided(1)[start].strided(g.lanes) for each in (values, gradients))
@@ -142,18 +156,24 @@ def _cells(g: Array, winners: Array, outputs: Sequence[Index]) -> Iterator[list[
     """For each cell of the pool, its gradient and its winner in those channels."""
     for row in loop(g.shape[1]):
         for column in loop(g.shape[2]):
-            yield [(g[output, row, column].scalar(), winners[output, row, column].scalar()) for output in outputs]
+            cells = [(g[output, row, column].scalar(), winners[output, row, column].scalar()) for output in outputs]
+            yield [(jit.where(winner < 0, 0, value), jit.where(winner < 0, 0, winner)) for value, winner in cells]
 
 
-def _nonzeros(g: Array, winners: Array, lists: Sequence[Array]) -> Iterator[list[tuple[Number, Number]]]:
+def _nonzeros(g: Array, winners: Array, lists: Sequence[Array], planar: bool) -> Iterator[list[tuple[Number, Number]]]:
     """As ``_cells`` for one channel, less those that a ReLU has zeroed. Listing them pays if a patch is long."""
-    count = Variable(0)
-    for row in loop(g.shape[0]):
+    count, cells = Variable(0), g.shape[0] * g.shape[1]
+    for cell in loop(cells, step=g.lanes) if planar else ():
+        value, winner = (each.strided(1)[cell].vector(cells - cell) for each in (g, winners))
+        kept = value.differs(0) & (winner > -1)
+        lists[0][count].pack(value, kept)
+        count.set(count + lists[1][count].pack(winner, kept))
+    for row in () if planar else loop(g.shape[0]):
         for column in loop(g.shape[1]):
-            value = g[row, column].scalar()
+            value, winner = g[row, column].scalar(), winners[row, column].scalar()
             lists[0][count].store(value)
-            lists[1][count].store(winners[row, column].scalar())
-            count.set(jit.where(value.differs(0), count + 1, count))
+            lists[1][count].store(winner)
+            count.set(jit.where(value.differs(0) & (winner > -1), count + 1, count))
     for index in loop(count):
         yield [(lists[0][index].scalar(), lists[1][index].scalar())]
 

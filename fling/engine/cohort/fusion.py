@@ -1,0 +1,133 @@
+"""Finds the runs of operators in a recorded step that one compiled kernel can take the place of."""
+
+import math
+
+import torch
+
+from fling import jit
+from fling.engine.cohort import scores
+from fling.engine.cohort.graph import Graph, Node, Value
+from fling.engine.cohort.images import window_of
+from fling.engine.cohort.narrow import (
+    Layer,
+    convolve,
+    convolve_and_pool,
+    convolve_backward,
+    planar,
+    unpool_and_convolve,
+)
+from fling.engine.cohort.rewrite import Editor
+from fling.engine.cohort.rules import MEAN, aten
+from fling.engine.kernels.pooling import Window
+
+_HALVING = Window((2, 2), (2, 2), (0, 0))
+
+
+def use_narrow_kernels(graph: Graph) -> None:
+    """Give small convolutions to the kernels for them, together with the max-pool and the ReLU after them."""
+    editor = Editor(graph)
+    graph.nodes = [_narrow(editor, node) or node for node in graph.nodes]
+    editor = Editor(graph)
+    for index, node in enumerate(graph.nodes):
+        conv = node.op is aten.max_pool2d_with_indices.default and editor.source(node.args[0], convolve)
+        if conv and len(editor.users[node.args[0]]) == 1 and window_of(node) == _HALVING:
+            graph.nodes[index] = Node(convolve_and_pool, conv.args, node.outs)
+    editor, changes = Editor(graph), {}
+    for node in graph.nodes:
+        changes |= _with_relu(editor, node) if node.op is convolve_and_pool else {}
+    _replace(graph, changes)
+
+
+def _replace(graph: Graph, changes: dict[int, Node | None]) -> None:
+    """``changes`` are by the nodes' ``id``."""
+    graph.nodes = [new for node in graph.nodes if (new := changes.get(id(node), node))]
+
+
+def _narrow(editor: Editor, node: Node) -> Node | None:
+    if node.op is aten.convolution.default and (layer := Layer.of(node.args[0], node.args[1], node.args[3:])):
+        return Node(convolve, (layer, *node.args[:3]), node.outs)
+    if node.op is not aten.convolution_backward.default:
+        return None
+    g, x, weight, _, *options, wanted = node.args
+    if not (layer := Layer.of(x, weight, options)):
+        return None
+    unpool = editor.source(g, aten.max_pool2d_with_indices_backward.default)
+    if unpool and len(editor.users[g]) == 1:
+        slopes, winners = unpool.args[0], unpool.args[-1]
+        if not wanted[0] and window_of(unpool) == _HALVING and planar.suits(layer, x.dtype):
+            return Node(planar.filter_gradient, (layer, slopes, winners, x, wanted), node.outs)
+        if 3 * math.prod(slopes.shape) <= math.prod(g.shape) and layer.fits_in_strips(x.dtype):
+            return Node(unpool_and_convolve, (layer, slopes, winners, x, weight, wanted), node.outs)
+    return Node(convolve_backward, (layer, g, x, weight, wanted), node.outs)
+
+
+def _with_relu(editor: Editor, pool: Node) -> dict[int, Node | None]:
+    """The winners then tell which cells the ReLU has zeroed, so all their readers must be kernels that know this."""
+    raw, winners = pool.outs
+    relu, *others = editor.users[raw] or [None]  # type: ignore[index]
+    if others or not relu or relu.op is not aten.relu.default:
+        return {}
+    changes = {id(pool): Node(pool.op, (*pool.args, True), (relu.outs[0], winners)), id(relu): None}
+    for back in editor.users[winners]:  # type: ignore[index]
+        if not back or back.op not in (unpool_and_convolve, planar.filter_gradient):
+            return {}
+        mask = editor.source(back.args[1], aten.threshold_backward.default)
+        if not mask or mask.args[1:] != (relu.outs[0], 0):
+            return {}
+        changes[id(back)] = back._replace(args=(back.args[0], mask.args[0], *back.args[2:]))
+    return changes
+
+
+def use_scoring_kernels(graph: Graph) -> None:
+    """For a mean cross-entropy and an accuracy over few classes."""
+    editor, changes = Editor(graph), {}
+    for node in graph.nodes:
+        changes |= _cross_entropy(editor, node) if node.op is aten.nll_loss_forward.default else {}
+        changes |= _accuracy(editor, node) if node.op is aten.mean.default else {}
+    _replace(graph, changes)
+
+
+def _are_few_classes(logits: Value, dim: int | None, targets: Value) -> bool:
+    if (
+        len(logits.shape) != 2
+        or dim not in (1, -1)
+        or (targets.shape, targets.dtype) != (logits.shape[:1], torch.int64)
+    ):
+        return False
+    return logits.shape[0] > 0 < logits.shape[1] <= scores.MAX_CLASSES and jit.supports(logits.dtype, logits.device)
+
+
+def _cross_entropy(editor: Editor, loss: Node) -> dict[int, Node | None]:
+    """The gradient is computed along with the loss, so the factor that comes back to the loss must be a constant."""
+    logs, targets, weight, reduction, ignored = loss.args
+    softmax = editor.source(logs, aten._log_softmax.default)
+    if not softmax or weight is not None or reduction != MEAN or not _are_few_classes(*softmax.args[:2], targets):
+        return {}
+    readers = editor.users[loss.outs[1]]  # type: ignore[index]
+    if not readers:
+        return {id(loss): Node(scores.cross_entropy, (softmax.args[0], targets, ignored, None), (loss.outs[0], None))}
+    back, *others = readers
+    if (
+        others
+        or not back
+        or back.op is not aten.nll_loss_backward.default
+        or back.args[0] not in editor.graph.constants
+    ):
+        return {}
+    last, *others = editor.users[back.outs[0]]  # type: ignore[index]
+    if others or not last or last.op is not aten._log_softmax_backward_data.default or last.args[1] != logs:
+        return {}
+    args = softmax.args[0], targets, ignored, float(editor.graph.constants[back.args[0]])
+    return {id(loss): Node(scores.cross_entropy, args, (loss.outs[0], last.outs[0])), id(back): None, id(last): None}
+
+
+def _accuracy(editor: Editor, mean: Node) -> dict[int, Node | None]:
+    result, converted = mean.outs[0], editor.source(mean.args[0], aten._to_copy.default)
+    equal = converted and editor.source(converted.args[0], aten.eq.Tensor)
+    best = equal and editor.source(equal.args[0], aten.argmax.default)
+    if not (result and equal and best) or best.args[2] or not jit.supports(result.dtype, result.device):
+        return {}
+    logits, targets = best.args[0], equal.args[1]
+    if not isinstance(targets, Value) or not _are_few_classes(logits, best.args[1], targets):
+        return {}
+    return {id(mean): Node(scores.accuracy, (logits, targets, result.dtype), mean.outs)}

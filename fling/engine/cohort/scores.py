@@ -1,0 +1,76 @@
+"""Cross-entropy with its gradient, and accuracy, in one call each. As a dozen operators they cost a tenth of a step."""
+
+import torch
+from torch import Tensor
+
+from fling.engine.cohort.rules import clients_in, spread
+from fling.jit import Array, Number, Variable, kernel, loop, shared_loop, when, where
+
+MAX_CLASSES = 48
+"""These kernels take one logit at a time. With more, torch's vectors are quicker."""
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, ignored: int, scale: float | None) -> tuple[Tensor, Tensor | None]:
+    """Each client's mean loss, and with a ``scale`` that multiple of its gradient."""
+    clients = clients_in(logits, targets)
+    logits, strays = spread(logits, clients), torch.empty(clients, dtype=torch.int64)
+    loss, gradient = logits.new_empty(clients), None if scale is None else logits.new_empty(logits.shape)
+    _cross_entropy(None, logits, spread(targets, clients), ignored, float(scale or 0), loss, gradient, strays)
+    if any(strays.tolist()):
+        raise IndexError('a target is out of bounds')
+    return loss, gradient
+
+
+def accuracy(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each client's share of rows whose first maximum, or first NaN, is at the target."""
+    clients = clients_in(logits, targets)
+    shares = logits.new_empty(clients, dtype=dtype)
+    _accuracy(None, spread(logits, clients), spread(targets, clients), shares)
+    return shares
+
+
+def _best(row: Array) -> tuple[Number, Number]:
+    best, place = Variable(row[0].scalar()), Variable(0)
+    for column in loop(row.shape[0], 1):
+        value = row[column].scalar()
+        better = ((value > best) | value.differs(value)) & ~best.differs(best)
+        place.set(where(better, column, place))
+        best.set(where(better, value, best))
+    return best, place
+
+
+@kernel
+def _cross_entropy(
+    _: None, logits: Array, targets: Array, ignored: Number, scale: Number, loss: Array, dx: Array | None, strays: Array
+) -> None:
+    (clients, rows, classes), powers, cast = logits.shape, logits.scratch(MAX_CLASSES), logits.number
+    for client in shared_loop(clients):
+        total, count, stray = Variable(cast(0)), Variable(0), Variable(0)
+        for row in loop(rows):
+            count.set(where(targets[client, row].scalar().differs(ignored), count + 1, count))
+        for row in loop(rows):
+            line, target = logits[client, row], targets[client, row].scalar()
+            best, whole = _best(line)[0], Variable(cast(0))
+            for column in loop(classes):
+                powers[column].store(power := (line[column].scalar() - best).exp())
+                whole.set(whole + power)
+            counted, inside = target.differs(ignored), (target > -1) & (target < classes)
+            stray.set(where(counted & ~inside, stray + 1, stray))
+            with when(counted & inside):
+                total.set(total + (whole.log() - (line[target].scalar() - best)))
+            if dx:
+                share = where(counted, cast(scale) / count, cast(0))
+                for column in loop(classes):
+                    chance = powers[column].scalar() / whole
+                    dx[client, row, column].store(where(target.differs(column), chance, chance - 1) * share)
+        loss[client].store(total / count)
+        strays[client].store(stray)
+
+
+@kernel
+def _accuracy(_: None, logits: Array, targets: Array, shares: Array) -> None:
+    for client in shared_loop(logits.shape[0]):
+        hits = Variable(0)
+        for row in loop(logits.shape[1]):
+            hits.set(where(_best(logits[client, row])[1].differs(targets[client, row].scalar()), hits, hits + 1))
+        shares[client].store(shares.number(hits) / logits.shape[1])
