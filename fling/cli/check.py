@@ -9,6 +9,7 @@ import argparse
 import collections
 
 from fling.cli import _arguments
+from fling.cli._startup import lasting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from fling.analysis.contract import findings
-    from fling.config import load_config, with_overrides
-    from fling.pipeline import PIPELINES
+    with lasting():
+        from fling.analysis.contract import findings
+        from fling.config import load_config, with_overrides
+        from fling.pipeline import PIPELINES
 
     experiment = load_config(options.config)
     args = with_overrides(experiment.args, _arguments.overrides(options))

@@ -2,6 +2,8 @@
 
 import argparse
 
+from fling.cli._startup import lasting
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = 'a kind (algorithms, datasets, models, partitions, configs, keys, ...) or one name, such as fedprox'
@@ -12,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    from fling.analysis.listing import catalog, reference
+    with lasting():
+        from fling.analysis.listing import catalog, reference
 
     if options.config:
         from fling.config import load_config

@@ -3,6 +3,7 @@
 import argparse
 
 from fling.cli import _arguments
+from fling.cli._startup import lasting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    from fling.pipeline.start import resume
+    with lasting():
+        from fling.pipeline.start import resume
 
     resume(options.run, _arguments.overrides(options))

@@ -3,6 +3,7 @@
 import argparse
 
 from fling.cli import _arguments
+from fling.cli._startup import lasting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    from fling.pipeline.start import run_config
+    with lasting():
+        from fling.pipeline.start import run_config
 
     overrides = _arguments.overrides(options) | ({'other.print_config': True} if options.print_config else {})
     run_config(options.config, options.pipeline, options.seed, overrides)

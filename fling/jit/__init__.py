@@ -5,7 +5,7 @@ A kernel's function runs once, on stand-ins for its arguments, and what it does 
 processor. Numba can express neither, and takes seconds to compile. Nothing here checks bounds.
 """
 
-from fling.jit.compiler import REGISTERS, kernel, lanes_of, supports
+from fling.jit.compiler import REGISTERS, compiled, kernel, lanes_of, prepare, supports
 from fling.jit.language import (
     Array,
     Index,
@@ -30,12 +30,14 @@ __all__ = [
     'Index',
     'Number',
     'Variable',
+    'compiled',
     'kernel',
     'lanes_of',
     'loop',
     'minimum',
     'multiply_add',
     'picked',
+    'prepare',
     'shared_loop',
     'shared_runs',
     'strips',

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import inspect
 import struct
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -23,6 +24,11 @@ _TYPES = {
     torch.int64: INTEGER,
 }
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+Variant = tuple[Callable[..., None], Hashable, tuple[Any, ...]]
+"""A kernel, its constants, and the types of its arguments."""
+_COMPILED: dict[Variant, tuple[Any, ...]] = {}
+"""The entry point, how and into what the arguments are packed, and the owner of the code."""
 
 
 def supports(dtype: torch.dtype, device: torch.device) -> bool:
@@ -54,7 +60,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
             else:
                 kinds.append(type(arg))
                 words.append(arg or 0)
-        entry, layout, buffer, _ = _compile(function, constants, tuple(kinds))
+        entry, layout, buffer, _ = _COMPILED.get(key := (call, constants, tuple(kinds))) or _compile(key)
         packed = buffer.from_buffer_copy(layout.pack(*words))
         if threads == 1:
             entry(packed)
@@ -70,12 +76,20 @@ def _openmp() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
-@functools.cache
-def _compile(function: Callable[..., None], constants: Hashable, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The entry point, how and into what its arguments are packed, and the owner of its code."""
+def compiled() -> list[Variant]:
+    """What this process has compiled so far. It can be pickled, for another to ``prepare``."""
+    return list(_COMPILED)
+
+
+def prepare(variants: Iterable[Variant]) -> None:
+    for variant in variants:
+        _compile(variant)
+
+
+def _compile(variant: Variant) -> tuple[Any, ...]:
     from llvmlite import binding as llvm
 
-    source, layout = _trace(function, constants, kinds)
+    source, layout = _trace(inspect.unwrap(variant[0]), *variant[1:])
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple()
@@ -91,7 +105,8 @@ def _compile(function: Callable[..., None], constants: Hashable, kinds: tuple[An
         owner.finalize_object()
     finally:
         llvm.set_option('', '-enable-misched=true')
-    return _ENTRY(owner.get_function_address('kernel')), layout, ctypes.c_char * layout.size, owner
+    entry = _ENTRY(owner.get_function_address('kernel'))
+    return _COMPILED.setdefault(variant, (entry, layout, ctypes.c_char * layout.size, owner))
 
 
 def _trace(function: Callable[..., None], constants: Hashable, kinds: tuple[Any, ...]) -> tuple[str, struct.Struct]:

@@ -10,7 +10,6 @@ import mmap
 import os
 import pickle
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -19,34 +18,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from fling import jit
 from fling.launcher.base import Parcel
+from fling.launcher.channel import CALL, KERNELS, PARCEL, REPLY, TASK, channel_ends, receive, send
+from fling.launcher.spares import Fork, take_spare
 from fling.launcher.station import Station, failure
 from fling.utils.pickling import ALIGNMENT
 
-_HEADER = struct.Struct('<cQ')
-_PARCEL, _CALL, _TASK, _REPLY = b'p', b'c', b't', b'r'
 _PRELOADED = ('fling.component.', 'fling.dataset.', 'fling.engine.', 'fling.model.')
+_MOST_KERNELS = 48  # about what one model needs; a notebook may have run many
 _START = 'import sys; sys.path[:] = sys.argv[5:]; from fling.launcher.worker import serve; serve(*sys.argv[1:5])'
-
-
-def _send(channel: socket.socket, kind: bytes, data: bytes) -> None:
-    channel.sendall(_HEADER.pack(kind, len(data)))
-    channel.sendall(data)
-
-
-def _receive(channel: socket.socket) -> tuple[bytes, bytearray]:
-    def read(size: int) -> bytearray:
-        data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            count = channel.recv_into(rest, len(rest), socket.MSG_WAITALL)
-            if not count:
-                raise EOFError
-            rest = rest[count:]
-        return data
-
-    kind, size = _HEADER.unpack(read(_HEADER.size))
-    return kind, read(size)
 
 
 class Shelf:
@@ -75,13 +56,15 @@ class Worker:
 
     def __init__(self, shelf: Shelf, device: str) -> None:
         self._shelf = shelf
-        self._channel, theirs = socket.socketpair()
         self._parcels_sent = 0
         self._call_sent: bytes | None = None
+        self.process: Fork | subprocess.Popen[bytes]
+        loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
+        if device == 'cpu' and (spare := take_spare(shelf.file.fileno(), loaded)):
+            self.process, self._channel = spare
+            return
+        self._channel, theirs = channel_ends()
         with theirs:
-            for end in (self._channel, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
-            loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
             descriptors = (theirs.fileno(), shelf.file.fileno())
             self.process = subprocess.Popen(
                 [sys.executable, '-c', _START, *map(str, descriptors), device, loaded, *map(str, sys.path)],
@@ -91,19 +74,22 @@ class Worker:
             )
 
     def wait_until_ready(self) -> None:
-        _receive(self._channel)
+        """It compiles the driver's kernels first, or a whole round would wait for that."""
+        receive(self._channel)
+        send(self._channel, KERNELS, pickle.dumps(jit.compiled()[-_MOST_KERNELS:]))
+        receive(self._channel)
 
     def send(self, parcels: Sequence[Parcel], call: bytes, task: bytes) -> None:
         for message in self._shelf.messages(parcels)[self._parcels_sent :]:
-            _send(self._channel, _PARCEL, message)
+            send(self._channel, PARCEL, message)
             self._parcels_sent += 1
         if call is not self._call_sent:
-            _send(self._channel, _CALL, call)
+            send(self._channel, CALL, call)
             self._call_sent = call
-        _send(self._channel, _TASK, task)
+        send(self._channel, TASK, task)
 
     def reply(self) -> bytearray:
-        return _receive(self._channel)[1]
+        return receive(self._channel)[1]
 
     def end(self) -> int:
         """Kill the process, which owns nothing, and return its exit status."""
@@ -126,13 +112,15 @@ def serve(channel_descriptor: str, shelf_descriptor: str, device: str, loaded: s
         importlib.import_module(name)
     gc.freeze()  # or each full collection would walk all of torch
     try:
-        _send(channel, _REPLY, b'')
+        send(channel, REPLY, b'')
+        jit.prepare(pickle.loads(receive(channel)[1]))
+        send(channel, REPLY, b'')
         while True:
-            pending.append(_receive(channel))
-            if pending[-1][0] == _TASK:
+            pending.append(receive(channel))
+            if pending[-1][0] == TASK:
                 reply = _answer(station, pending, int(shelf_descriptor))
                 sys.stdout.flush()
-                _send(channel, _REPLY, reply)
+                send(channel, REPLY, reply)
     except (EOFError, ConnectionError):
         os._exit(0)
 
@@ -143,7 +131,7 @@ def _answer(station: Station, pending: list[tuple[bytes, Any]], shelf: int) -> b
     try:
         while pending:
             kind, data = pending[0]
-            if kind == _CALL:
+            if kind == CALL:
                 station.receive_call(data)
             else:
                 data, places = pickle.loads(data)

@@ -1,8 +1,8 @@
 """A convolution and its 2x2 max-pool, with a vector of pooled pixels rather than of channels, so that no lane is idle.
 
 An image is first dealt out into *sheets*. The sheet for ``(i, j)`` holds pixel ``(2 r + i, 2 c + j)`` of the padded
-image for every pooled pixel ``(r, c)``. Tap ``(i, j)`` then reads that sheet for the first corner of every cell, and its
-neighbours for the other three; and the pool compares four whole vectors.
+image for every pooled pixel ``(r, c)``. Tap ``(i, j)`` then reads that sheet for the first corner of every cell, and
+its neighbours for the other three; and the pool compares four whole vectors.
 """
 
 import functools
@@ -70,7 +70,7 @@ class _Sheets:
         return layer.inputs, 2, layer.kernel[1] + 1, round_up((rows + layer.kernel[0] // 2) * columns, lanes) + lanes
 
     def deal(self, planes: Array, by_rows: bool, ahead: Index) -> None:
-        """``planes`` is one image, and the next is ``ahead`` of it. Each store overwrites the excess of the one before it."""
+        """``planes`` is one image, ``ahead`` the way to the next. Each store overwrites the last one's excess."""
         layer, lanes, (rows, columns) = self._layer, self._lanes, self._layer.pooled
         for channel in loop(layer.inputs):
             for row in loop(layer.image[0]):
@@ -78,9 +78,7 @@ class _Sheets:
                 for left in range(0, layer.image[1], lanes) if by_rows else loop(layer.image[1]):
                     source[left].prefetch(ahead)
                     value = source[left].vector(layer.image[1] - left) if by_rows else source[left].scalar()
-                    target.strided(1)[left].store(
-                        value, layer.image[1] - left if layer.padding[1] and by_rows else None
-                    )
+                    target.strided(1)[left].store(value, layer.image[1] - left if layer.padding[1] else None)
         for channel in loop(layer.inputs):
             for row in loop(2 * rows + layer.kernel[0] - 1):
                 for left in range(0, columns, lanes):
