@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from fling.cli import _arguments
+from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError
 
 
@@ -22,8 +23,9 @@ def main(options: argparse.Namespace) -> None:
     for path in options.output:
         if path.suffix.lower() not in ('.png', '.pdf', '.svg', '.csv'):
             raise ConfigError(f'-o {path}: the name should end in .png, .pdf, .svg or .csv')
-    from fling.analysis import who_holds_what
-    from fling.analysis.text import write
+    with lasting():
+        from fling.analysis import who_holds_what
+        from fling.analysis.text import write
 
     overrides = _arguments.overrides(options)
     shown = {'test': options.test, 'clients': options.clients, 'pipeline': options.pipeline}

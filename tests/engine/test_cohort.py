@@ -787,3 +787,10 @@ def test_a_gpu_agrees_with_the_cpu(name):
     expected = [by_loop(job) for job in make_jobs(model, shape)]
     for theirs, ours in zip(expected, by_cohort(make_jobs(model, shape, device='cuda:0')), strict=True):
         torch.testing.assert_close(dict(ours.weights), dict(theirs.weights), rtol=0, atol=1e-9, check_device=False)
+
+
+def test_large_dropout_masks_mix_with_other_draws():
+    model = nn.Sequential(
+        nn.Linear(6, 1101), nn.Dropout(0.3), nn.Linear(1101, 5), nn.AlphaDropout(0.2), nn.Linear(5, 3)
+    )
+    assert_agree(make_jobs(model, (6,)))

@@ -1,12 +1,14 @@
 """The compiled kernels against torch's operators. Small integers make every sum exact, and ties frequent."""
 
 import contextlib
+import functools
 import mmap
 import os
 import subprocess
 import sys
 from ctypes import CDLL, c_size_t, c_void_p
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,6 +26,7 @@ from fling.engine.cohort.narrow import (
     planar,
     unpool_and_convolve,
 )
+from fling.engine.kernels import masks
 from fling.engine.kernels.norms import batch_norm, batch_norm_backward
 from fling.engine.kernels.pooling import Window, max_pool, max_pool_backward
 from fling.engine.kernels.products import products
@@ -97,6 +100,37 @@ def test_scores(dtype):
     for stray in (-1, 5):
         with pytest.raises(IndexError):
             scores.cross_entropy(logits, torch.full_like(targets, stray), -100, None)
+
+
+@examples(25)
+@given(st.integers(0, 1300), st.integers(1, 700), st.floats(0, 1), DTYPES, THREADS)
+@example(0, 312, 0.5, torch.float32, 1)
+@example(1, 312, 0.5, torch.float32, 1)
+@example(623, 1, 0.5, torch.float32, 1)
+def test_masks_are_torchs_and_leave_its_generator_where_it_would_be(before, entries, p, dtype, count):
+    """Each mask is compared with NumPy's Mersenne Twister, so this also holds where torch's own comes from MKL."""
+    generators, like = [torch.Generator().manual_seed(seed) for seed in (3, 4)], torch.empty(entries, dtype=dtype)
+    for generator in generators:
+        torch.rand(before, generator=generator)
+    states = torch.stack([generator.get_state() for generator in generators])
+    with threads(count):
+        ours = masks.bernoulli(states, like, p, 2.5)
+    for seed, generator, mask, state in zip((3, 4), generators, ours, states, strict=True):
+        words = np.random.RandomState(seed).randint(2**32, size=before + 2 * entries, dtype=np.uint32)[before:].tolist()
+        pairs = zip(words[::2], words[1::2], strict=True)
+        assert mask.tolist() == [2.5 * ((high << 32 | low) % 2**53 / 2**53 < p) for high, low in pairs]
+        torch.rand(2 * entries, generator=generator)
+        assert torch.equal(state, generator.get_state())
+
+
+@pytest.mark.parametrize('inplace', [False, True])
+@pytest.mark.parametrize('p', [0.1, 0.3, 0.5])
+def test_dropout_has_torchs_bits_in_any_layout(p, inplace):
+    x, results = torch.randn(9, 11, 13, 17).permute(2, 3, 0, 1), []
+    for function in (F.dropout, functools.partial(masks.dropout, F.dropout)):
+        torch.manual_seed(1)
+        results.append([function(x.clone(), p, True, inplace), torch.rand(3)])
+    torch.testing.assert_close(*results, rtol=0, atol=0, check_stride=True)
 
 
 def test_products_that_do_not_fit_are_refused():

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fling.engine import readings
+from fling.engine.cohort.chance import Stream
 from fling.engine.cohort.graph import Path, Unsupported
 from fling.engine.cohort.lowrank import Form, History, LowRank, Span, best_form
-from fling.engine.cohort.program import Program, Stream
+from fling.engine.cohort.program import Program
 from fling.engine.cohort.recorder import memory_of
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import spread

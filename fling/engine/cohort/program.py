@@ -7,41 +7,15 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fling.engine.cohort import fusion, images, rewrite  # noqa: F401 (images adds its rules)
-from fling.engine.cohort.graph import Graph, Node, Path, Value, by_position, is_random, substitute, values_in
-from fling.engine.cohort.recorder import global_generator
-from fling.engine.cohort.rules import stack_results, stacked_form
+from fling.engine.cohort.chance import Stream, draw
+from fling.engine.cohort.graph import Graph, Node, Path, Value, is_random, values_in
+from fling.engine.cohort.rules import stacked_form
 
 _STREAMS = -1
 """The slot that holds the clients' random streams."""
-
-
-class Stream:
-    """One client's random numbers: those it would draw from torch's global generator, seeded and left to itself."""
-
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self.seed, self.device = seed, device
-        self.state: Tensor | None = None
-
-
-def _draw(node: Node, streams: Sequence[Stream], *args: Any) -> Any:
-    device, function, rows = streams[0].device, by_position(node.op), []
-    generator = global_generator(device)
-    outer = generator.get_state()
-    try:
-        for client, stream in enumerate(streams):
-            if stream.state is None:
-                generator.manual_seed(stream.seed)
-            else:
-                generator.set_state(stream.state)
-            rows.append(function(*substitute(args, Tensor, lambda x: x[client % len(x)])))  # noqa: B023
-            stream.state = generator.get_state()
-    finally:
-        generator.set_state(outer)
-    return stack_results(rows)
 
 
 class _Instruction(NamedTuple):
@@ -95,7 +69,7 @@ class Program:
         slots = [self._slot_of(arg) for arg in node.args]
         outs = tuple(value and value.id for value in node.outs)
         if is_random(node.op):
-            self._append(functools.partial(_draw, node), [_STREAMS, *slots], outs)
+            self._append(functools.partial(draw, node), [_STREAMS, *slots], outs)
         else:
             self._append(stacked_form(node), slots, outs)
 

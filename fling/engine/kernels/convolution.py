@@ -16,7 +16,7 @@ from fling.engine.kernels.winograd import TILE, Winograd
 
 Method = Direct | Winograd | OneDNN
 
-_MIN_BATCH = 4
+_MIN_BATCH = 2
 _MIN_CHANNELS = 32
 _MIN_INPUTS = 3
 _MAX_PIXELS = 256 * 256

@@ -18,6 +18,7 @@ from fling.engine.kernels.convolution import conv2d
 from fling.engine.kernels.layers import LAYERS, cat, contiguous_both_ways, is_norm_of_one_sample
 from fling.engine.kernels.layouts import is_pixels_first
 from fling.engine.kernels.linear import linear
+from fling.engine.kernels.masks import dropout
 from fling.engine.modules import is_sealed
 from fling.model.classifier import Classifier
 
@@ -69,6 +70,8 @@ class FastKernels(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             with FastKernels():
                 return _attention(*args, **kwargs)
+        if func is F.dropout:
+            return dropout(func, *args, **kwargs)
         if func is torch.cat:
             return cat(*args, **kwargs)
         if func in LAYERS and args and is_pixels_first(args[0]):
