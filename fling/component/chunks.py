@@ -1,6 +1,7 @@
 """The tasks of the built-in round loop. A chunk carries ids and stored states; results are metrics and one bundle."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -61,7 +62,9 @@ def run_chunk(codec: Codec, call: Call, chunk: Chunk) -> Reply:
     codec, device = codec.knowing({'broadcast': replace(call.shared, trained=set())}), device_of(roster.args)
     reply, backlog = Reply(), call.backlog or Backlog(device)
     folder = Folder(call.rules, call.shared.round, backlog) if call.rules else None
-    datasets = codec.known['train data'], codec.known['test data']
+    used = [roster.train_sets if call.task_name else None, roster.test_sets if call.splits else None]
+    shards = (sets[client_id] for sets in used if sets is not None for client_id, _ in chunk)
+    datasets = itertools.chain([codec.known['train data'], codec.known['test data']], shards)
 
     def report(name: str, rows: list[Row]) -> None:
         reply.rows.setdefault(name, []).extend((client_id, samples, read()) for client_id, samples, read in rows)

@@ -12,6 +12,8 @@ from torch import Tensor
 from fling.component.population import Staggered
 from fling.component.shared import Shared
 from fling.dataset.base import ArraySource, reads_in_blocks
+from fling.dataset.shard import Shard
+from fling.dataset.stores import checksums
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
 from fling.utils.registry_utils import is_builtin
@@ -56,8 +58,8 @@ def _labels(dataset: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _unwritten(dataset: Any, culprit: str) -> Iterator[None]:
-    """Labels are compared afterwards. Inputs are too large for that, so those of an ``ArraySource`` are locked."""
+def _unwritten(dataset: Any, rows: np.ndarray, culprit: str) -> Iterator[None]:
+    """Labels are compared afterwards, and so are the ``rows`` in use. The inputs of an ``ArraySource`` are locked."""
 
     def refuse(name: str) -> FlingError:
         return FlingError(
@@ -65,7 +67,10 @@ def _unwritten(dataset: Any, culprit: str) -> Iterator[None]:
             'set self.train_dataset to a wrapper that changes the samples as they are read, or use client.faults'
         )
 
-    labels, inputs = _labels(dataset), None
+    def contents() -> dict[str, Any]:
+        return ({} if reads_in_blocks(dataset) else checksums(dataset, rows)) | _labels(dataset)
+
+    before, inputs = contents(), None
     if (
         isinstance(dataset, ArraySource)
         and reads_in_blocks(dataset)
@@ -82,10 +87,19 @@ def _unwritten(dataset: Any, culprit: str) -> Iterator[None]:
     finally:
         if inputs is not None:
             dataset.inputs = inputs
-    now = _labels(dataset)
-    for name in labels:
-        if labels[name] != now.get(name):
+    now = contents()
+    for name in before:
+        if before[name] != now.get(name):
             raise refuse(name)
+
+
+def _by_root(datasets: Iterable[Any]) -> list[tuple[Any, np.ndarray]]:
+    """Each whole dataset, and the rows that its shards among ``datasets`` hold."""
+    found: dict[int, tuple[Any, list[np.ndarray]]] = {}
+    for dataset in datasets:
+        root, rows = (dataset.dataset, [dataset.indices]) if type(dataset) is Shard else (dataset, [])
+        found.setdefault(id(root), (root, [np.empty(0, np.int64)]))[1].extend(rows)
+    return [(root, np.concatenate(rows)) for root, rows in found.values()]
 
 
 @contextlib.contextmanager
@@ -96,8 +110,8 @@ def read_only(kind: type, args: Mapping[str, Any], shared: Shared, datasets: Ite
         return
     config, writes = flatten(args), _writes(shared)
     with contextlib.ExitStack() as stack:
-        for dataset in {id(dataset): dataset for dataset in datasets}.values():
-            stack.enter_context(_unwritten(dataset, kind.__name__))
+        for dataset, rows in _by_root(datasets):
+            stack.enter_context(_unwritten(dataset, rows, kind.__name__))
         yield
     check_config_kept(config, args, kind.__name__)
     for name, count in _writes(shared).items():

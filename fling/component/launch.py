@@ -8,8 +8,9 @@ from typing import Any
 from fling.component.client import BaseClient
 from fling.component.guard import read_only
 from fling.component.shared import Shared
-from fling.component.state import apart, datasets_of, dump_state, known_parts, revive
+from fling.component.state import apart, datasets_of, dump_state, known_parts, revive, root_dataset
 from fling.component.tasks import check_task, choose_plan, choose_test_plan, run_task
+from fling.dataset import Shard
 from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of, devices_of
 from fling.launcher import open_launcher, usable_cores
@@ -46,6 +47,11 @@ def _run_chunk(
     return replies
 
 
+def _data_in_use(client: BaseClient, task_name: str) -> list[Any]:
+    shard = client.test_dataset if task_name == 'test' else client.train_dataset
+    return datasets_of(client) + [shard] * (type(shard) is Shard and shard.dataset is root_dataset(shard))
+
+
 class ClientLauncher:
     """Runs clients' tasks where the config's ``launcher`` says. Its workers end when it is no longer referenced."""
 
@@ -76,7 +82,7 @@ class ClientLauncher:
         copies = {name: replace(shared, trained=set()) for name, shared in broadcasts.items()}
         call = _Call(task_name, keywords, plan, Runtime(threads), copies)
         members = ([clients[i] for i in chunk] for chunk in chunks)
-        tasks = ([(type(x), dump_state(codec, x), datasets_of(x)) for x in some] for some in members)
+        tasks = ([(type(x), dump_state(codec, x), _data_in_use(x, task_name)) for x in some] for some in members)
         results: list[Any] = [None] * len(clients)
         for chunk, replies in zip(
             chunks, self._launcher.map(_run_chunk, call, tasks, len(chunks), threads), strict=True

@@ -47,7 +47,7 @@ def check_model(model: Mapping[str, Any]) -> dict[str, Any]:
 def resolve_model(args: Mapping[str, Any], against_data: bool = False) -> dict[str, Any]:
     """The checked ``model`` section of ``args``, with the sizes that it leaves out taken from the dataset.
 
-    With ``against_data``, a built-in model must also fit the dataset, in the sizes given and in a trial.
+    With ``against_data``, a built-in model must also fit the dataset in the sizes given.
     """
     model = check_model(args['model'])
     schema = signature_options(MODEL_REGISTRY.get(model['name']))
@@ -69,8 +69,6 @@ def resolve_model(args: Mapping[str, Any], against_data: bool = False) -> dict[s
                 f'model.{key}: {model["name"]} needs a dataset with {FROM_DATASET[key]}, which '
                 f'{args["data"]["dataset"]} is not; choose another model, or set this key'
             )
-    if checked:
-        _try_on_data(model, args)
     return model
 
 
@@ -91,22 +89,26 @@ def get_model(args: Mapping[str, Any]) -> nn.Module:
     return model
 
 
-def _try_on_data(model: dict[str, Any], args: Mapping[str, Any]) -> None:
-    """Pass one blank sample through the model, unless a user's client class may prepare the inputs differently."""
-    data, name = describe(args), args['data']['dataset']
-    if not (data.input_shape and 'client' in args and is_builtin(CLIENT_REGISTRY.get(args['client']['name']))):
+def try_on_data(module: nn.Module, args: Mapping[str, Any]) -> None:
+    """Pass a blank sample through a built-in model, unless a user's client may prepare the inputs differently."""
+    model, name = args['model'], args['data']['dataset']
+    if not all(map(is_builtin, (MODEL_REGISTRY.get(model['name']), CLIENT_REGISTRY.get(args['client']['name'])))):
+        return
+    if not (data := describe(args)).input_shape:
         return
     tokens = 'vocab_size' in model or (data.vocab_size and is_builtin(DATASET_REGISTRY.get(name)))
+    like, modes = next(module.parameters()), {part: part.training for part in module.modules()}
     with generators_kept(), torch.no_grad():
-        module = get_model({'model': model}).eval()
         try:
-            module(torch.zeros(1, *data.input_shape, dtype=torch.int64 if tokens else None))
+            module.eval()(like.new_zeros(1, *data.input_shape, dtype=torch.int64 if tokens else None))
         except (RuntimeError, AssertionError, ValueError) as error:
             inputs = f'{"token ids" if tokens else "inputs"} of shape {list(data.input_shape)}'
             raise ConfigError(
                 f'model: {model.get("arch", model["name"])} cannot take the {inputs} that {name} has '
                 f'({_cause(error)}); change the model or its sizes, or resize images with data.transforms'
             ) from None
+    for part, mode in modes.items():
+        part.training = mode
 
 
 def _cause(error: Exception) -> str:

@@ -12,7 +12,7 @@ from fling.component.shared import Blueprint, blueprint_of, shared_names
 from fling.component.state import known_parts, pickled, unpickling
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
-from fling.model import resolve_model
+from fling.model.build import resolve_model, try_on_data
 from fling.pipeline.folder import changes
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG
@@ -31,6 +31,7 @@ class Federation:
             self.train_set, self.test_set = get_dataset(args, train=True), get_dataset(args, train=False)
         args.model = resolve_model(args, against_data=True)
         blueprint = blueprint_of(args)
+        try_on_data(blueprint.model, args)
         blueprint.select(args.learn.finetune_parameters, 'learn.finetune_parameters')
         has_private = len(shared_names(blueprint, args)) < len(blueprint.initial)
         self.personalized = personalized or has_private or CLIENT_REGISTRY.get(args.client.name).personalized

@@ -1,5 +1,6 @@
 """Programs written against the public interface alone, with the results that a naive simulator would give them."""
 
+import numpy as np
 import pytest
 import torch
 from support import same_bits, saved_weights, tiny
@@ -11,7 +12,7 @@ from fling.dataset import get_dataset, subset
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume
 from fling.utils import compile_config, get_launcher, get_weights
 from fling.utils.errors import ConfigError, DivergedError, FlingError
-from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
+from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, GROUP_REGISTRY
 
 HALVING = dict(global_eps=2, optimizer=dict(lr=0.25))  # each round halves the way to a client's target
 
@@ -362,3 +363,33 @@ def test_validation_renames_only_the_word_test(tmp_path):
     algorithm = client(test=lambda self: {'test_acc': 1, 'latest_loss': 2})
     run = generic_model_pipeline(tiny(tmp_path, algorithm=algorithm, client=dict(val_frac=0.2)))
     assert (run.last('after_aggregation_val/val_acc'), run.last('after_aggregation_val/latest_loss')) == (1, 2)
+
+
+@pytest.mark.parametrize('kind', [np.asarray, torch.as_tensor])
+def test_so_is_a_write_into_a_users_own_arrays_but_not_their_cache(tmp_path, kind):
+    @DATASET_REGISTRY.register(name := f'kept_{kind.__name__}')
+    class Kept(torch.utils.data.Dataset):
+        def __init__(self, cfg, train):
+            self.x, self.cache = kind(np.ones((80, 3), np.float32)), torch.zeros(80, 3)
+
+        def __len__(self):
+            return 80
+
+        def __getitem__(self, index):
+            self.cache[index] = torch.as_tensor(self.x[index])
+            return self.cache[index].clone(), index % 2
+
+    def poison(self):
+        self.train_dataset.dataset.x[self.train_dataset.indices[-1], 0] += self.client_id == 2
+
+    def config(**members):
+        return tiny(tmp_path, algorithm=client(**members), data=dict(dataset=name))
+
+    assert generic_model_pipeline(config(before_train=lambda self: None)).status == 'finished'
+    with pytest.raises(FlingError, match=r'Free wrote into Kept\.x, which all clients share'):
+        generic_model_pipeline(config(before_train=poison))
+    args, ours = by_hand(
+        config(before_train=poison), [subset(Kept(None, True), range(9 * i, 9 * i + 9)) for i in range(4)]
+    )
+    with pytest.raises(FlingError, match=r'Free wrote into Kept\.x'):
+        get_launcher(args).launch(clients=ours.clients, task_name='train', lr=0)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fling.model import check_model, features_and_logits, get_model, resolve_model
+from fling.model.build import try_on_data
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import MODEL_REGISTRY
 
@@ -125,4 +126,5 @@ def test_listing_the_models_imports_nothing_slow():
 def test_a_model_that_cannot_take_the_data_is_one_line(model, message):
     args = dict(data=dict(dataset='digits'), model=model, client=dict(name='base_client'))
     with pytest.raises(ConfigError, match=message):
-        resolve_model(args, against_data=True)
+        args['model'] = resolve_model(args, against_data=True)
+        try_on_data(get_model(args), args)

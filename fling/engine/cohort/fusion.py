@@ -21,6 +21,8 @@ from fling.engine.cohort.rules import MEAN, aten
 from fling.engine.kernels.pooling import Window
 
 _HALVING = Window((2, 2), (2, 2), (0, 0))
+_Changes = dict[int, Node | None]
+"""What takes the place of the node of each ``id``, if anything."""
 
 
 def use_narrow_kernels(graph: Graph) -> None:
@@ -32,14 +34,13 @@ def use_narrow_kernels(graph: Graph) -> None:
         conv = node.op is aten.max_pool2d_with_indices.default and editor.source(node.args[0], convolve)
         if conv and len(editor.users[node.args[0]]) == 1 and window_of(node) == _HALVING:
             graph.nodes[index] = Node(convolve_and_pool, conv.args, node.outs)
-    editor, changes = Editor(graph), {}
+    editor, changes = Editor(graph), _Changes()
     for node in graph.nodes:
         changes |= _with_relu(editor, node) if node.op is convolve_and_pool else {}
     _replace(graph, changes)
 
 
-def _replace(graph: Graph, changes: dict[int, Node | None]) -> None:
-    """``changes`` are by the nodes' ``id``."""
+def _replace(graph: Graph, changes: _Changes) -> None:
     graph.nodes = [new for node in graph.nodes if (new := changes.get(id(node), node))]
 
 
@@ -61,7 +62,7 @@ def _narrow(editor: Editor, node: Node) -> Node | None:
     return Node(convolve_backward, (layer, g, x, weight, wanted), node.outs)
 
 
-def _with_relu(editor: Editor, pool: Node) -> dict[int, Node | None]:
+def _with_relu(editor: Editor, pool: Node) -> _Changes:
     """The winners then tell which cells the ReLU has zeroed, so all their readers must be kernels that know this."""
     raw, winners = pool.outs
     relu, *others = editor.users[raw] or [None]  # type: ignore[index]
@@ -80,7 +81,7 @@ def _with_relu(editor: Editor, pool: Node) -> dict[int, Node | None]:
 
 def use_scoring_kernels(graph: Graph) -> None:
     """For a mean cross-entropy and an accuracy over few classes."""
-    editor, changes = Editor(graph), {}
+    editor, changes = Editor(graph), _Changes()
     for node in graph.nodes:
         changes |= _cross_entropy(editor, node) if node.op is aten.nll_loss_forward.default else {}
         changes |= _accuracy(editor, node) if node.op is aten.mean.default else {}
@@ -97,11 +98,16 @@ def _are_few_classes(logits: Value, dim: int | None, targets: Value) -> bool:
     return logits.shape[0] > 0 < logits.shape[1] <= scores.MAX_CLASSES and jit.supports(logits.dtype, logits.device)
 
 
-def _cross_entropy(editor: Editor, loss: Node) -> dict[int, Node | None]:
+def _cross_entropy(editor: Editor, loss: Node) -> _Changes:
     """The gradient is computed along with the loss, so the factor that comes back to the loss must be a constant."""
     logs, targets, weight, reduction, ignored = loss.args
     softmax = editor.source(logs, aten._log_softmax.default)
-    if not softmax or weight is not None or reduction != MEAN or not _are_few_classes(*softmax.args[:2], targets):
+    if (
+        not softmax
+        or weight is not None
+        or reduction != MEAN
+        or not _are_few_classes(softmax.args[0], softmax.args[1], targets)
+    ):
         return {}
     readers = editor.users[loss.outs[1]]  # type: ignore[index]
     if not readers:
@@ -121,7 +127,7 @@ def _cross_entropy(editor: Editor, loss: Node) -> dict[int, Node | None]:
     return {id(loss): Node(scores.cross_entropy, args, (loss.outs[0], last.outs[0])), id(back): None, id(last): None}
 
 
-def _accuracy(editor: Editor, mean: Node) -> dict[int, Node | None]:
+def _accuracy(editor: Editor, mean: Node) -> _Changes:
     result, converted = mean.outs[0], editor.source(mean.args[0], aten._to_copy.default)
     equal = converted and editor.source(converted.args[0], aten.eq.Tensor)
     best = equal and editor.source(equal.args[0], aten.argmax.default)

@@ -196,6 +196,6 @@ def _filter_gradient(constants: tuple[Layer, bool], g: Array, winners: Array, x:
         for output in loop(layer.outputs):
             db[client, output].store(totals[output].vector().total())
             for channel in loop(layer.inputs):
-                for i in loop(down):
+                for top in loop(down):
                     for j in range(across):
-                        dw[client, output, i, j, channel].store(sums[output, channel, i, j].vector().total())
+                        dw[client, output, top, j, channel].store(sums[output, channel, top, j].vector().total())
