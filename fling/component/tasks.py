@@ -10,7 +10,7 @@ from fling.component.client import BaseClient
 from fling.component.guard import read_only
 from fling.component.scoring import overrides
 from fling.component.state import datasets_of
-from fling.engine import loop
+from fling.engine import kernels, loop
 from fling.engine import plan as planning
 from fling.engine.plan import Plan
 from fling.utils.errors import ConfigError, suggest
@@ -52,7 +52,8 @@ def _start_alone(client: BaseClient, task_name: str, keywords: Mapping[str, Any]
     with _blaming([client], task_name):
         if not overrides(client, BaseClient, task_name):
             return work.finish(_work(client, task_name, keywords))
-        with work.own_randomness(client, task_name, *moment):
+        fast = kernels.fast_builtin_models(client._shared.weights.values(), client.args.learn.batch_size)
+        with work.own_randomness(client, task_name, *moment), fast:
             result = getattr(client, task_name)(**keywords)
     if task_name == 'train' and client._moment() == moment:  # its own `train` did not call ours
         client._mark_trained()

@@ -182,9 +182,8 @@ def run_epochs(job: Job, model: nn.Module, take_step: TakeStep) -> Outcome:
     """Go through the job's batches on ``model`` itself, which is in the job's mode for that long."""
     named = list(model.named_parameters())
     flags, was_training = {parameter: parameter.requires_grad for _, parameter in named}, model.training
-    fast = kernels.suits(flags, getattr(job.feed, 'batch_size', None) or 1)
     try:
-        with kernels.fast_builtin_models() if fast else contextlib.nullcontext():
+        with kernels.fast_builtin_models(flags, getattr(job.feed, 'batch_size', None) or 1):
             return _epochs(job, model, take_step, named)
     finally:
         set_mode(model, was_training)

@@ -6,9 +6,12 @@ import torch
 from support import same_bits, saved_weights, tiny
 from toy import by_hand, points
 
+from fling import jit
 from fling.component.client import BaseClient, ClientTemplate
 from fling.component.group import ParameterServerGroup
 from fling.dataset import get_dataset, subset
+from fling.engine.kernels import mode
+from fling.engine.optimizers import local_optimizer
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume
 from fling.utils import compile_config, get_launcher, get_weights
 from fling.utils.errors import ConfigError, DivergedError, FlingError
@@ -393,3 +396,24 @@ def test_so_is_a_write_into_a_users_own_arrays_but_not_their_cache(tmp_path, kin
     )
     with pytest.raises(FlingError, match=r'Free wrote into Kept\.x'):
         get_launcher(args).launch(clients=ours.clients, task_name='train', lr=0)
+
+
+def test_a_loop_of_ones_own_over_a_built_in_model_is_only_rounded_differently(tmp_path, monkeypatch):
+    def train(self, lr, device=None):
+        optimizer = local_optimizer(self.model.train().parameters(), lr=lr)
+        for batch in map(self.preprocess_data, self.train_dataloader):
+            optimizer.zero_grad()
+            self.criterion(self.model(batch['x']), batch['y']).backward()
+            optimizer.step()
+            with torch.inference_mode():
+                score = self.model(batch['x']).mean().item()
+        return {'score': score}
+
+    calls, conv2d = [], mode.conv2d
+    monkeypatch.setattr(mode, 'conv2d', lambda *args: calls.append(1) or conv2d(*args))
+    learn = dict(global_eps=1, optimizer=dict(lr=0.001), test_place=[])
+    config = tiny(tmp_path, algorithm=client(train=train), model=dict(name='resnet4'), learn=learn)
+    ours, fast = saved_weights(generic_model_pipeline(config)), len(calls)
+    monkeypatch.setattr(mode, 'suits', lambda *_: False)
+    torch.testing.assert_close(ours, saved_weights(generic_model_pipeline(config)), rtol=1e-3, atol=1e-5)
+    assert len(calls) == fast > 0 or not jit.supports(torch.float32, torch.device('cpu'))

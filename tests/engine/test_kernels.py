@@ -251,7 +251,7 @@ def test_builtin_models_use_the_kernels_unless_a_hook_could_tell(resnet, monkeyp
     calls, layouts = [], []
     monkeypatch.setattr('fling.engine.kernels.mode.conv2d', lambda *args: calls.append(1) or conv2d(*args))
     (x,) = draw((8, 3, 8, 8))
-    with fast_builtin_models():
+    with fast_builtin_models(resnet.parameters(), 8):
         resnet(x)
         assert len(calls) == 3
         assert resnet.pre_conv(x).is_contiguous()
@@ -265,6 +265,6 @@ def test_builtin_models_use_the_kernels_unless_a_hook_could_tell(resnet, monkeyp
 def test_builtin_models_still_run_under_vmap(resnet):
     (x,) = draw((2, 8, 3, 8, 8))
     per_batch = torch.func.vmap(lambda batch: resnet(batch).sum())
-    with fast_builtin_models():
+    with fast_builtin_models(resnet.parameters(), 8):
         (ours,) = torch.autograd.grad(per_batch(x)[1], resnet.pre_conv.weight)
     assert_near(ours, torch.autograd.grad(resnet.double()(x[1].double()).sum(), resnet.pre_conv.weight)[0], 1e-4)

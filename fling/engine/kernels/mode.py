@@ -95,12 +95,15 @@ class FastKernels(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def fast_builtin_models() -> Iterator[None]:
-    """Use the kernels inside the forward pass of any built-in classifier that has no foreign layer or hook.
+def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> Iterator[None]:
+    """If they suit such weights, use the kernels inside any built-in classifier that has no foreign layer or hook.
 
     This is for code that cannot be run a second time, on modules that a user holds. No module is changed, and only
     features and logits leave such a pass, so nothing outside it can tell the layout.
     """
+    if not suits(weights, batch_size):
+        yield
+        return
     thread = threading.current_thread()
     inside: dict[nn.Module, FastKernels] = {}
 
