@@ -62,7 +62,8 @@ def perform(
             if job.train and phase.weights is None:
                 client._weights = outcome.weights
         if phase.prefix is not None:
-            logged.append((functools.partial(_prefixed, phase.prefix, outcome.read), outcome.samples))
+            read = functools.partial(_prefixed, phase.prefix, outcome.read) if phase.prefix else outcome.read
+            logged.append((read, outcome.samples))
     return functools.partial(mean_of, logged)
 
 

@@ -94,11 +94,11 @@ def _compile(variant: Variant) -> tuple[Any, ...]:
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple()
     machine = target.create_target_machine('x86-64-v4' if _CAPABILITY == 'AVX512' else 'x86-64-v3', opt=2, jit=True)
-    module, passes = llvm.parse_assembly(source), llvm.create_new_module_pass_manager()
+    module, tuning = llvm.parse_assembly(source), llvm.create_pipeline_tuning_options(speed_level=1)
     module.verify()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    tuning.loop_unrolling = tuning.loop_interleaving = tuning.loop_vectorization = False  # A kernel does its own.
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
     owner = llvm.create_mcjit_compiler(module, machine)
     llvm.set_option('', '-enable-misched=false')  # Reordering a tile's instructions only spills its registers.
     try:

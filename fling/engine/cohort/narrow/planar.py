@@ -186,7 +186,7 @@ def _filter_gradient(constants: tuple[Layer, bool], g: Array, winners: Array, x:
                             rows = where(lower | (offset < 0), g.repeat(0), slope), where(lower, slope, g.repeat(0))
                             later = where(lower, offset - layer.result[1], offset) > 0
                             for i in range(down + 1):
-                                line = [sheets.at(channel, i, cell)[j].vector() for j in (*columns, columns.stop)]
+                                line = (sheets.at(channel, i, cell)[j].vector() for j in (*columns, columns.stop))
                                 for j, (left, right) in zip(columns, itertools.pairwise(line), strict=True):
                                     value = where(later, right, left)
                                     for row in (row for row in (0, 1) if 0 <= i - row < down):
