@@ -20,7 +20,7 @@ EXTRAS['dev'] = [*EXTRAS['all'], 'pytest', 'hypothesis', 'playwright', 'ruff', '
 
 setup(
     name='fling-federated',
-    version='0.2.0',
+    version='0.3.0',
     description='A fast, reproducible federated-learning research framework on PyTorch',
     long_description=(HERE / 'README.md').read_text(encoding='utf-8'),
     long_description_content_type='text/markdown',
@@ -38,7 +38,7 @@ setup(
         'tqdm>=4.66.1',
         'pydantic>=2.7.4',
         'cloudpickle>=3.0',
-        'safetensors>=0.4.3',
+        'safetensors>=0.5.3',
         'filelock>=3.13.1',
         'loky>=3.4.1',
         'psutil>=5.9.8',

@@ -1,3 +1,3 @@
 """fling: fast, reproducible federated-learning research on PyTorch."""
 
-__version__ = '0.2.0'
+__version__ = '0.3.0'
