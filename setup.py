@@ -33,7 +33,7 @@ setup(
         'torch>=2.11',
         'torchvision>=0.26',
         'numpy>=2.0.2',
-        'easydict>=1.10',
+        'easydict>=1.13',
         'tensorboard>=2.18',
         'tqdm>=4.66.1',
         'pydantic>=2.7.4',

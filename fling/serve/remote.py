@@ -34,6 +34,8 @@ _LASTING = {
 class Terms(pydantic.BaseModel):
     """What the server asks of an update."""
 
+    model_config = pydantic.ConfigDict(protected_namespaces=())
+
     kind: str
     shared: list[str]
     strategy: str
