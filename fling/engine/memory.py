@@ -18,15 +18,20 @@ class _Heap:
         self.glibc.mallopt(_M_TRIM_THRESHOLD, _SLACK)
         self.glibc.mallopt(_M_ARENA_MAX, 1)  # or each thread that tends a worker would keep memory of its own
         self._users = 0
-        self.start = self._trimmed_at = self._end()
+        self._start = self._trimmed_at = self._end()
 
     def _end(self) -> int:
         return self.glibc.sbrk(ctypes.c_ssize_t(0))
 
-    def trim_if_above(self, mark: int) -> None:
+    def _trim_if_above(self, mark: int) -> None:
         if (end := self._end()) > mark + _SLACK:
             self.glibc.malloc_trim(0)
             self._trimmed_at = end
+
+    def give_back(self) -> None:
+        self._trim_if_above(self._start)
+        if not self._users:
+            self.glibc.mallopt(_M_TRIM_THRESHOLD, _SLACK)
 
     def __enter__(self) -> None:
         self._users += 1
@@ -38,7 +43,7 @@ class _Heap:
         self._users -= 1
         if not self._users:
             self.glibc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
-            self.trim_if_above(self._trimmed_at)
+            self._trim_if_above(self._trimmed_at)
 
 
 @functools.cache
@@ -53,6 +58,6 @@ def reusing_memory() -> contextlib.AbstractContextManager[None]:
 
 
 def give_back_memory() -> None:
-    """After a run, so that a notebook is not left with its peak."""
+    """After a run, so that a notebook is left neither with its peak nor with whatever it frees later."""
     if heap := keep_freed_memory():
-        heap.trim_if_above(heap.start)
+        heap.give_back()

@@ -68,11 +68,17 @@ def _is_ordinary(kind: Any) -> bool:
 def set_mode(model: nn.Module, training: bool) -> None:
     """``model.train(training)``, which is slow even if it has nothing to change."""
     modules = list(model.modules())
-    if any(type(module).train is not nn.Module.train or 'train' in vars(module) for module in modules):
-        model.train(training)
-    else:
+    if all(map(_has_plain_mode, modules)):
         for module in modules:
             vars(module)['training'] = training
+    else:
+        model.train(training)
+
+
+def _has_plain_mode(module: nn.Module) -> bool:
+    """Whether its mode is only an entry in its ``__dict__``. A scripted module keeps it elsewhere."""
+    state = vars(module)
+    return type(module).train is nn.Module.train and 'train' not in state and 'training' in state
 
 
 def _is_torchs(function: Any) -> bool:

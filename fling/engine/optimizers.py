@@ -38,13 +38,15 @@ def _eager(name: str) -> Any:
 
 def _watched_on_demand(bare: Callable[..., Any]) -> Callable[..., Any]:
     """torch's wrapper for step hooks and the profiler, but only if there are any: it is 5% of a small model's step."""
-    watched = Optimizer.profile_hook_step(bare)
+    watched = Optimizer.profile_hook_step(torch.no_grad()(bare))  # A hook may take gradients.
 
     def step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
         own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
         common = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
+        if own or common:
+            return watched(self, *arguments, **keywords)
         with torch.no_grad():
-            return (watched if own or common else bare)(self, *arguments, **keywords)
+            return bare(self, *arguments, **keywords)
 
     vars(step)['hooked'] = True  # so torch does not wrap it again
     return step

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import platform
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ from fling.engine import loop
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.kernels import FastKernels, fold_batch_norms
-from fling.engine.modules import instantiate, weights_of
+from fling.engine.modules import instantiate, set_mode, weights_of
 from fling.engine.optimizers import local_optimizer
 from fling.model import FEATURE_MODE, features_and_logits, get_model
 
@@ -350,3 +351,37 @@ def test_step_hooks_run_once(name):
             optimizer.step()
         optimizer.step()
     assert calls == pytest.approx([0.75, 0.5], abs=1e-6)
+
+
+def test_a_step_hook_may_take_gradients():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = local_optimizer([weight], lr=0.25)
+    optimizer.register_step_pre_hook(lambda *_: weight.square().sum().backward())
+    optimizer.step()
+    assert weight.item() == 0.5
+
+
+@pytest.mark.filterwarnings('ignore:.*torch.jit.script')
+def test_a_scripted_layer_follows_the_mode():
+    model, x = nn.Sequential(torch.jit.script(nn.Dropout(1.0))), torch.ones(1)
+    for training in (False, True):
+        set_mode(model, training)
+        assert model(x).item() == (0 if training else 1)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != 'glibc', reason='the settings are those of glibc')
+def test_memory_that_is_freed_after_a_run_goes_back():
+    script = """
+import ctypes, pathlib
+from fling.engine.memory import give_back_memory, reusing_memory
+with reusing_memory():
+    pass
+give_back_memory()
+size = lambda: int(pathlib.Path('/proc/self/statm').read_text().split()[0]) * 4096
+glibc, before = ctypes.CDLL(None), size()
+glibc.malloc.restype, glibc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+for block in [glibc.malloc(2**24) for _ in range(32)]:
+    glibc.free(block)
+print(size() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, '-c', script])) < 2**28

@@ -13,7 +13,7 @@ MAX_CLASSES = 48
 def cross_entropy(logits: Tensor, targets: Tensor, ignored: int, scale: float | None) -> tuple[Tensor, Tensor | None]:
     """Each client's mean loss, and with a ``scale`` that multiple of its gradient."""
     clients = clients_in(logits, targets)
-    logits, strays = spread(logits, clients), torch.empty(clients, dtype=torch.int64)
+    logits, strays = spread(logits, clients), targets.new_empty(clients)
     loss, gradient = logits.new_empty(clients), None if scale is None else logits.new_empty(logits.shape)
     _cross_entropy(None, logits, spread(targets, clients), ignored, float(scale or 0), loss, gradient, strays)
     if any(strays.tolist()):
