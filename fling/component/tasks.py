@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fling.component import work
-from fling.component.client import BaseClient
+from fling.component.client import BaseClient, Phase
 from fling.component.guard import read_only
 from fling.component.scoring import overrides
 from fling.component.state import datasets_of
@@ -98,13 +98,17 @@ def choose_plan(probe: BaseClient, cohort: int, lr: float) -> Plan:
 
 
 def choose_test_plan(probe: BaseClient, cohort: int, training: Plan) -> Plan:
-    """The engine for tests alone. Clients that train by methods of their own may still be scored together."""
-    own_test = overrides(probe, BaseClient, 'test', 'test_step', 'preprocess_data') or 'test_dataloader' in vars(probe)
-    if own_test or probe.args.learn.engine == 'loop' or not overrides(probe, BaseClient, 'train', 'train_step'):
+    """The engine for tests alone. Clients that train by methods of their own may still be scored together.
+
+    ``probe`` has never trained, so none of its round hooks is called: they may need what training leaves.
+    """
+    own_test = overrides(probe, BaseClient, 'test', 'test_step', 'preprocess_data', 'test_phases', 'find_weights')
+    if own_test or 'test_dataloader' in vars(probe) or not probe.test_dataset:
         return training
-    with _blaming([probe], 'test'), read_only(type(probe), probe.args, probe._shared, datasets_of(probe)):
-        job = next(probe._testing(), None)
-    return training if job is None or job.train else planning.choose(job, cohort, 'auto')
+    if probe.args.learn.engine == 'loop' or not overrides(probe, BaseClient, 'train', 'train_step'):
+        return training
+    job = work.make_job(probe, Phase(train=False), probe.args.learn.optimizer.lr)
+    return planning.choose(job, cohort, 'auto') if job.model is probe._shared.blueprint.model else training
 
 
 def _first_training_job(probe: BaseClient, lr: float) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,6 +22,7 @@ from fling.utils.weights import Weights
 
 if TYPE_CHECKING:
     from fling.component.client.base_client import BaseClient
+    from fling.component.client.client_template import ClientTemplate
 
 Result = TypeVar('Result')
 Hook = TypeVar('Hook', bound=Callable[..., Any])
@@ -71,11 +73,17 @@ def _prefixed(prefix: str, read: Reading) -> dict[str, float]:
     return {prefix + name: value for name, value in read().items()}
 
 
-def own_randomness(client: 'BaseClient', *purpose: int | str) -> contextlib.AbstractContextManager[None]:
-    """Seed the global generators for a user's code. Built-in algorithms never draw from them."""
-    if is_builtin(type(client)):
+def own_randomness(client: 'ClientTemplate', *purpose: int | str) -> contextlib.AbstractContextManager[None]:
+    """Seed the global generators for a user's code. Built-in algorithms draw from them only by an assigned method."""
+    kind: Any = type(client)
+    if is_builtin(kind) and _methods_of(kind).isdisjoint(vars(client)):
         return contextlib.nullcontext()
     return seeded(client.args.seed, *purpose, client.client_id)
+
+
+@functools.cache
+def _methods_of(kind: type) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
 
 
 def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:

@@ -11,7 +11,11 @@ from fling.dataset.samples import remember
 from fling.utils.streams import seeded
 
 _BYTES_AT_ONCE = 2**20
-_TRIAL_ROWS = 5
+_TRIAL_ROWS = 65
+"""Twice as dense as the spot checks of labels, which have filled part of a cache that is loaded block by block."""
+_COMPARABLE = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double}
+)
 
 
 def checksums(dataset: Any, rows: np.ndarray) -> dict[str, int]:
@@ -19,7 +23,7 @@ def checksums(dataset: Any, rows: np.ndarray) -> dict[str, int]:
     stores = _stores(dataset)
 
     def steady() -> list[str]:
-        trial = np.linspace(0, len(dataset) - 1, _TRIAL_ROWS).astype(np.int64)
+        trial = np.unique(np.linspace(0, len(dataset) - 1, _TRIAL_ROWS).astype(np.int64))
         before = {name: _checksum(store, trial) for name, store in stores.items()}
         with seeded(0, 'stores'):
             for row in trial.tolist():
@@ -36,7 +40,7 @@ def _stores(dataset: Any) -> dict[str, np.ndarray]:
     for name, value in getattr(dataset, '__dict__', {}).items():
         parts = {f'{name}[{i}]': x for i, x in enumerate(value[:8])} if type(value) is tuple else {name: value}
         for key, part in parts.items():
-            if type(part) is Tensor and part.is_cpu and part.layout is torch.strided and part.dtype != torch.bfloat16:
+            if type(part) is Tensor and part.is_cpu and part.layout is torch.strided and part.dtype in _COMPARABLE:
                 part = part.numpy(force=True)
             if (
                 type(part) is np.ndarray

@@ -37,7 +37,8 @@ class Tally(VariableMonitor):
         self._waiting: list[tuple[str, Tensor, float]] = []
 
     def append(self, item: Mapping[str, Any], weight: float = 1) -> None:
-        far = {name: x.detach() for name, x in item.items() if isinstance(x, Tensor) and not x.is_cpu}
+        # Copies, since the caller may go on to change its tensors in place.
+        far = {name: x.detach().clone() for name, x in item.items() if isinstance(x, Tensor) and not x.is_cpu}
         self._waiting += [(name, x, weight) for name, x in far.items()]
         super().append({**item, **dict.fromkeys(far, 0)} if far else item, weight)
 

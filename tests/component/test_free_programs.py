@@ -7,11 +7,13 @@ from support import same_bits, saved_weights, tiny
 from toy import by_hand, points
 
 from fling import jit
+from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.component.client import BaseClient, ClientTemplate
 from fling.component.group import ParameterServerGroup
 from fling.dataset import get_dataset, subset
 from fling.engine.kernels import mode
 from fling.engine.optimizers import local_optimizer
+from fling.engine.readings import Tally
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume
 from fling.utils import compile_config, get_launcher, get_weights
 from fling.utils.errors import ConfigError, DivergedError, FlingError
@@ -396,6 +398,67 @@ def test_so_is_a_write_into_a_users_own_arrays_but_not_their_cache(tmp_path, kin
     )
     with pytest.raises(FlingError, match=r'Free wrote into Kept\.x'):
         get_launcher(args).launch(clients=ours.clients, task_name='train', lr=0)
+
+
+def test_a_cache_that_fills_block_by_block_is_no_write(tmp_path):
+    @DATASET_REGISTRY.register('blocks')
+    class Blocks(torch.utils.data.Dataset):
+        def __init__(self, cfg, train):
+            self.targets, self.cache = np.arange(800) % 2, torch.zeros(800, 3)
+            self.unread = torch.zeros(800, dtype=torch.float8_e5m2)  # NumPy has no such type
+
+        def __len__(self):
+            return 800
+
+        def __getitem__(self, index):
+            self.cache.view(40, -1)[index // 20] = 1
+            return self.cache[index].clone(), index % 2
+
+    algorithm = client(train=lambda self, lr: BaseClient.train(self, lr))
+    assert generic_model_pipeline(tiny(tmp_path, algorithm=algorithm, data=dict(dataset='blocks'))).status == 'finished'
+
+
+def test_eval_weights_may_need_what_training_left(tmp_path):
+    def train(self, lr):
+        metrics, self.doubled = BaseClient.train(self, lr), self.weights * 2
+        return metrics
+
+    algorithm = client(train=train, eval_weights=lambda self: self.doubled, personalized=True)
+    run = generic_model_pipeline(points(tmp_path, [[3], [3]], algorithm=algorithm))
+    assert run.last('after_aggregation_test/test_loss') == (2 * 3 - 3) ** 2
+
+
+def test_a_method_assigned_to_a_built_in_client_draws_new_numbers_each_time(tmp_path):
+    config = points(tmp_path, [[4], [12]])
+    data = get_dataset(compile_config(config, seed=0), train=True)
+    args, ours = by_hand(config, [subset(data, [0]), subset(data, [1])])
+    for member in ours.clients:
+        member.train = lambda lr: torch.rand(1).item()
+    launcher = get_launcher(args)
+    assert len({x for _ in range(2) for x in launcher.launch(clients=ours.clients, task_name='train', lr=0)}) == 4
+
+
+def test_so_does_a_users_compressor(tmp_path):
+    draws = []
+
+    @COMPRESSOR_REGISTRY.register('drawing')
+    class Drawing(COMPRESSOR_REGISTRY.get('quantize')):
+        def encode(self, update, generator=None):
+            draws.append(torch.rand(1).item())
+            return super().encode(update, generator)
+
+    generic_model_pipeline(tiny(tmp_path, group=dict(compression='drawing'), learn=dict(engine='cohort')))
+    assert len(set(draws)) == len(draws) == 4 * 2
+
+
+def test_a_metric_on_a_gpu_has_the_value_that_it_had_when_it_was_logged():
+    class Far(torch.Tensor):
+        is_cpu = False
+
+    tally, value = Tally(), torch.zeros(()).as_subclass(Far)
+    for _ in range(3):
+        tally.append({'count': value.add_(1)})
+    assert tally.variable_mean() == {'count': 2}
 
 
 def test_a_loop_of_ones_own_over_a_built_in_model_is_only_rounded_differently(tmp_path, monkeypatch):

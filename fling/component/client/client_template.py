@@ -9,6 +9,7 @@ from fling.component.faults import fault_of, with_flipped_labels
 from fling.component.lending import differs_in_weights_only, fill, hollow_out
 from fling.component.scoring import Scoring, overrides
 from fling.component.shared import Shared, blueprint_of
+from fling.component.work import own_randomness
 from fling.dataset import Shard, subset
 from fling.dataset.batches import Feed
 from fling.engine.frozen import Frozen
@@ -17,7 +18,6 @@ from fling.engine.process import dtype_of
 from fling.utils.errors import FlingError
 from fling.utils.lazy import default_attribute
 from fling.utils.options import BaseOptions
-from fling.utils.registry_utils import is_builtin
 from fling.utils.streams import batch_seed, numpy_stream, seeded
 from fling.utils.weights import Weights
 
@@ -220,9 +220,9 @@ class ClientTemplate(Scoring):
 
     def _upload(self) -> dict[str, Any]:
         """``upload``, on seeded global generators if a user's code has a part in it."""
-        if is_builtin(type(self)) or not overrides(self, ClientTemplate, 'upload', 'weight_update', 'get_state_dict'):
+        if not overrides(self, ClientTemplate, 'upload', 'weight_update', 'get_state_dict'):
             return self.upload()
-        with seeded(self.args.seed, 'upload', *self._moment(), self.client_id):
+        with own_randomness(self, 'upload', *self._moment()):
             return self.upload()
 
     def _mark_trained(self) -> None:
