@@ -1,4 +1,4 @@
-"""Faster ways to compute large layers on a CPU. They change rounding, and nothing else."""
+"""Faster ways to compute large layers on a CPU. They change rounding and layouts, not the mathematics."""
 
 from fling.engine.kernels.convolution import hold_constant
 from fling.engine.kernels.folding import fold_batch_norms
