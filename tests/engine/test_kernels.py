@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 from fling.engine.kernels import FastKernels, fast_builtin_models, hold_constant, suits
 from fling.engine.kernels.convolution import conv2d
@@ -260,6 +262,19 @@ def test_builtin_models_use_the_kernels_unless_a_hook_could_tell(resnet, monkeyp
         resnet.pre_bn.register_forward_hook(lambda module, inputs, output: layouts.append(output.is_contiguous()))
         resnet(x)
     assert (len(calls), layouts) == (3, [True])
+
+
+def test_tracers_see_all_of_a_builtin_model(resnet):
+    def flops():
+        with FlopCounterMode(display=False) as counter:
+            resnet(x)
+        return counter.get_total_flops()
+
+    x, other = draw((8, 3, 8, 8))[0], torch.randn(8, 3, 8, 8)
+    with fast_builtin_models(resnet.parameters(), 8), warnings.catch_warnings(action='ignore'):
+        counted, traced = flops(), torch.jit.trace(resnet, x)
+    assert counted == flops()
+    torch.testing.assert_close(traced(other), resnet(other))
 
 
 def test_builtin_models_still_run_under_vmap(resnet):

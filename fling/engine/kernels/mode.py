@@ -109,7 +109,7 @@ def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> Iterator[
 
     def enter(module: nn.Module, _: Any) -> None:
         ours = isinstance(module, Classifier) and threading.current_thread() is thread
-        if ours and not (_already_fast() or _is_unusual_autograd()) and is_sealed(module):
+        if ours and not (_already_fast() or _is_unusual_autograd() or _is_traced()) and is_sealed(module):
             inside[module] = FastKernels().__enter__()
 
     def leave(module: nn.Module, *_: Any) -> None:
@@ -126,6 +126,11 @@ def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> Iterator[
 
 def _is_unusual_autograd() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None or forward_ad._current_level >= 0
+
+
+def _is_traced() -> bool:
+    """A tracer or a counter of operators would not see what a compiled kernel computes."""
+    return torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _already_fast() -> bool:
