@@ -24,6 +24,7 @@ from PIL import Image
 import fling.dataset
 from call import Call, case
 from fling.dataset.batches import Feed
+from fling.dataset.sources.digits import _arrays as _digits
 from fling.utils.registry_utils import DATASET_REGISTRY
 
 RNG = np.random.default_rng(0)
@@ -59,7 +60,12 @@ def pixels(*shape: int) -> np.ndarray:
 @source('`digits`', 'numpy.load', (1, 10), 'loads')
 def digits(size: int, folder: Path) -> Pair:
     ours, file = loading('digits', folder), Path(fling.dataset.__file__).parent / 'sources' / 'digits.npz'
-    return lambda: [ours() for _ in range(size)], lambda: [dict(np.load(file)) for _ in range(size)]
+
+    def afresh() -> None:
+        _digits.cache_clear()
+        ours()
+
+    return lambda: [afresh() for _ in range(size)], lambda: [dict(np.load(file)) for _ in range(size)]
 
 
 def idx_files(size: int, folder: Path, *prefixes: str) -> Callable[[], list[tuple[np.ndarray, np.ndarray]]]:
