@@ -14,7 +14,6 @@ from fling.engine import kernels, loop
 from fling.engine import plan as planning
 from fling.engine.plan import Plan
 from fling.utils.errors import ConfigError, suggest
-from fling.utils.streams import generators_kept
 
 _WORK = {'train': '_training', 'test': '_testing', 'finetune': '_finetuning'}
 
@@ -39,8 +38,7 @@ def start_task(
         with _blaming(clients, task_name):
             works = [_work(client, task_name, keywords) for client in clients]
             return work.finish_together(works, insist=clients[0].args.learn.engine == 'cohort')
-    with generators_kept(spare=True):
-        return [_start_alone(client, task_name, keywords) for client in clients]
+    return [_start_alone(client, task_name, keywords) for client in clients]
 
 
 def _work(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> work.Work[Callable[[], Any]]:

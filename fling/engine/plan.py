@@ -109,7 +109,7 @@ def cut(sizes: Sequence[int], plan: Plan, training: bool = True) -> list[list[in
     if not len(sizes):
         return []
     samples = np.maximum(np.asarray(sizes, dtype=np.int64), 1)
-    if not training and samples.sum() < 2 * _LOOP_CHUNK_SAMPLES and len(sizes) <= plan.width > 1:
+    if not training and samples.sum() < 2 * _LOOP_CHUNK_SAMPLES and len(sizes) <= plan.width:
         count = 1  # Scoring so few small clients takes less time than handing half of them to a worker.
     elif plan.engine == 'cohort':
         wanted = len(sizes) / plan.width

@@ -56,6 +56,10 @@ def spread(tensor: Tensor, clients: int) -> Tensor:
     return tensor if tensor.shape[0] == clients else tensor.expand(clients, *tensor.shape[1:])
 
 
+def spread_each(clients: int, *tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else spread(tensor, clients) for tensor in tensors]
+
+
 def shape_of(node: Node, index: int = 0) -> tuple[int, ...]:
     value = node.outs[index]
     assert value is not None

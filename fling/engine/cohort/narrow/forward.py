@@ -10,7 +10,7 @@ from torch import Tensor
 from fling import jit
 from fling.engine.cohort.narrow import planar
 from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, rectified, round_up
-from fling.engine.cohort.rules import clients_in, spread
+from fling.engine.cohort.rules import clients_in, spread_each
 from fling.engine.kernels.pooling import best_of
 from fling.jit import Array, Variable, kernel, loop, multiply_add, shared_loop
 
@@ -18,7 +18,7 @@ from fling.jit import Array, Variable, kernel, loop, multiply_add, shared_loop
 def convolve(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool = False) -> Tensor:
     """``flipped`` reads each filter backwards."""
     y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.result, joined=True)
-    _convolve((layer, order_of(x), flipped, False), *_spread(len(y), x, weight, bias), y, None)
+    _convolve((layer, order_of(x), flipped, False), *spread_each(len(y), x, weight, bias), y, None)
     return y
 
 
@@ -33,12 +33,8 @@ def convolve_and_pool(
         return planar.convolve_and_pool(layer, relu, x, weight, bias)
     y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.pooled, joined=False)
     winners = torch.empty_like(y, dtype=torch.int32)
-    _convolve((layer, order_of(x), False, relu), *_spread(len(y), x, weight, bias), y, winners)
+    _convolve((layer, order_of(x), False, relu), *spread_each(len(y), x, weight, bias), y, winners)
     return y, winners
-
-
-def _spread(clients: int, *tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else spread(tensor, clients) for tensor in tensors]
 
 
 class _Tile(NamedTuple):

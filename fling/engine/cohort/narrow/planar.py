@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fling import jit
 from fling.engine.cohort.narrow.layer import Layer, rectified, round_up
-from fling.engine.cohort.rules import clients_in, spread
+from fling.engine.cohort.rules import clients_in, spread_each
 from fling.engine.kernels.pooling import best_of
 from fling.jit import Array, Index, Variable, kernel, loop, minimum, multiply_add, shared_loop, where
 
@@ -38,8 +38,7 @@ def convolve_and_pool(layer: Layer, relu: bool, x: Tensor, weight: Tensor, bias:
     clients = clients_in(x, weight, bias)
     y = x.new_empty(clients, x.shape[1], layer.outputs, *layer.pooled)
     winners = torch.empty_like(y, dtype=torch.int32)
-    inputs = spread(x, clients), spread(weight, clients), None if bias is None else spread(bias, clients)
-    _forward((layer, relu, x.stride(4) == 1), *inputs, y, winners)
+    _forward((layer, relu, x.stride(4) == 1), *spread_each(clients, x, weight, bias), y, winners)
     return y, winners
 
 
@@ -49,7 +48,7 @@ def filter_gradient(
     """``unpool_and_convolve`` for a 2x2 pool, without the input's gradient."""
     clients = clients_in(g, winners, x)
     dw, db = g.new_empty(clients, layer.outputs, *layer.kernel, layer.inputs), g.new_empty(clients, layer.outputs)
-    inputs = (spread(each, clients) for each in (g.contiguous(), winners.contiguous(), x))
+    inputs = spread_each(clients, g.contiguous(), winners.contiguous(), x)
     _filter_gradient((layer, x.stride(4) == 1), *inputs, dw, db)
     return None, dw.movedim(-1, 2), db
 

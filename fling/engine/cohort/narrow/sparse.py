@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fling import jit
 from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, round_up
-from fling.engine.cohort.rules import clients_in, spread
+from fling.engine.cohort.rules import clients_in, spread, spread_each
 from fling.jit import Array, Index, Number, Variable, kernel, loop, multiply_add, shared_loop
 
 
@@ -32,7 +32,7 @@ def unpool_and_convolve(
     dw, db = g.new_empty(clients, layer.outputs, *layer.kernel, layer.inputs), g.new_empty(clients, layer.outputs)
     filters = spread(weight.movedim(2, -1).contiguous(), clients) if wanted[0] else None
     planar = g.is_contiguous() and winners.is_contiguous()
-    _backward((layer, order, planar), *(spread(each, clients) for each in (g, winners, x)), filters, dx, dw, db)
+    _backward((layer, order, planar), *spread_each(clients, g, winners, x), filters, dx, dw, db)
     return dx, dw.movedim(-1, 2), db
 
 
