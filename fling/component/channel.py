@@ -1,6 +1,5 @@
 """What happens to an upload between a client's ``upload`` hook and the server's sum: faults, compression, clipping."""
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from fling.aggregation.compression import COMPRESSOR_REGISTRY
@@ -8,7 +7,6 @@ from fling.aggregation.privacy import clip
 from fling.component.faults import corrupt
 from fling.utils.errors import ConfigError
 from fling.utils.options import build_named
-from fling.utils.registry_utils import is_builtin
 from fling.utils.streams import seeded, torch_stream
 from fling.utils.weights import Weights
 
@@ -27,7 +25,7 @@ def transmit(client: 'BaseClient', fields: dict[str, Weights]) -> tuple[dict[str
     if args.group.compression is not None and 'update' in fields:
         compressor = build_named(COMPRESSOR_REGISTRY, args.group.compression)
         stream = args.seed, 'compression', client.client_id, *client._moment()
-        with nullcontext() if is_builtin(type(compressor)) else seeded(*stream, 'global'):
+        with seeded(*stream, 'global'):
             encoded, residual = compressor.send(fields['update'], vars(client).get('_residual'), torch_stream(*stream))
             fields, nbytes = {**fields, 'update': compressor.decode(encoded)}, encoded.nbytes
         if residual:

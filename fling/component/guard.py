@@ -16,7 +16,6 @@ from fling.dataset.shard import Shard
 from fling.dataset.stores import checksums
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
-from fling.utils.registry_utils import is_builtin
 
 _LABELS = ('targets', 'labels', 'y')
 
@@ -105,9 +104,6 @@ def _by_root(datasets: Iterable[Any]) -> list[tuple[Any, np.ndarray]]:
 @contextlib.contextmanager
 def read_only(kind: type, args: Mapping[str, Any], shared: Shared, datasets: Iterable[Any]) -> Iterator[None]:
     """Around the work of clients of that class: it is an error if they change the config, broadcast or datasets."""
-    if is_builtin(kind):
-        yield
-        return
     config, writes = flatten(args), _writes(shared)
     with contextlib.ExitStack() as stack:
         for dataset, rows in _by_root(datasets):

@@ -17,7 +17,7 @@ from fling.pipeline.folder import changes
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG
 from fling.utils.pickling import Codec, Deferred
-from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
+from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
@@ -62,8 +62,7 @@ class Federation:
             self.group.clients = self.clients
             with self.group.following():
                 self.group.initialize()
-            if not (is_builtin(type(self.group)) and is_builtin(self.roster.kind)):
-                self._heed_fed_keys()
+            self._heed_fed_keys()
         self.world = {
             'args': args,
             'train data': self.train_set,

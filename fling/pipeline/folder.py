@@ -76,6 +76,13 @@ class RunFolder:
             'objects': beyond_json(args),
             'config': as_json(args),
         }
+        self._write(record)
+
+    def amend_record(self, **facts: Any) -> None:
+        """Change facts that the run has learnt since it began."""
+        self._write(folders.read_record(self.path / folders.CONFIG) | facts)
+
+    def _write(self, record: Mapping[str, Any]) -> None:
         with replacing(self.path / folders.CONFIG) as file:
             file.write(json.dumps(record, indent=2).encode() + b'\n')
 

@@ -13,14 +13,13 @@ from typing import Any, ClassVar
 
 from fling.component.faults import faulty_clients
 from fling.component.stand_in import appoint_stand_in
-from fling.component.tasks import choose_plan
 from fling.config.dicts import as_json, merge
 from fling.config.resolve import resolve_config
 from fling.config.source import with_paths
 from fling.engine.memory import give_back_memory
-from fling.engine.plan import Plan, cut
+from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, devices_of
-from fling.launcher import open_launcher, usable_cores
+from fling.launcher import open_launcher
 from fling.pipeline.federation import Federation
 from fling.pipeline.folder import RunFolder, check_same_run
 from fling.pipeline.overview import log_overview
@@ -32,7 +31,6 @@ from fling.utils.registry_utils import GROUP_REGISTRY, is_builtin
 
 _CHECKPOINT_SHARE = 0.02  # of the run's time
 _FIRST_CHECKPOINT = 1.0  # seconds of work that are not worth one
-_MAX_THREADS = 16
 
 
 class Session:
@@ -41,6 +39,8 @@ class Session:
     pipeline = 'generic_model_pipeline'
     personalized = False
     defaults: ClassVar[dict[str, Any]] = {}
+    plan: Plan
+    runtime: Runtime
 
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         self.args = self.configure(args, seed)
@@ -127,19 +127,8 @@ class Session:
         self.launcher.world.put(federation.world)
 
     def _choose_engine(self, record: Mapping[str, Any]) -> None:
-        """Fix the engine and the threads from the config and the partition alone, or as the run's record has them."""
-        args, sizes = self.args, self.federation.roster.train_sets.sizes
-        count = self.group.cohort_size()
-        some = sorted(range(0, len(sizes), len(sizes) // count), key=lambda client_id: sizes[client_id])[:count]
-        if record.get('engine') == 'loop' and record['config']['learn']['device'] == args.learn.device:
-            self.plan = Plan('loop', record.get('engine_reason', 'as before'), 1)  # spares recording a step
-        else:
-            probe = self.federation.clients.copy_of(some[count // 2])
-            with Runtime(1).applied(probe.device):
-                self.plan = choose_plan(probe, count, args.learn.optimizer.lr)
-        tasks = len(cut([int(sizes[client_id]) for client_id in some], self.plan))
-        args.learn.threads = args.learn.threads or min(max(1, usable_cores() // tasks), _MAX_THREADS)
-        self.runtime = Runtime(args.learn.threads)
+        """Set ``plan`` and ``runtime``."""
+        raise NotImplementedError
 
     def _introduce(self) -> None:
         args, roster, say = self.args, self.federation.roster, self.logger.logging

@@ -1,46 +1,34 @@
 """The one round loop. A pipeline is a subclass that changes a step of it."""
 
-import functools
 import inspect
 import math
 import shlex
-import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fling.aggregation.privacy import epsilon
-from fling.component.chunks import Call, Row, run_chunk, score_slice
+from fling.component.chunks import Row
 from fling.component.exchange import Gathered
 from fling.component.group import ParameterServerGroup
 from fling.component.guard import check_config_kept
 from fling.component.scoring import overrides
-from fling.component.server import BaseServer
-from fling.component.shared import Shared
-from fling.component.tasks import choose_test_plan
-from fling.engine.modules import instantiate
-from fling.engine.plan import Plan, cut
-from fling.engine.process import Runtime, device_of
-from fling.engine.readings import Backlog
+from fling.engine.process import device_of
 from fling.pipeline import scores
 from fling.pipeline.buffered import buffered_round
 from fling.pipeline.clock import Clock
-from fling.pipeline.progress import Progress, describe
+from fling.pipeline.dispatch import Dispatcher
+from fling.pipeline.progress import describe
 from fling.pipeline.run import Run
-from fling.pipeline.session import Session
 from fling.utils.direction import higher_is_better
 from fling.utils.errors import ConfigError
 from fling.utils.nested import flatten
 from fling.utils.scheduler import LRScheduler
 from fling.utils.streams import seeded
-from fling.utils.weights import Weights
-
-_SLICES = 16  # at most this many tasks score the global model
-_SLICE_BATCHES = 4  # and each has at least this many batches
 
 
-class Simulation(Session):
+class Simulation(Dispatcher):
     """``Simulation(args, seed).run()``, or ``play_round()`` by hand and then ``close()``."""
 
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
@@ -50,20 +38,7 @@ class Simulation(Session):
         self.everyone = range(self.args.client.client_num)
         self.latest: dict[str, dict[str, float]] = {}
         """What was last logged under each prefix."""
-        self._disk_announced = self.args.group.privacy is not None  # its moment would tell that somebody took part
         self._config = flatten(self.args)
-
-    @functools.cached_property
-    def progress(self) -> Progress:
-        progress = Progress(self.round, self.args.learn.global_eps, self.args.other.quiet)
-        self._exit.callback(progress.close)
-        return progress
-
-    @functools.cached_property
-    def test_plan(self) -> Plan:
-        probe = self.federation.clients.copy_of(0)
-        with Runtime(1).applied(probe.device):
-            return choose_test_plan(probe, len(self.everyone), self.plan)
 
     def run(self) -> Run:
         """Play the remaining rounds, and close."""
@@ -190,58 +165,6 @@ class Simulation(Session):
 
     # What those steps are made of.
 
-    def visit(
-        self,
-        client_ids: Sequence[int],
-        task_name: str | None = None,
-        keywords: Mapping[str, Any] | None = None,
-        splits: Sequence[str] = (),
-        gathered: Gathered | None = None,
-        shared: Shared | None = None,
-    ) -> dict[str, list[Row]]:
-        """Have clients do a task and then evaluate; their uploads go to ``gathered``. Rows come in the order of ids."""
-        rows: dict[str, list[Row]] = {name: [] for name in (task_name, *splits) if name}
-        if not client_ids:
-            return rows
-        self.federation.clients.put_to_rest()
-        sizes = self.federation.roster.train_sets.sizes[list(client_ids)].tolist()
-        plan = self.plan if task_name else self.test_plan
-        chunks = [[client_ids[position] for position in chunk] for chunk in cut(sizes, plan, bool(task_name))]
-        rules, backlog = None if gathered is None else gathered.rules, Backlog(device_of(self.args))
-        shared = replace(shared or self.group.shared)
-        call = Call(shared, plan, self.runtime, task_name, keywords or {}, splits, rules, backlog)
-
-        def take(more: Mapping[str, list[Row]], states: Mapping[int, bytes]) -> None:
-            for name in more:
-                rows[name] += more[name]
-            for client_id, state in states.items():
-                self._announce_disk(len(state))
-                self.store.put(client_id, state)
-
-        tasks = ([(client_id, self.store.get(client_id)) for client_id in chunk] for chunk in chunks)
-        for done, reply in enumerate(self.launcher.map(run_chunk, call, tasks, len(chunks), self.runtime.threads), 1):
-            backlog.add(functools.partial(take, reply.rows, reply.states))
-            if gathered is not None and reply.bundle is not None:
-                gathered.add(reply.bundle)
-            if task_name == 'train':
-                self.progress.advance(self.round + done / len(chunks))
-        backlog.clear()
-        return {name: sorted(some, key=lambda row: row[0]) for name, some in rows.items()}
-
-    def score_global(self, weights: Weights) -> dict[str, float]:
-        """The server's metrics for these weights. Unless its class has its own ``test``, the workers share the work."""
-        server = self.group.server
-        if overrides(server, BaseServer, 'test'):
-            return server.test(instantiate(self.group.shared.blueprint.model, weights)) or {}
-        size, batch = len(server.test_dataset), self.args.learn.test_batch_size
-        length = batch * max(_SLICE_BATCHES, math.ceil(size / batch / _SLICES))
-        bounds = [(start, min(start + length, size)) for start in range(0, size, length)]
-        server._drop_caches()
-        stackable = self.group.shared.blueprint.model if self.plan.scores_alone else None
-        common = (type(server), {**vars(server), 'glob_dict': {}, '_stackable': stackable}, weights, self.runtime)
-        results = self.launcher.map(score_slice, common, bounds, len(bounds), self.runtime.threads)
-        return scores.pooled([(0, stop - start, x) for (start, stop), x in zip(bounds, results, strict=True)])
-
     def log(self, prefix: str, figures: Mapping[str, float], step: int | None = None) -> None:
         self.latest[prefix] = dict(figures)
         self.logger.add_scalars_dict(prefix, figures, self.round if step is None else step)
@@ -273,19 +196,6 @@ class Simulation(Session):
 
     def _out_of_patience(self) -> bool:
         return self.memo.get('stale', 0) >= (self.args.learn.patience or math.inf)
-
-    def _announce_disk(self, state_bytes: int) -> None:
-        """Once the first client's state is known: what all that will ever be sampled are going to take."""
-        if self._disk_announced:
-            return
-        self._disk_announced = True
-        client = self.args.client
-        sampled = client.client_num * (1 - (1 - client.sample_rate) ** self.args.learn.global_eps)
-        need, free = state_bytes * max(sampled, 1), shutil.disk_usage(self.folder.path).free
-        self.logger.logging(
-            f'Each client keeps {state_bytes / 1e6:.3g} MB: about {need / 1e6:,.1f} MB on disk in the end, and up to '
-            f'twice that before then; {free / 1e6:,.0f} MB are free{"" if 2 * need < free else ", too few"}.'
-        )
 
     def _say_summary(self) -> None:
         early = ', as validation had stopped improving' if self.round < self.args.learn.global_eps else ''

@@ -97,6 +97,22 @@ class Store:
         self._held = sum(map(len, self._settled.values()))
         self._end_round('ROLLBACK TO round', 'RELEASE round')
 
+    @contextlib.contextmanager
+    def undone_by(self, kind: type[Exception]) -> Iterator[None]:
+        """If the block raises such an exception, undo what it has put, and keep the rest of the round."""
+        fresh, spilled = dict(self._fresh), self._round_spilled
+        if spilled:
+            self._db.execute('SAVEPOINT block')
+        try:
+            yield
+        except kind:
+            if spilled:
+                self._db.execute('ROLLBACK TO block')
+            else:
+                self.drop_round()
+            self._fresh, self._held = fresh, sum(map(len, (*self._settled.values(), *fresh.values())))
+            raise
+
     def commit(self, *run_state: bytes) -> None:
         """Make a checkpoint of the finished rounds. The run's state may come in pieces."""
         self._write(self._settled, run_state)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from fling.component.client import BaseClient, Phase, Phases
-from fling.component.client.client_template import hold_out
 from fling.component.state import root_dataset
 from fling.dataset import data_sampling, subset
+from fling.dataset.validation import hold_out
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import CLIENT_REGISTRY
 

@@ -10,15 +10,16 @@ from fling.component.lending import differs_in_weights_only, fill, hollow_out
 from fling.component.scoring import Scoring, overrides
 from fling.component.shared import Shared, blueprint_of
 from fling.component.work import own_randomness
-from fling.dataset import Shard, subset
+from fling.dataset import Shard
 from fling.dataset.batches import Feed
+from fling.dataset.validation import hold_out
 from fling.engine.frozen import Frozen
 from fling.engine.modules import instantiate, same_structure, weights_of
 from fling.engine.process import dtype_of
 from fling.utils.errors import FlingError
 from fling.utils.lazy import default_attribute
 from fling.utils.options import BaseOptions
-from fling.utils.streams import batch_seed, numpy_stream, seeded
+from fling.utils.streams import batch_seed, seeded
 from fling.utils.weights import Weights
 
 _NO_WEIGHTS = Weights()
@@ -317,13 +318,3 @@ PLAIN = (int, float, str, type(None))
 def _is_inert(name: str, value: Any) -> bool:
     """Whether an attribute is sure to hold no part of the client's module."""
     return name in _FRAME or isinstance(value, PLAIN) or type(value) is Shard
-
-
-def hold_out(dataset: Any, args: Any, client_id: int) -> tuple[Any, Any]:
-    """The training part and the validation part. Each gets at least one sample, if there are two."""
-    if not args.client.val_frac:
-        return dataset, None
-    size = len(dataset)
-    held = min(max(1, round(size * args.client.val_frac)), max(size - 1, 0))
-    order = numpy_stream(args.seed, 'validation', client_id).permutation(size)
-    return subset(dataset, order[held:]), subset(dataset, order[:held], train=False)

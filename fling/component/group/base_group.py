@@ -19,7 +19,7 @@ from fling.engine.process import device_of
 from fling.engine.readings import Backlog
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
-from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY, is_builtin
+from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY
 from fling.utils.sampling import client_sampling, cohort_size
 from fling.utils.streams import numpy_stream, torch_stream
 from fling.utils.weights import Weights
@@ -196,7 +196,7 @@ class ParameterServerGroup:
         """Send what ``server.glob_dict`` holds. If clients have trained since the last time, a new round begins."""
         shared = self.shared
         glob = shared.blueprint.fitted(self.server.glob_dict, 'server.glob_dict')
-        if glob and not is_builtin(type(self)) and set(glob) != set(shared.fed_keys):
+        if glob and set(glob) != set(shared.fed_keys):
             shared.fed_keys = tuple(name for name in shared.weights if name in glob)
         shared.weights = shared.weights | glob
         shared.version += 1

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fling.engine.cohort.calls import ValueGuard
 from fling.engine.cohort.graph import Graph, Path, Unsupported
-from fling.engine.cohort.guards import ValueGuard, Watch, only_torch_draws, stand_in
+from fling.engine.cohort.guards import Watch, only_torch_draws, stand_in
 from fling.engine.cohort.recorder import Recorder
 from fling.engine.cohort.trees import form_of, is_number, leaves_of, replace_leaves
 from fling.engine.frozen import Frozen

@@ -1,0 +1,128 @@
+"""Chooses a run's engine, and hands the clients' work to the launcher in chunks."""
+
+import functools
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fling.component.chunks import Call, Row, run_chunk, score_slice
+from fling.component.exchange import Gathered
+from fling.component.scoring import overrides
+from fling.component.server import BaseServer
+from fling.component.shared import Shared
+from fling.component.tasks import choose_plan, choose_test_plan
+from fling.engine.modules import instantiate
+from fling.engine.plan import Plan, cut
+from fling.engine.process import Runtime, device_of
+from fling.engine.readings import Backlog
+from fling.launcher import usable_cores
+from fling.pipeline import scores
+from fling.pipeline.progress import Progress
+from fling.pipeline.session import Session
+from fling.utils.weights import Weights
+
+_SLICES = 16  # at most this many tasks score the global model
+_SLICE_BATCHES = 4  # and each has at least this many batches
+_MAX_THREADS = 16
+
+
+class Dispatcher(Session):
+    """A session that can have its clients train and test, and its server score the global model."""
+
+    def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
+        super().__init__(args, seed)
+        self._disk_announced = self.args.group.privacy is not None  # its moment would tell that somebody took part
+
+    @functools.cached_property
+    def progress(self) -> Progress:
+        progress = Progress(self.round, self.args.learn.global_eps, self.args.other.quiet)
+        self._exit.callback(progress.close)
+        return progress
+
+    @functools.cached_property
+    def test_plan(self) -> Plan:
+        probe = self.federation.clients.copy_of(0)
+        with Runtime(1).applied(probe.device):
+            return choose_test_plan(probe, self.args.client.client_num, self.plan)
+
+    def _choose_engine(self, record: Mapping[str, Any]) -> None:
+        """Fix the engine and the threads from the config and the partition alone, or as the run's record has them."""
+        args, sizes = self.args, self.federation.roster.train_sets.sizes
+        count = self.group.cohort_size()
+        some = sorted(range(0, len(sizes), len(sizes) // count), key=lambda client_id: sizes[client_id])[:count]
+        if record.get('engine') == 'loop' and record['config']['learn']['device'] == args.learn.device:
+            self.plan = Plan('loop', record.get('engine_reason', 'as before'), 1)  # spares recording a step
+        else:
+            probe = self.federation.clients.copy_of(some[count // 2])
+            with Runtime(1).applied(probe.device):
+                self.plan = choose_plan(probe, count, args.learn.optimizer.lr)
+        tasks = len(cut([int(sizes[client_id]) for client_id in some], self.plan))
+        args.learn.threads = args.learn.threads or min(max(1, usable_cores() // tasks), _MAX_THREADS)
+        self.runtime = Runtime(args.learn.threads)
+
+    def visit(
+        self,
+        client_ids: Sequence[int],
+        task_name: str | None = None,
+        keywords: Mapping[str, Any] | None = None,
+        splits: Sequence[str] = (),
+        gathered: Gathered | None = None,
+        shared: Shared | None = None,
+    ) -> dict[str, list[Row]]:
+        """Have clients do a task and then evaluate; their uploads go to ``gathered``. Rows come in the order of ids."""
+        rows: dict[str, list[Row]] = {name: [] for name in (task_name, *splits) if name}
+        if not client_ids:
+            return rows
+        self.federation.clients.put_to_rest()
+        sizes = self.federation.roster.train_sets.sizes[list(client_ids)].tolist()
+        plan = self.plan if task_name else self.test_plan
+        chunks = [[client_ids[position] for position in chunk] for chunk in cut(sizes, plan, bool(task_name))]
+        rules, backlog = None if gathered is None else gathered.rules, Backlog(device_of(self.args))
+        shared = replace(shared or self.group.shared)
+        call = Call(shared, plan, self.runtime, task_name, keywords or {}, splits, rules, backlog)
+
+        def take(more: Mapping[str, list[Row]], states: Mapping[int, bytes]) -> None:
+            for name in more:
+                rows[name] += more[name]
+            for client_id, state in states.items():
+                self._announce_disk(len(state))
+                self.store.put(client_id, state)
+
+        tasks = ([(client_id, self.store.get(client_id)) for client_id in chunk] for chunk in chunks)
+        for done, reply in enumerate(self.launcher.map(run_chunk, call, tasks, len(chunks), self.runtime.threads), 1):
+            backlog.add(functools.partial(take, reply.rows, reply.states))
+            if gathered is not None and reply.bundle is not None:
+                gathered.add(reply.bundle)
+            if task_name == 'train':
+                self.progress.advance(self.round + done / len(chunks))
+        backlog.clear()
+        return {name: sorted(some, key=lambda row: row[0]) for name, some in rows.items()}
+
+    def score_global(self, weights: Weights) -> dict[str, float]:
+        """The server's metrics for these weights. Unless its class has its own ``test``, the workers share the work."""
+        server = self.group.server
+        if overrides(server, BaseServer, 'test'):
+            return server.test(instantiate(self.group.shared.blueprint.model, weights)) or {}
+        size, batch = len(server.test_dataset), self.args.learn.test_batch_size
+        length = batch * max(_SLICE_BATCHES, math.ceil(size / batch / _SLICES))
+        bounds = [(start, min(start + length, size)) for start in range(0, size, length)]
+        server._drop_caches()
+        stackable = self.group.shared.blueprint.model if self.plan.scores_alone else None
+        common = (type(server), {**vars(server), 'glob_dict': {}, '_stackable': stackable}, weights, self.runtime)
+        results = self.launcher.map(score_slice, common, bounds, len(bounds), self.runtime.threads)
+        return scores.pooled([(0, stop - start, x) for (start, stop), x in zip(bounds, results, strict=True)])
+
+    def _announce_disk(self, state_bytes: int) -> None:
+        """Once the first client's state is known: what all that will ever be sampled are going to take."""
+        if self._disk_announced:
+            return
+        self._disk_announced = True
+        client = self.args.client
+        sampled = client.client_num * (1 - (1 - client.sample_rate) ** self.args.learn.global_eps)
+        need, free = state_bytes * max(sampled, 1), shutil.disk_usage(self.folder.path).free
+        self.logger.logging(
+            f'Each client keeps {state_bytes / 1e6:.3g} MB: about {need / 1e6:,.1f} MB on disk in the end, and up to '
+            f'twice that before then; {free / 1e6:,.0f} MB are free{"" if 2 * need < free else ", too few"}.'
+        )
