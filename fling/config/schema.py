@@ -81,6 +81,8 @@ class Learn(BaseOptions):
     """A selector: what the personalized pipeline's final fine-tuning trains."""
     finetune_eps: Count | None = None
     """Epochs of that fine-tuning; by default `local_eps`, and 0 leaves it out."""
+    finetune_lr: Positive | None = None
+    """Its learning rate; by default that of the last round."""
     engine: Literal['auto', 'plain', 'loop', 'cohort'] = 'auto'
     """How local steps are computed: by stock PyTorch, one client at a time on faster kernels, or stacked."""
     precision: Literal['float32', 'bfloat16', 'float64'] = 'float32'

@@ -12,11 +12,11 @@ class PersonalizedSimulation(Simulation):
     personalized = True
 
     def conclude(self) -> None:
-        """Fine-tune a copy of each client's model, at the last round's rate."""
+        """Fine-tune a copy of each client's model, by default at the last round's rate."""
         if self.args.learn.finetune_eps == 0:
             return
         self.progress.show('fine-tuning')
-        lr = self.scheduler.get_lr(self.round - 1)
+        lr = self.args.learn.finetune_lr or self.scheduler.get_lr(self.round - 1)
         keywords = {'lr': lr, 'finetune_args': self.args.learn.finetune_parameters}
         histories = self.visit(self.everyone, 'finetune', keywords)['finetune']
         test_sizes = self.federation.roster.test_sets.sizes

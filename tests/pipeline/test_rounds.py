@@ -182,3 +182,11 @@ def test_a_pipeline_leaves_the_callers_settings_alone(tmp_path):
 def test_the_bundled_digits_configs_learn(tmp_path, name):
     (run,) = run_config(f'digits/{name}', overrides={'logging_path': str(tmp_path), 'launcher.name': 'serial'})
     assert run.last() > 0.9
+
+
+@pytest.mark.parametrize(('rate', 'loss'), [(None, 1), (0.125, 2.25)])
+def test_the_rate_of_the_final_fine_tuning(tmp_path, rate, loss):
+    """The round takes the weight from 0 to 2. A step at rate r then leaves (1 - 2r) of the way to the target 4."""
+    learn = dict(optimizer=dict(lr=0.25), finetune_eps=1, finetune_lr=rate)
+    run = personalized_model_pipeline(points(tmp_path, [[4]], learn=learn))
+    assert run.last('finetune/test_loss') == pytest.approx(loss)
