@@ -43,7 +43,7 @@ setup(
         'loky>=3.4.1',
         'psutil>=5.9.8',
         'pillow>=10.3',
-        'llvmlite>=0.45',
+        'llvmlite>=0.45; sys_platform == "linux" and platform_machine == "x86_64"',  # for the CPU kernels
         'isal>=1.7',
         'sympy>=1.13.3',
     ],

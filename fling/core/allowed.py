@@ -6,6 +6,7 @@ import re
 import torch
 
 from fling.core.steps import SIZE_OPERATORS
+from fling.utils.torch_internals import OpOverloadPacket, has_kernel
 
 _LISTED = {
     'creating and copying': """
@@ -61,10 +62,10 @@ def is_allowed(name: str) -> bool:
         return True
     match = re.fullmatch(r'aten\.(_{0,2}[a-z][a-z0-9_]*)\.(\w+)', name, re.ASCII)
     packet = match and getattr(torch.ops.aten, match[1], None)
-    if not match or not isinstance(packet, torch._ops.OpOverloadPacket) or match[2] not in packet.overloads():
+    if not match or not isinstance(packet, OpOverloadPacket) or match[2] not in packet.overloads():
         return False
     op = getattr(packet, match[2])
-    if not torch._C._dispatch_has_kernel(op.name()):  # TorchScript has overloads of the same names for lists and text.
+    if not has_kernel(op.name()):  # TorchScript has overloads of the same names for lists and text.
         return False
     if torch.Tag.inplace_view in op.tags:
         return False

@@ -14,6 +14,7 @@ from fling.core.errors import CoreValueError
 from fling.core.lanes import Collected, Rows, Stacked, as_stack, leaves_of, map_leaves, take, unpack
 from fling.core.program import Node
 from fling.core.types import StructType, Type
+from fling.utils.torch_internals import tensordot
 
 _PIECE_BYTES = 2**22
 _FEWEST = 8
@@ -136,7 +137,7 @@ class _Mean(Entrywise):
 
 def _weighted_sum(weights: Tensor, stack: Tensor) -> Tensor:
     """``torch.tensordot(weights, stack, dims=1)`` without its Python, which takes longer than a small product."""
-    return torch._VF.tensordot(weights, stack, [0], [0])  # type: ignore[attr-defined]
+    return tensordot(weights, stack, [0], [0])
 
 
 class _SecureSum(Entrywise):

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import _is_fwd_grad_enabled, _set_fwd_grad_enabled
 
 from fling.core.plan import DIRECT, IN_ANY_LAYOUT, OVERWRITING, plan
 from fling.core.script import Prepared
 from fling.core.steps import CUSTOM, CUT, FLOWS, SIZE_OPERATORS, Step, effects, resolve
 from fling.core.types import TensorType
+from fling.utils.torch_internals import is_forward_ad_enabled, set_forward_ad_enabled
 
 # vmap shifts each client's indices into one long table, where an index out of range would read a neighbour's row.
 _ONE_CLIENT_ONLY = ('aten.embedding', 'aten._local_scalar_dense', 'aten.as_strided')
@@ -104,10 +104,10 @@ def gradient_now() -> int:
     """torch turns off both modes of autograd inside a custom function's ``forward``, and nowhere else but inference."""
     if torch.is_grad_enabled():
         return FLOWS
-    return CUT if _is_fwd_grad_enabled() or torch.is_inference_mode_enabled() else CUSTOM
+    return CUT if is_forward_ad_enabled() or torch.is_inference_mode_enabled() else CUSTOM
 
 
 def _without_gradient(call: Callable[..., Any], gradient: int, /, *args: Any, **kwargs: Any) -> Any:
     """Call an operator so that ``gradient_now`` gives ``gradient`` again."""
-    with torch.no_grad(), _set_fwd_grad_enabled(gradient != CUSTOM):
+    with torch.no_grad(), set_forward_ad_enabled(gradient != CUSTOM):
         return call(*args, **kwargs)

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from fling.core.program import Function
 from fling.core.settings import current_settings
+from fling.utils import torch_internals
 
 LARGE_BYTES = 2**20
 """From this size on, one client's tensor pays for its own calls, and a stack of them would only leave the cache."""
-below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+below_autograd = torch_internals.below_autograd
 """A context in which operators skip autograd's bookkeeping. Unlike inference mode, it gives normal tensors."""
 
 

@@ -12,14 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.func import debug_unwrap
-from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from fling.core import sizes
 from fling.core.convert import ESCAPED, infer_type
@@ -30,8 +25,20 @@ from fling.core.stand_ins import STAND_INS, SYMBOLS
 from fling.core.steps import Slot, Step, effects, flatten, without_dead_steps
 from fling.core.tracing import current_scope, literal
 from fling.core.types import TYPICAL_SIZE, StructType
+from fling.utils.torch_internals import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    aten_op,
+    disable_current_modes,
+    enable_python_dispatcher,
+    op_schema,
+    patch_shape_config,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
+_ITEM = aten_op('_local_scalar_dense.default')
 _SAME_TENSOR = (aten.alias.default, aten.detach.default, aten.detach_.default, aten.lift_fresh.default)
 _RESHAPED_IN_PLACE = ('aten.squeeze_.', 'aten.unsqueeze_.', 'aten.t_.', 'aten.transpose_.', 'aten.as_strided_.')
 _DETACHING = (Tensor.detach, Tensor.detach_, torch.detach, Tensor.data.__get__, aten.detach.default)  # type: ignore[attr-defined]
@@ -129,11 +136,11 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.parent is None:
-                log = logging.getLogger('torch._subclasses.fake_tensor')  # It logs each error that it also raises.
+                log = logging.getLogger(FakeTensor.__module__)  # It logs each error that it also raises.
                 stack.callback(log.setLevel, log.level)
                 log.setLevel(logging.CRITICAL)
                 # Size-oblivious reasoning keeps torch from assuming that a ``?`` is neither 0 nor 1.
-                stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+                stack.enter_context(patch_shape_config(backed_size_oblivious=True))
                 # Otherwise an LSTM could be recorded as a private oneDNN call. Real runs use oneDNN as they please.
                 stack.callback(setattr, torch.backends.mkldnn, 'enabled', torch.backends.mkldnn.enabled)
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
@@ -160,7 +167,7 @@ class Recorder:
         """A fake tensor that stands for a node, with a fresh symbol for each ``?``."""
         shape = [TYPICAL_SIZE if size is None else size for size in node.type.shape]
         dynamic = [DimDynamic.DYNAMIC if size is None else DimDynamic.STATIC for size in node.type.shape]
-        with _disable_current_modes():
+        with disable_current_modes():
             example = debug_unwrap(torch.empty(shape, dtype=node.type.dtype, device='cpu'))
             fake = self.fake_mode.from_tensor(example, symbolic_context=StatelessSymbolicContext(dynamic_sizes=dynamic))
         self._bind(fake, Source(fake, node))
@@ -185,7 +192,7 @@ class Recorder:
         if source is None:
             if isinstance(tensor, FakeTensor):
                 raise CoreTypeError(ESCAPED)
-            with _disable_current_modes():
+            with disable_current_modes():
                 copy = debug_unwrap(tensor.detach().to('cpu', memory_format=torch.contiguous_format, copy=True))
                 source = Source(self.fake_mode.from_tensor(copy, static_shapes=True), literal(infer_type(copy), copy))
             self._bind(tensor, source)
@@ -228,9 +235,9 @@ class Recorder:
         name = str(func)
         if func.namespace in ('prim', 'profiler') or name.startswith(('aten.sym_', 'aten.is_')):
             return func(*args, **kwargs)
-        known = self.source(args[0]) if func is aten._local_scalar_dense.default else None
+        known = self.source(args[0]) if func is _ITEM else None
         if known and known.segment is None and known.as_node().op == 'literal':
-            with _disable_current_modes():
+            with disable_current_modes():
                 return known.as_node().attribute[1].item()
         fakes, fake_kwargs = tree_map_only(Tensor, self._as_fake, (args, kwargs))
         shape = args[0].shape if name.startswith('aten.squeeze') else ()
@@ -259,7 +266,7 @@ class Recorder:
         segment = self.segments[-1]
         options = {key: value for key, value in kwargs.items() if key not in ('device', 'layout', 'pin_memory')}
         is_factory = not any(isinstance(item, Tensor) for item in flatten(args))
-        if is_factory and any(item.name == 'dtype' and item.kwarg_only for item in func._schema.arguments):
+        if is_factory and any(item.name == 'dtype' and item.kwarg_only for item in op_schema(func).arguments):
             options['dtype'] = outputs[0].dtype  # The default dtype may be another one when the program runs.
         recorded = self._argument(args), {key: self._argument(value) for key, value in options.items()}
         written, base = effects(name, args, kwargs)

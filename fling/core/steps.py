@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fling.utils.torch_internals import op_schema
+
 FLOWS, CUT, CUSTOM = range(3)
 """How a caller's gradient meets a step: it passes, `no_grad` stops it, or it is up to an `autograd.Function`."""
 
@@ -73,7 +75,7 @@ def resolve(name: str) -> Any:
 @functools.cache
 def _schema(name: str) -> tuple[list[str], dict[str, bool], bool]:
     """The arguments' names; those that are aliased, and whether written to; whether a result is an alias."""
-    schema = resolve(name)._schema
+    schema = op_schema(resolve(name))
     aliased = {argument.name: argument.alias_info.is_write for argument in schema.arguments if argument.alias_info}
     shares = name.startswith('aten.unsafe_split') or any(result.alias_info for result in schema.returns)
     return [argument.name for argument in schema.arguments], aliased, shares
@@ -82,7 +84,7 @@ def _schema(name: str) -> tuple[list[str], dict[str, bool], bool]:
 @functools.cache
 def gives_several(name: str) -> bool:
     """Whether the result is a list or a tuple, which may yet have one entry."""
-    returns = [] if name in SIZE_OPERATORS else resolve(name)._schema.returns
+    returns = [] if name in SIZE_OPERATORS else op_schema(resolve(name)).returns
     return len(returns) > 1 or any(isinstance(result.type, torch.ListType) for result in returns)
 
 

@@ -6,10 +6,9 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils import _pytree
-
 from fling.core.errors import CoreTypeError
 from fling.core.types import StructType
+from fling.utils.torch_internals import register_pytree_node
 from fling.utils.weights import Weights
 
 Names = tuple[str | None, ...]
@@ -65,7 +64,7 @@ class Struct:
         return f'Struct({", ".join(repr(value) if name is None else f"{name}={value!r}" for name, value in pairs)})'
 
 
-_pytree.register_pytree_node(Struct, lambda struct: (list(struct), struct._names), Struct)
+register_pytree_node(Struct, lambda struct: (list(struct), struct._names), Struct)
 
 
 def fields_of(value: Any) -> tuple[Names, Sequence[Any], type | None] | None:

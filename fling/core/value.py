@@ -4,14 +4,13 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils._pytree import tree_map_only
-
 from fling.core.checks import mismatch
 from fling.core.errors import CoreTypeError, brief
 from fling.core.program import Node, Placeholder
 from fling.core.structs import fields_of, position
 from fling.core.tracing import current_scope, live, select
 from fling.core.types import FederatedType, FunctionType, SequenceType, StructType, Type
+from fling.utils.torch_internals import tree_map_only
 
 
 def pack_arguments(callee: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C._functorch import _add_batch_dim, _remove_batch_dim  # type: ignore[attr-defined]
-from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 
 from fling.core.kernel import STACKED, Kernel
 from fling.core.lanes import Stacked, as_stack
-
-_warn_of_loops = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+from fling.utils.torch_internals import (
+    add_batch_dim,
+    load_vmap_decompositions,
+    remove_batch_dim,
+    vmap_nesting,
+    warn_of_vmap_loops,
+)
 
 
 def _broadcasts(kernel: Kernel, inputs: Sequence[Any]) -> bool:
@@ -32,18 +35,16 @@ def vectorised(kernel: Kernel, inputs: Sequence[Any], count: int) -> tuple[Stack
         with contextlib.suppress(RuntimeError):  # A result of shared inputs alone has no axis for the clients.
             tensors = [value.tensor if type(value) is Stacked else value for value in inputs]
             return tuple(map(Stacked, kernel.function(STACKED)(*tensors)))
-    lazy_load_decompositions()
-    _warn_of_loops(False)  # For an operator without a batching rule, a loop is all that we could do too.
+    load_vmap_decompositions()
+    warn_of_vmap_loops(False)  # For an operator without a batching rule, a loop is all that we could do too.
     try:
-        with vmap_increment_nesting(count, 'different') as level:
+        with vmap_nesting(count, 'different') as level:
             tensors = [
-                _add_batch_dim(as_stack(value, count), 0, level)
+                add_batch_dim(as_stack(value, count), 0, level)
                 if type(value) is Stacked or index in kernel.copied
                 else value
                 for index, value in enumerate(inputs)
             ]
-            return tuple(
-                [Stacked(_remove_batch_dim(result, level, count, 0)) for result in kernel.function()(*tensors)]
-            )
+            return tuple([Stacked(remove_batch_dim(result, level, count, 0)) for result in kernel.function()(*tensors)])
     finally:
-        _warn_of_loops(True)
+        warn_of_vmap_loops(True)

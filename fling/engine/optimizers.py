@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fling.utils.errors import ConfigError
 from fling.utils.optimizer import optimizer_class
+from fling.utils.torch_internals import fused_sgd_, has_step_hooks, is_profiling, missing
 
 _FUSED_DTYPES = (torch.float32, torch.float64)
 _SGD_OPTIONS = ('lr', 'momentum', 'dampening', 'weight_decay', 'nesterov', 'maximize')
@@ -19,7 +19,7 @@ _SGD_OPTIONS = ('lr', 'momentum', 'dampening', 'weight_decay', 'nesterov', 'maxi
 
 def local_optimizer(parameters: Iterable[Tensor], name: str = 'sgd', **keywords: Any) -> Optimizer:
     """An instance of the torch optimizer of that name."""
-    kind = _eager(name)
+    kind = optimizer_class(name) if missing() else _eager(name)
     try:
         return kind(parameters, **keywords)
     except ValueError as error:  # such as Muon, which takes only matrices
@@ -41,9 +41,7 @@ def _watched_on_demand(bare: Callable[..., Any]) -> Callable[..., Any]:
     watched = Optimizer.profile_hook_step(torch.no_grad()(bare))  # A hook may take gradients.
 
     def step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
-        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        common = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
-        if own or common:
+        if has_step_hooks(self) or is_profiling():
             return watched(self, *arguments, **keywords)
         with torch.no_grad():
             return bare(self, *arguments, **keywords)
@@ -56,7 +54,7 @@ def _quick_to_drop(zero_grad: Callable[..., None]) -> Callable[..., None]:
     """Most of the time of torch's ``zero_grad`` goes to announcing it to a profiler that is not there."""
 
     def quick(self: Optimizer, set_to_none: bool = True) -> None:
-        if not set_to_none or torch.autograd._profiler_enabled():
+        if not set_to_none or is_profiling():
             return zero_grad(self, set_to_none)
         for group in self.param_groups:
             for parameter in group['params']:
@@ -86,7 +84,7 @@ def _fusing(plain_step: Callable[..., Any]) -> Callable[..., Any]:
         operands = parameters, gradients, momenta
         if not all(map(Tensor.is_contiguous, parameters)):
             operands = tuple([x.as_strided([x.numel()], [1]) for x in each] for each in operands)  # type: ignore[assignment]
-        torch._fused_sgd_(*operands, is_first_step=first, **{key: group[key] for key in _SGD_OPTIONS})
+        fused_sgd_(*operands, is_first_step=first, **{key: group[key] for key in _SGD_OPTIONS})
         return None
 
     return step

@@ -5,7 +5,7 @@ A kernel's function runs once, on stand-ins for its arguments, and what it does 
 processor. Numba can express neither, and takes seconds to compile. Nothing here checks bounds.
 """
 
-from fling.jit.compiler import REGISTERS, compiled, kernel, lanes_of, prepare, supports
+from fling.jit.compiler import compiled, kernel, prepare
 from fling.jit.language import (
     Array,
     Index,
@@ -23,11 +23,13 @@ from fling.jit.language import (
     when,
     where,
 )
+from fling.jit.support import REGISTERS, KernelError, lanes_of, supports, turned_off, unavailable
 
 __all__ = [
     'REGISTERS',
     'Array',
     'Index',
+    'KernelError',
     'Number',
     'Variable',
     'compiled',
@@ -44,6 +46,8 @@ __all__ = [
     'supports',
     'totals',
     'transposed',
+    'turned_off',
+    'unavailable',
     'when',
     'where',
 ]

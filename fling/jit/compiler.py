@@ -4,40 +4,21 @@ import ctypes
 import functools
 import inspect
 import struct
-import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
-from llvmlite import ir
 from torch import Tensor
 
-from fling.jit.language import INTEGER, TRACE, Array, Number, Trace
+from fling.jit.language import INTEGER, TRACE, Array, Number, Trace, ir
+from fling.jit.support import CAPABILITY, lanes_of, run_in_parallel
 
-_CAPABILITY = torch.backends.cpu.get_cpu_capability()
-_SUPPORTED = _CAPABILITY in ('AVX2', 'AVX512') and sys.platform == 'linux' and torch.backends.openmp.is_available()
-_VECTOR_BYTES, REGISTERS = (64, 32) if _CAPABILITY == 'AVX512' else (32, 16)
-_TYPES = {
-    torch.float32: ir.FloatType(),
-    torch.float64: ir.DoubleType(),
-    torch.int32: ir.IntType(32),
-    torch.int64: INTEGER,
-}
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 Variant = tuple[Callable[..., None], Hashable, tuple[Any, ...]]
 """A kernel, its constants, and the types of its arguments."""
 _COMPILED: dict[Variant, tuple[Any, ...]] = {}
 """The entry point, how and into what the arguments are packed, and the owner of the code."""
-
-
-def supports(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether kernels can work on such tensors. They are for x86, and run on the OpenMP of torch's Linux builds."""
-    return _SUPPORTED and device.type == 'cpu' and dtype in (torch.float32, torch.float64)
-
-
-def lanes_of(dtype: torch.dtype) -> int:
-    return _VECTOR_BYTES // dtype.itemsize
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -65,15 +46,9 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         if threads == 1:
             entry(packed)
         else:
-            _openmp().GOMP_parallel(entry, packed, threads, 0)
+            run_in_parallel(entry, packed, threads, 0)
 
     return call
-
-
-@functools.cache
-def _openmp() -> ctypes.CDLL:
-    """Symbols are looked up in the libraries that torch has loaded, so these threads are torch's own."""
-    return ctypes.CDLL(torch._C.__file__)
 
 
 def compiled() -> list[Variant]:
@@ -93,7 +68,7 @@ def _compile(variant: Variant) -> tuple[Any, ...]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple()
-    machine = target.create_target_machine('x86-64-v4' if _CAPABILITY == 'AVX512' else 'x86-64-v3', opt=2, jit=True)
+    machine = target.create_target_machine('x86-64-v4' if CAPABILITY == 'AVX512' else 'x86-64-v3', opt=2, jit=True)
     module, tuning = llvm.parse_assembly(source), llvm.create_pipeline_tuning_options(speed_level=1)
     module.verify()
     tuning.loop_unrolling = tuning.loop_interleaving = tuning.loop_vectorization = False  # A kernel does its own.
@@ -114,6 +89,12 @@ def _trace(function: Callable[..., None], constants: Hashable, kinds: tuple[Any,
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.PointerType()]), 'kernel')
     builder, codes = ir.IRBuilder(entry.append_basic_block()), ['q']
     lanes = next(lanes_of(kind[0]) for kind in kinds if isinstance(kind, tuple))
+    types = {
+        torch.float32: ir.FloatType(),
+        torch.float64: ir.DoubleType(),
+        torch.int32: ir.IntType(32),
+        torch.int64: INTEGER,
+    }
 
     def word(kind: Any = INTEGER) -> Any:
         address = builder.gep(entry.args[0], [INTEGER(len(codes))], source_etype=INTEGER)
@@ -125,7 +106,7 @@ def _trace(function: Callable[..., None], constants: Hashable, kinds: tuple[Any,
             number = Number(word(ir.DoubleType() if kind is float else INTEGER))
             return None if kind is type(None) else number
         address, sizes = word(ir.PointerType()), [Number(word()) for _ in range(2 * kind[1])]
-        return Array(address, _TYPES[kind[0]], lanes, tuple(sizes[: kind[1]]), tuple(sizes[kind[1] :]))
+        return Array(address, types[kind[0]], lanes, tuple(sizes[: kind[1]]), tuple(sizes[kind[1] :]))
 
     token = TRACE.set(Trace(builder, entry.args[0], Number(word())))
     try:

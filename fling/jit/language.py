@@ -8,14 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+try:
+    from llvmlite import ir
 
-INTEGER, _INT32 = ir.IntType(64), ir.IntType(32)
+    INTEGER, _INT32 = ir.IntType(64), ir.IntType(32)
+except ImportError:  # Kernels can still be defined, and ``supports`` keeps them from being called.
+    ir = INTEGER = _INT32 = None
 
 
 class Trace(NamedTuple):
-    builder: ir.IRBuilder
-    taken: ir.Value
+    builder: Any
+    taken: Any
     """The address of a counter that the threads of one call share."""
     threads: 'Number'
 

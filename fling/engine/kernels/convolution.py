@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fling import jit
 from fling.engine.kernels.direct import Direct, Pair, pairs
 from fling.engine.kernels.layouts import PIXELS_FIRST, pixels_of
-from fling.engine.kernels.onednn import OneDNN, native_backward
+from fling.engine.kernels.onednn import OneDNN, native_backward, uses_onednn
 from fling.engine.kernels.winograd import TILE, Winograd
+from fling.utils.torch_internals import in_functorch_transform, onednn_has_bfloat16, version_of
 
 Method = Direct | Winograd | OneDNN
 
@@ -46,7 +48,8 @@ def conv2d(
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     x, method = input.to(torch.get_autocast_dtype('cpu')) if autocast else input, None
     constant = hasattr(weight, _COPIES) and not torch.is_grad_enabled()
-    if groups == 1 and (sizes := pairs(stride, padding, dilation)) and sizes[2] == (1, 1):
+    available = jit.supports(x.dtype, x.device) if x.dtype is torch.float32 else uses_onednn()
+    if available and groups == 1 and (sizes := pairs(stride, padding, dilation)) and sizes[2] == (1, 1):
         method = _choose(x.shape, weight.shape, sizes[0], sizes[1], x.dtype)
     if method and constant:
         return _constant(x, weight, bias, method)
@@ -72,7 +75,7 @@ def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: bool) ->
     if not weight.is_cpu or not (bias is None or _is_bias_of(weight, bias)):
         return False
     typed = x.dtype == torch.float32 or (autocast and x.dtype == torch.bfloat16)
-    return typed and not torch._C._are_functorch_transforms_active()
+    return typed and not in_functorch_transform()
 
 
 def _is_bias_of(weight: Tensor, bias: Tensor) -> bool:
@@ -88,8 +91,10 @@ def _choose(images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair
         return None
     if dtype == torch.bfloat16:
         short = (width + 2 * padding[1] - columns) // stride[1] < _MAX_BFLOAT16_WIDTH
-        supported = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        supported = onednn_has_bfloat16()
         return OneDNN(stride, padding) if short and batch >= _MIN_BFLOAT16_BATCH and supported else None
+    if dtype != torch.float32:  # such as float16 under autocast
+        return None
     if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < _MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
         return None
     tiled = suits_winograd(filters, stride) and padding == (1, 1) and (min(height, width) > 2 or height == width == 2)
@@ -118,7 +123,7 @@ def _as(tensor: Tensor | None, x: Tensor) -> Tensor | None:
 def _constant(x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
     pixels, copies = pixels_of(x), vars(weight)[_COPIES]
     shape = x.shape if isinstance(method, OneDNN) else None  # Only its layout depends on the batch.
-    key = (method, shape, x.dtype, weight._version, weight.data_ptr())
+    key = (method, shape, x.dtype, version_of(weight), weight.data_ptr())
     if key not in copies:
         if len(copies) == 2:  # Full batches and the last one; inputs of ever new sizes must not fill the memory.
             copies.popitem()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fling.utils.torch_internals import in_functorch_transform
+
 PIXELS_FIRST = (2, 3, 0, 1)
 """A permutation that is its own inverse."""
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -23,12 +25,7 @@ def pixels_of(images: Tensor) -> Tensor:
 
 
 def is_pixels_first(x: Any) -> bool:
-    if (
-        type(x) is not Tensor
-        or x.dim() != 4
-        or x.layout != torch.strided
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if type(x) is not Tensor or x.dim() != 4 or x.layout != torch.strided or in_functorch_transform():
         return False
     batch, channels, _, width = x.shape
     return x.stride() == (channels, 1, width * batch * channels, batch * channels)

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fling.engine.kernels.onednn import uses_onednn
+from fling.utils.torch_internals import in_functorch_transform, onednn_linear
+
 _MIN_WORK = 2**20
 """Multiply-adds below which oneDNN's set-up costs more than it saves."""
 _MIN_LAYER_WORK = 2**22
@@ -18,13 +21,13 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits(left, left.shape[0], right.numel(), _MIN_WORK):
         stored = right.mT if right.is_contiguous() else right.mT.contiguous()
         bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise.default(left, stored, bias, 'none', [], '')
+        return onednn_linear(left, stored, bias, 'none', [], '')
     return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
 def _suits(x: Tensor, rows: int, entries: int, least: int) -> bool:
     large = rows >= _MIN_ROWS and rows * entries >= least
-    return large and x.is_cpu and x.dtype is torch.float32 and torch.backends.mkldnn.is_available()
+    return large and x.is_cpu and x.dtype is torch.float32 and uses_onednn()
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,7 +45,7 @@ def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     tensors = (x, weight) if bias is None else (x, weight, bias)
     dense = all(each.is_cpu and each.dtype is torch.float32 and each.layout is torch.strided for each in tensors)
     plain = type(x) is Tensor and not x.is_nested and (bias is None or bias.shape == weight.shape[:1])
-    return dense and plain and not torch.is_autocast_enabled('cpu') and not torch._C._are_functorch_transforms_active()
+    return dense and plain and not torch.is_autocast_enabled('cpu') and not in_functorch_transform()
 
 
 class _Linear(torch.autograd.Function):

@@ -13,9 +13,20 @@ from torch import Tensor
 
 from fling.engine.kernels.direct import Pair
 from fling.engine.kernels.layouts import CHANNELS_LAST, PIXELS_FIRST
+from fling.utils.torch_internals import (
+    missing,
+    onednn_convolution,
+    onednn_reorder_weight,
+    onednn_transposed_convolution,
+)
 
 _SHORT_ROW = 2
-_onednn = torch.ops.mkldnn
+_AVAILABLE = torch.backends.mkldnn.is_available()
+
+
+def uses_onednn() -> bool:
+    """Whether torch has oneDNN, and the user has not turned it off."""
+    return _AVAILABLE and torch.backends.mkldnn.enabled and not missing()
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,10 @@ class OneDNN:
 
     def packed(self, weight: Tensor, x: Tensor) -> Tensor:
         """The filters in oneDNN's own layout, which spares ``forward`` a copy of them."""
-        return _onednn._reorder_convolution_weight(self.filters(weight), *self._geometry, _volume(x).shape)
+        return onednn_reorder_weight(self.filters(weight), *self._geometry, _volume(x).shape)
 
     def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
-        y = _onednn._convolution_pointwise.default(_volume(x), filters, bias, *self._geometry, 'none', [], '')
+        y = onednn_convolution(_volume(x), filters, bias, *self._geometry, 'none', [], '')
         return _pixels(y)
 
     def backward(
@@ -52,7 +63,7 @@ class OneDNN:
     def _input_gradient(self, grad: Tensor, x: Tensor, filters: Tensor) -> Tensor:
         padding, stride, *rest = self._geometry
         unread = [x.shape[i] + 2 * padding[i] - filters.shape[2 + i] - (grad.shape[i] - 1) * stride[i] for i in (0, 1)]
-        transposed = _onednn._convolution_transpose_pointwise.default
+        transposed = onednn_transposed_convolution
         return _pixels(transposed(_volume(grad), filters, None, padding, (*unread, 0), stride, *rest, 'none', [], ''))
 
     def _weight_gradient(self, grad: Tensor, x: Tensor, filters: Tensor) -> Tensor:

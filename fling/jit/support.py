@@ -1,0 +1,59 @@
+"""Where and when kernels can run."""
+
+import contextlib
+import contextvars
+import ctypes
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fling.jit.language import ir
+from fling.utils.errors import FlingError
+from fling.utils.torch_internals import library_path
+
+CAPABILITY = torch.backends.cpu.get_cpu_capability()
+_VECTOR_BYTES, REGISTERS = (64, 32) if CAPABILITY == 'AVX512' else (32, 16)
+_EXPECTED = CAPABILITY in ('AVX2', 'AVX512') and sys.platform == 'linux' and torch.backends.openmp.is_available()
+_TURNED_OFF = contextvars.ContextVar('turned_off', default=False)
+
+
+class KernelError(FlingError):
+    """A kernel could not be compiled, or failed its test. The work must be done again without kernels."""
+
+
+def _find_parallel() -> Any:
+    """The symbol is looked up in the libraries that torch has loaded, so its threads are torch's own."""
+    return getattr(ctypes.CDLL(library_path), 'GOMP_parallel', None) if isinstance(library_path, str) else None
+
+
+run_in_parallel = _find_parallel() if _EXPECTED else None
+_SUPPORTED = ir is not None and run_in_parallel is not None
+
+
+def unavailable() -> str | None:
+    """Why there are no kernels, on a machine that they are made for: x86 with AVX2, Linux, and torch with OpenMP."""
+    if _SUPPORTED or not _EXPECTED:
+        return None
+    return 'llvmlite is not installed' if ir is None else "torch's OpenMP library was not found"
+
+
+def supports(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether kernels can work on such tensors."""
+    return _SUPPORTED and device.type == 'cpu' and dtype in (torch.float32, torch.float64) and not _TURNED_OFF.get()
+
+
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    """Within it ``supports`` is false, in this thread."""
+    token = _TURNED_OFF.set(True)
+    try:
+        yield
+    finally:
+        _TURNED_OFF.reset(token)
+
+
+def lanes_of(dtype: torch.dtype) -> int:
+    """The numbers in a vector."""
+    return _VECTOR_BYTES // dtype.itemsize

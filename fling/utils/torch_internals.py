@@ -1,0 +1,291 @@
+"""Every private name of torch that fling uses. A release of torch may rename any of them.
+
+Importing this module never fails. ``missing`` lists what this torch lacks; a run then uses the plain engine. What the
+plain engine needs too has a slower replacement here. Anything else that is missing raises an error when it is called.
+"""
+
+import contextlib
+import functools
+import importlib
+import operator
+import zlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fling.utils.errors import FlingError
+
+_MISSING: list[str] = []
+
+
+def missing() -> tuple[str, ...]:
+    """The private names that the fast engines need and this torch lacks."""
+    return tuple(_MISSING)
+
+
+def _lacking(path: str) -> FlingError:
+    return FlingError(f'torch {torch.__version__} has no {path}, which this version of fling needs here')
+
+
+def _report(path: str) -> Any:
+    """Note that a name is missing. The result can be a base class or a key in a table, but refuses to be called."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise _lacking(path)
+
+    if path not in _MISSING:
+        _MISSING.append(path)
+    return type('Missing', (), {'__new__': refuse})
+
+
+def _resolve(path: str) -> Any:
+    """``module:attribute.attribute``."""
+    module, _, attributes = path.partition(':')
+    return operator.attrgetter(attributes)(importlib.import_module(module))
+
+
+def _find(path: str, replacement: Any = None) -> Any:
+    try:
+        return _resolve(path)
+    except (ImportError, AttributeError):
+        refusing = _report(path.replace(':', '.'))
+        return refusing if replacement is None else replacement
+
+
+def _reader(example: Any, name: str, replacement: Any = None) -> Callable[[Any], Any]:
+    """A function that reads this attribute of objects like ``example``."""
+    if hasattr(example, name):
+        return operator.attrgetter(name)
+    refusing = _report(f'{type(example).__name__}.{name}')
+    return replacement or refusing
+
+
+# Operators.
+
+
+def aten_op(name: str) -> Any:
+    """An ATen operator whose name is private, such as ``'_softmax.default'``. One that is missing equals no other."""
+    return _find(f'torch:ops.aten.{name}')
+
+
+def _onednn_op(name: str) -> Any:
+    return _find(f'torch:ops.mkldnn.{name}') if torch.backends.mkldnn.is_available() else None
+
+
+def _one_by_one(method: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+    """A ``foreach`` operator as a loop."""
+
+    def each(tensors: Sequence[Tensor], others: Any, **keywords: Any) -> list[Tensor]:
+        others = others if isinstance(others, Sequence) else [others] * len(tensors)
+        return [method(tensor, other, **keywords) for tensor, other in zip(tensors, others, strict=True)]
+
+    return each
+
+
+def _norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+foreach_add_ = _find('torch:_foreach_add_', _one_by_one(Tensor.add_))
+foreach_copy_ = _find('torch:_foreach_copy_', _one_by_one(Tensor.copy_))
+foreach_div_ = _find('torch:_foreach_div_', _one_by_one(Tensor.div_))
+foreach_sub = _find('torch:_foreach_sub', _one_by_one(Tensor.sub))
+foreach_norm = _find('torch:_foreach_norm', _norms)
+fused_sgd_ = _find('torch:_fused_sgd_')
+fused_adam_ = _find('torch:_fused_adam_')
+fused_adamw_ = _find('torch:_fused_adamw_')
+
+onednn_linear = _onednn_op('_linear_pointwise.default')
+onednn_convolution = _onednn_op('_convolution_pointwise.default')
+onednn_transposed_convolution = _onednn_op('_convolution_transpose_pointwise.default')
+onednn_reorder_weight = _onednn_op('_reorder_convolution_weight')
+onednn_has_bfloat16 = _onednn_op('_is_mkldnn_bf16_supported')
+
+OpOverload = _find('torch:_ops.OpOverload')
+TorchDispatchMode = _find('torch.utils._python_dispatch:TorchDispatchMode')
+op_schema = _reader(torch.ops.aten.add.Tensor, '_schema')
+op_function = _reader(torch.ops.aten.add.Tensor, '_op')
+"""The compiled function behind an operator, which is quicker to call than the operator."""
+has_kernel_for_key = _find('torch:_C._dispatch_has_kernel_for_dispatch_key')
+
+add_batch_dim = _find('torch:_C._functorch._add_batch_dim')
+remove_batch_dim = _find('torch:_C._functorch._remove_batch_dim')
+enter_vmap = _find('torch:_C._functorch._vmap_increment_nesting')
+leave_vmap = _find('torch:_C._functorch._vmap_decrement_nesting')
+
+library_path = _find('torch:_C.__file__')
+"""The shared library through which torch's OpenMP can be found."""
+set_cudnn_enabled = _find('torch:_C._set_cudnn_enabled', functools.partial(setattr, torch.backends.cudnn, 'enabled'))
+
+# Tensors.
+
+
+def _checksum(tensor: Tensor) -> int:
+    values = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().flatten()
+    return zlib.crc32(values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+
+
+with torch.inference_mode(False):
+    _TENSOR = torch.empty(0, device='cpu')
+_UNKNOWN_HOOKS = {-1: 'hooks that cannot be listed'}
+
+version_of = _reader(_TENSOR, '_version', _checksum)
+"""A number that changes when the tensor is written to."""
+_storage_address = _reader(_TENSOR.untyped_storage(), '_cdata')
+_storage_users = _find('torch:_C._storage_Use_Count')
+_TENSOR_HOOKS = [
+    _reader(_TENSOR, name, lambda _: _UNKNOWN_HOOKS) for name in ('_backward_hooks', '_post_accumulate_grad_hooks')
+]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all tensors that share a storage, even an empty one."""
+    return _storage_address(tensor.untyped_storage())
+
+
+def has_alias(tensor: Tensor) -> bool:
+    """Whether another tensor may hold the same storage."""
+    storage = tensor.untyped_storage()
+    try:
+        return _storage_users(_storage_address(storage)) > 2  # the tensor, and the object above
+    except FlingError:
+        return True
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[Any, ...]:
+    """Its gradient hooks, then its post-accumulate hooks. If they cannot be listed, the result is not empty."""
+    return tuple(hook for table in _TENSOR_HOOKS for hook in (table(tensor) or {}).values())
+
+
+# Modules and optimizers.
+
+_MODULE = nn.Module()
+PARAMETERS, BUFFERS, CHILDREN, COMPILED_CALL = '_parameters', '_buffers', '_modules', '_compiled_call_impl'
+"""Keys of a module's ``__dict__``. Only a module whose ``compile`` has been called has the last."""
+_reader(_MODULE, COMPILED_CALL)
+
+own_parameters = _reader(
+    _MODULE, PARAMETERS, lambda module: dict(module.named_parameters(recurse=False, remove_duplicate=False))
+)
+own_buffers = _reader(
+    _MODULE, BUFFERS, lambda module: dict(module.named_buffers(recurse=False, remove_duplicate=False))
+)
+own_children = _reader(_MODULE, CHILDREN, lambda module: dict(module.named_children()))
+"""These three give a module's own tables, whose values may be ``None``. Their replacements give copies."""
+non_persistent_buffers = _reader(
+    _MODULE, '_non_persistent_buffers_set', lambda module: own_buffers(module).keys() - module.state_dict().keys()
+)
+forward_pre_hooks, forward_hooks, backward_pre_hooks, backward_hooks = (
+    _reader(_MODULE, f'_{name}_hooks', lambda _: _UNKNOWN_HOOKS)
+    for name in ('forward_pre', 'forward', 'backward_pre', 'backward')
+)
+"""Each gives one of a module's tables of hooks. If the hooks cannot be listed, the table is not empty."""
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook of the module's own may run in its forward or backward pass."""
+    return bool(
+        forward_hooks(module) or forward_pre_hooks(module) or backward_hooks(module) or backward_pre_hooks(module)
+    )
+
+
+BatchNorm = _find(
+    'torch.nn.modules.batchnorm:_BatchNorm', nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+)
+InstanceNorm = _find(
+    'torch.nn.modules.instancenorm:_InstanceNorm', nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d
+)
+"""For ``isinstance``."""
+WRITER_OF_SUMMARIES = '_get_file_writer'
+"""The method through which a ``SummaryWriter`` writes."""
+
+_OPTIMIZER_HOOKS: list[Mapping[int, Any]] = [
+    _find(f'torch.optim.optimizer:_global_optimizer_{when}_hooks', _UNKNOWN_HOOKS) for when in ('pre', 'post')
+]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook, global or the optimizer's own, may run around its ``step``."""
+    own = getattr(optimizer, '_optimizer_step_pre_hooks', True) or getattr(
+        optimizer, '_optimizer_step_post_hooks', True
+    )
+    return bool(own or any(_OPTIMIZER_HOOKS))
+
+
+# What can watch or change every call.
+
+_MODULE_HOOKS: list[Mapping[int, Any]] = [
+    _find(f'torch.nn.modules.module:_global_{name}_hooks', _UNKNOWN_HOOKS)
+    for name in ('forward_pre', 'forward', 'backward_pre', 'backward')
+    + ('buffer_registration', 'module_registration', 'parameter_registration')
+]
+_saved_tensor_hooks = _find('torch:_C._autograd._top_saved_tensors_default_hooks')
+_functorch_level = _find('torch:_C._functorch.maybe_current_level')
+_find('torch.autograd.forward_ad:_current_level')
+function_modes = _find('torch.overrides:_get_current_function_mode_stack')
+dispatch_modes = _find('torch.utils._python_dispatch:_get_current_dispatch_mode_stack')
+in_functorch_transform = _find('torch:_C._are_functorch_transforms_active', lambda: True)
+is_profiling = _find('torch:autograd._profiler_enabled', lambda: True)
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost hooks that pack and unpack saved tensors, such as those of activation checkpointing."""
+    return _saved_tensor_hooks(False)
+
+
+def forward_ad_level() -> int:
+    """-1 outside ``dual_level``."""
+    return torch.autograd.forward_ad._current_level
+
+
+def ambient_hooks() -> tuple[tuple[str, Hashable], ...]:
+    """What watches or changes the calls of this thread: a description and a state for each kind that is on.
+
+    Two results are equal exactly if the same hooks and modes are on. If a name is missing, no two results are equal.
+    """
+    if _MISSING:
+        return (('hooks that cannot be listed', object()),)
+    states = (
+        ('a global module hook', tuple(hook for table in _MODULE_HOOKS for hook in table.items())),
+        ('a global optimizer hook', tuple(hook for table in _OPTIMIZER_HOOKS for hook in table.items())),
+        ('a torch function mode', tuple(function_modes())),
+        ('a torch dispatch mode', tuple(dispatch_modes())),
+        ('hooks for saved tensors', saved_tensor_hooks()),
+        ('forward-mode differentiation', forward_ad_level() + 1),
+        ('a torch.func transform', _functorch_level()),
+        ('the profiler', is_profiling()),
+        ('torch.jit.trace', torch.jit.is_tracing()),
+    )
+    return tuple(each for each in states if each[1])
+
+
+# What only ``fling.core`` uses. Some of it is slow to import.
+
+_LAZY = {
+    'below_autograd': 'torch:_C._AutoDispatchBelowADInplaceOrView',
+    'disable_current_modes': 'torch.utils._python_dispatch:_disable_current_modes',
+    'enable_python_dispatcher': 'torch._dispatch.python:enable_python_dispatcher',
+    'FakeTensor': 'torch._subclasses.fake_tensor:FakeTensor',
+    'FakeTensorMode': 'torch._subclasses.fake_tensor:FakeTensorMode',
+    'has_kernel': 'torch:_C._dispatch_has_kernel',
+    'is_forward_ad_enabled': 'torch.autograd.forward_ad:_is_fwd_grad_enabled',
+    'load_vmap_decompositions': 'torch._functorch.vmap:lazy_load_decompositions',
+    'OpOverloadPacket': 'torch:_ops.OpOverloadPacket',
+    'patch_shape_config': 'torch.fx.experimental._config:patch',
+    'register_pytree_node': 'torch.utils._pytree:register_pytree_node',
+    'set_forward_ad_enabled': 'torch.autograd.forward_ad:_set_fwd_grad_enabled',
+    'tensordot': 'torch:_VF.tensordot',
+    'tree_map_only': 'torch.utils._pytree:tree_map_only',
+    'vmap_nesting': 'torch._functorch.vmap:vmap_increment_nesting',
+    'warn_of_vmap_loops': 'torch:_C._functorch._set_vmap_fallback_warning_enabled',
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+    with contextlib.suppress(ImportError, AttributeError):
+        return _resolve(_LAZY[name])
+    raise _lacking(_LAZY[name].replace(':', '.'))
