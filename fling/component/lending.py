@@ -6,28 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from fling.engine.modules import live_tensors, same_structure
+from fling.utils.torch_internals import has_alias
 
 
 def differs_in_weights_only(model: nn.Module, template: nn.Module) -> bool:
     """Whether a copy of ``template`` with the model's weights could take its place."""
     return same_structure(model, template) and all(
-        ours.training == theirs.training
-        and not ours._non_persistent_buffers_set
-        and not any(vars(parameter) for parameter in ours._parameters.values() if parameter is not None)
-        for ours, theirs in zip(model.modules(), template.modules(), strict=False)
+        ours.training == theirs.training for ours, theirs in zip(model.modules(), template.modules(), strict=True)
     )
 
 
 def hollow_out(model: nn.Module, names: Iterable[str]) -> None:
     """Empty these tensors. One whose memory is also held by another name, such as ``parameter.data``, stays whole."""
     tensors = live_tensors(model)
-    for tensor in (tensors[name] for name in names if not _has_alias(tensors[name])):
+    for tensor in (tensors[name] for name in names if not has_alias(tensors[name])):
         tensor.data, tensor.grad = tensor.new_empty(0), None
-
-
-def _has_alias(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and the object above
 
 
 def fill(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

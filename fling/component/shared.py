@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fling.engine.modules import live_tensors, weights_of
 from fling.engine.process import device_of, dtype_of
 from fling.model import get_model
+from fling.utils.copying import adopt_hook_owners
 from fling.utils.errors import ConfigError, DataError, FlingError
 from fling.utils.selectors import BATCH_NORM, select
 from fling.utils.streams import seeded
@@ -71,6 +72,7 @@ def initial_model(args: Any, *stream: int | str) -> nn.Module:
     """The config's model, drawn from the run's seed; each ``stream`` gives an independent draw."""
     with seeded(args.seed, 'model', *stream):
         model = get_model(args).to(device_of(args), dtype_of(args))
+    adopt_hook_owners(model)
     if args.other.resume_path and not Path(args.other.resume_path).is_dir():
         path, key = Path(args.other.resume_path), 'other.resume_path'
         needed, missing = shared_names(Blueprint(model), args), load_weights(model, path, key)

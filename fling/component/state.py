@@ -1,6 +1,7 @@
 """A client's state as bytes: its whole ``__dict__``, with the run's large objects left out by name."""
 
 import contextlib
+import functools
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,11 +10,17 @@ from typing import Any, TypeVar
 
 from fling.component.client.client_template import ClientTemplate
 from fling.component.shared import Blueprint
+from fling.utils.copying import Outsider
 from fling.utils.errors import DataError, FlingError
 from fling.utils.pickling import Codec
 
 Client = TypeVar('Client', bound=ClientTemplate)
 Result = TypeVar('Result')
+
+_ITSELF = 'this client'
+"""The name under which a client's state refers to the client, as a method that serves as a hook does."""
+
+Outsider.register(ClientTemplate)
 
 
 def root_dataset(dataset: Any) -> Any:
@@ -33,12 +40,12 @@ def known_parts(blueprint: Blueprint) -> dict[str, Any]:
 
 
 def dump_state(codec: Codec, client: ClientTemplate) -> bytes:
-    return pickled(codec.dumps, client._stored_state(), f'client {client.client_id}')
+    return pickled(codec.knowing({_ITSELF: client}).dumps, client._stored_state(), f'client {client.client_id}')
 
 
 def revive(codec: Codec, kind: type[Client], state: bytes) -> Client:
     client = kind.__new__(kind)
-    client.__dict__ = codec.loads(state)
+    client.__dict__ = codec.knowing({_ITSELF: client}).loads(state)
     return client
 
 
@@ -57,7 +64,8 @@ def unpickling(what: str) -> Iterator[None]:
 
 def copy_of(codec: Codec, client: Client) -> Client:
     twin = type(client).__new__(type(client))
-    twin.__dict__ = pickled(codec.copy, client._stored_state(), f'client {client.client_id}')
+    copy = functools.partial(codec.knowing({_ITSELF: client}).copy, instead={_ITSELF: twin})
+    twin.__dict__ = pickled(copy, client._stored_state(), f'client {client.client_id}')
     return twin
 
 

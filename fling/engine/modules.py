@@ -1,17 +1,16 @@
 """Between modules and their weights."""
 
-import copy
 import functools
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from fling.engine.sameness import Comparison
+from fling.utils.copying import copy_model
+from fling.utils.origin import is_defined_in
+from fling.utils.torch_internals import has_hooks, own_parameters, tensor_hooks
 from fling.utils.weights import Weights
-
-_ATOMS = frozenset({type(None), bool, int, float, str})
-_COPY_HOOKS = ('__deepcopy__', '__reduce__', '__reduce_ex__', '__getstate__', '__new__', '__slots__', '__basicsize__')
 
 
 def live_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -29,40 +28,8 @@ def weights_of(model: nn.Module) -> Weights:
 
 
 def instantiate(template: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
-    """A new module like ``template`` that holds copies of ``weights``."""
-    copies: dict[int, Any] = {}
-    for name, tensor in live_tensors(template).items():
-        value = weights[name].detach().clone()
-        copies[id(tensor)] = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-    return _copy(template, copies)
-
-
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    """``deepcopy``, with a short way through ordinary modules and their dozen tables, most of which are empty."""
-    if id(value) in copies:
-        return copies[id(value)]
-    kind: Any = type(value)
-    if kind is not dict and not (_is_ordinary(kind) and '_compiled_call_impl' not in vars(value)):
-        return value if kind is tuple and _ATOMS.issuperset(map(type, value)) else copy.deepcopy(value, copies)
-    twin = copies[id(value)] = kind.__new__(kind)
-    source, target = (value, twin) if kind is dict else (vars(value), vars(twin))
-    for key, x in source.items():
-        if type(x) in (OrderedDict, dict, set) and not x:
-            x = copies.setdefault(id(x), type(x)())
-        elif type(x) not in _ATOMS:
-            x = _copy(x, copies)
-        target[key if type(key) is str else _copy(key, copies)] = x
-    return twin
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_ordinary(kind: Any) -> bool:
-    """Whether it is a module that is copied as its ``__dict__``. These two ``__setstate__`` only mend old pickles."""
-    return (
-        issubclass(kind, nn.Module)
-        and kind.__setstate__ in (nn.Module.__setstate__, nn.Conv2d.__setstate__)
-        and all(getattr(kind, name, None) == getattr(nn.Module, name, None) for name in _COPY_HOOKS)
-    )
+    """A new module like ``template`` that holds copies of ``weights``. Its hooks and closures refer to itself."""
+    return copy_model(template, ((x, weights[name].detach().clone()) for name, x in live_tensors(template).items()))
 
 
 def set_mode(model: nn.Module, training: bool) -> None:
@@ -81,49 +48,31 @@ def _has_plain_mode(module: nn.Module) -> bool:
     return type(module).train is nn.Module.train and 'train' not in state and 'training' in state
 
 
-def _is_torchs(function: Any) -> bool:
-    return (getattr(function, '__module__', None) or '').partition('.')[0] == 'torch'
-
-
 def is_sealed(model: nn.Module) -> bool:
     """Whether no code of a user's runs during the model's forward and backward passes."""
-    return all(
-        type(module).__module__.startswith(('torch.nn.modules.', 'fling.model.'))
-        and vars(module).keys().isdisjoint(('forward', 'encode'))
-        and all(map(_is_torchs, filter(callable, vars(module).values())))  # such as a transformer's activation
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        for module in model.modules()
-    )
+    return all(map(_is_sealed_layer, model.modules()))
 
 
-def same_structure(model: nn.Module, template: nn.Module) -> bool:
-    """Whether ``model`` still computes what ``template`` would with the same weights: no new layer, hook or setting."""
-    if type(model) is not type(template) or vars(model).keys() != vars(template).keys():
+def _is_sealed_layer(module: nn.Module) -> bool:
+    kind, state = type(module), vars(module)
+    if not _is_sealed_class(kind, kind.forward, kind.__call__) or has_hooks(module):
         return False
-    for key, ours in vars(model).items():
-        theirs = vars(template)[key]
-        if ours is theirs or (type(ours) is type(theirs) is OrderedDict and not ours and not theirs):
-            continue
-        if key == '_modules':
-            same = ours.keys() == theirs.keys() and all(
-                child is theirs[name] or same_structure(child, theirs[name]) for name, child in ours.items()
-            )
-        elif key in ('_parameters', '_buffers'):
-            same = _shapes(ours) == _shapes(theirs)
-        else:
-            same = key == 'training' or _equal_settings(ours, theirs)
-        if not same:
+    if any(map(callable, state.values())) and not all(  # such as a transformer's activation
+        not hasattr(kind, name) and is_defined_in(x, 'torch') for name, x in state.items() if callable(x)
+    ):
+        return False
+    for x in own_parameters(module).values():
+        if x is not None and (type(x) is not nn.Parameter or tensor_hooks(x)):
             return False
     return True
 
 
-def _shapes(tensors: Mapping[str, Tensor | None]) -> list[tuple]:
-    return [(name, x.shape, x.dtype, x.requires_grad) for name, x in tensors.items() if x is not None]
+@functools.lru_cache(maxsize=1024)
+def _is_sealed_class(*code: Any) -> bool:
+    """It takes the methods beside the class, since a user may replace one of torch's."""
+    return all(is_defined_in(x, 'torch.nn.modules') or is_defined_in(x, 'fling.model') for x in code)
 
 
-def _equal_settings(ours: object, theirs: object) -> bool:
-    try:
-        return bool(ours == theirs)
-    except (RuntimeError, ValueError):  # tensors and arrays have no single truth value
-        return False
+def same_structure(model: nn.Module, template: nn.Module) -> bool:
+    """Whether ``model`` is sure to compute what a copy of ``template`` would, with the same weights and mode."""
+    return model is template or Comparison(live_tensors(model).values()).same(model, template)

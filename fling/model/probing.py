@@ -1,7 +1,6 @@
 """What the tools that inspect a model share. They work on a copy, so the caller's model is never changed."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fling.dataset.batches import Feed
+from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DataError, need, suggest
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -23,7 +23,7 @@ BATCH_SIZE = 250
 
 def frozen_copy(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode whose parameters need no gradients."""
-    return copy.deepcopy(model).eval().requires_grad_(False)
+    return copy_model(model).eval().requires_grad_(False)
 
 
 def predict(model: nn.Module, x: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def channels_last(model: nn.Module, example: Tensor) -> nn.Module:
     """
     if example.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         with contextlib.suppress(RuntimeError):
-            faster = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            faster = copy_model(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             faster(example)
             return faster
     return model

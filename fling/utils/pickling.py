@@ -2,21 +2,25 @@
 
 Classes from a script or a notebook travel by value. Large objects that the other side already has (config, datasets,
 the architecture) travel by name. A tensor travels as its own elements, so a row never drags its stack along.
-Two tensors that are the same elements, as a parameter and its entry in ``state_dict()`` are, come back so.
+Two tensors that are the same elements, as a parameter and its entry in ``state_dict()`` are, come back so; and so does
+a view of a tensor that came before it. Tensors keep their hooks and attributes, but not their gradients or history.
 """
 
 import io
 import marshal
 import pickle
+import weakref
 from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from fling.utils import recipes
 
 ALIGNMENT = 64
 """torch's own alignment, in bytes. BLAS results can depend on it, so loaded tensors have it too."""
@@ -35,8 +39,11 @@ def _tensor(
 
 
 def _view(tensor: Tensor, kind: type, requires_grad: bool) -> Tensor:
-    data = tensor.detach()
-    return nn.Parameter(data, requires_grad) if kind is nn.Parameter else data.requires_grad_(requires_grad)
+    return recipes.as_kind(tensor, kind, requires_grad)
+
+
+def _trains(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf
 
 
 class Deferred:
@@ -54,20 +61,49 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._names = names
         self._seen: dict[tuple, Tensor] = {}
+        self._cells: dict[int, tuple[CellType, CellType]] = {}
+        self._views = recipes.Views()
 
     def persistent_id(self, value: Any) -> str | None:
         return self._names.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is OrderedDict and not value and not vars(value):  # a module has a dozen, and their way is slow
-            return OrderedDict, ()
+        if type(value) is OrderedDict and not vars(value):
+            if not value:  # a module has a dozen, and their way is slow
+                return OrderedDict, ()
+            if all(type(key) is int and callable(hook) for key, hook in value.items()):
+                return recipes.hook_table, (max(value),), None, None, iter(value.items())
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided or vars(value):
-            return super().reducer_override(value)
+        if type(value) is weakref.ref and isinstance(value(), nn.Module | Tensor):
+            return weakref.ref, (value(),)
+        if isinstance(value, Tensor) and (recipe := self._tensor_recipe(value)):
+            extras = value.is_leaf and recipes.extras_of(value)
+            return recipes.with_state(recipe[0], recipe[1], extras, recipes.set_extras) if extras else recipe
+        if isinstance(value, nn.Module) and (recipe := recipes.module_recipe(value)):
+            return recipe
+        if type(value) is FunctionType:
+            return recipes.compiled_function_recipe(value) or self._function_recipe(value)
+        return super().reducer_override(value)
+
+    def _function_recipe(self, function: FunctionType) -> Any:
+        """cloudpickle's, but functions that share a variable of their enclosing function go on sharing it."""
+        recipe = super().reducer_override(function)
+        if recipe is NotImplemented or not function.__closure__:
+            return recipe
+        make, (*arguments, _), *rest = recipe
+        cells = tuple(self._cells.setdefault(id(cell), (cell, CellType()))[1] for cell in function.__closure__)
+        return make, (*arguments, cells), *rest
+
+    def _tensor_recipe(self, value: Tensor) -> recipes.Recipe | None:
+        if not recipes.is_dense(value):
+            resolves = type(value) is Tensor and (value.is_conj() or value.is_neg())
+            return self._reduce_tensor(value.resolve_conj().resolve_neg()) if resolves else None
+        if view := self._views.recipe(value):
+            return view
         first = self._seen.setdefault((value.data_ptr(), value.dtype, value.shape, value.stride()), value)
         if first is not value and value.data_ptr():
-            return _view, (first, type(value), value.requires_grad)
+            return _view, (first, type(value), _trains(value))
         return self._reduce_tensor(value)
 
     def _reduce_tensor(self, value: Tensor) -> tuple[Any, ...]:
@@ -75,7 +111,7 @@ class _Pickler(cloudpickle.Pickler):
         dense = dense if dense.is_contiguous() else dense.clone()  # closes gaps, and keeps channels-last
         raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
         layout = (value.dtype, tuple(value.shape), dense.stride(), value.is_cuda)
-        return _tensor, (raw, *layout, type(value), value.requires_grad)
+        return _tensor, (raw, *layout, type(value), _trains(value))
 
 
 class _Copier(_Pickler):
@@ -91,7 +127,7 @@ class _Copier(_Pickler):
     def _reduce_tensor(self, value: Tensor) -> tuple[Any, ...]:
         copy = value.detach().clone()
         self.copies[id(copy)] = copy
-        return _view, (copy, type(value), value.requires_grad)
+        return _view, (copy, type(value), _trains(value))
 
 
 class _Unpickler(pickle.Unpickler):
@@ -119,14 +155,14 @@ class Codec:
         _Pickler(file, self._names, buffer_callback).dump(value)
         return file.getvalue()
 
-    def copy(self, value: Any) -> Any:
-        """What ``loads`` would make of ``dumps``, but no tensor leaves its device."""
+    def copy(self, value: Any, instead: Mapping[str, Any] | None = None) -> Any:
+        """What ``loads`` would make of ``dumps``, but no tensor leaves its device. ``instead`` redefines some names."""
         file = io.BytesIO()
         copier = _Copier(file, self._names)
         copier.dump(value)
         file.seek(0)
         unpickler = _Unpickler(file)
-        unpickler.known = ChainMap(copier.copies, self.known)  # type: ignore[arg-type]
+        unpickler.known = ChainMap(copier.copies, instead or {}, self.known)  # type: ignore[arg-type]
         return unpickler.load()
 
     def pieces(self, value: Any) -> list[bytes]:

@@ -2,18 +2,20 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
+from fling.utils.origin import is_being_defined_in, is_defined_in
 
 Entry = TypeVar('Entry')
 
 
 def is_builtin(entry: Any) -> bool:
-    """Whether a class or function is part of fling."""
-    return getattr(entry, '__module__', '').startswith('fling.')
+    """Whether a class or function is part of fling, whatever its ``__module__`` claims."""
+    return is_defined_in(entry, 'fling')
 
 
 class Registry:
@@ -35,7 +37,8 @@ class Registry:
         """A decorator that files a class or function under ``name``."""
 
         def add(entry: Entry) -> Entry:
-            if is_builtin(entry):
+            # A class that is being decorated is not yet in its module, so there the caller's file decides.
+            if is_builtin(entry) or is_being_defined_in(entry, sys._getframe(1), 'fling'):
                 self._builtin[name] = entry
             else:
                 self.own[name] = entry

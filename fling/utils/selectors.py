@@ -7,9 +7,10 @@ from torch import nn
 
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, check
+from fling.utils.torch_internals import BatchNorm, InstanceNorm
 
-BATCH_NORM = nn.modules.batchnorm._BatchNorm
-NORMS = (BATCH_NORM, nn.modules.instancenorm._InstanceNorm, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+BATCH_NORM = BatchNorm
+NORMS = (BatchNorm, InstanceNorm, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 class Selector(BaseOptions):

@@ -47,7 +47,7 @@ NOT_CONVERTED = {
     'engine/kernels/mode.py',
     'engine/modules.py',
     'utils/logger.py',
-    'utils/selectors.py',
+    'utils/recipes.py',
 }
 
 

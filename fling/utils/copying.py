@@ -1,0 +1,334 @@
+"""Copies of models that are independent of the original and compute the same.
+
+``copy.deepcopy`` falls short of that. Its copy of a lambda still calls the original's layers. It drops the hooks and
+attributes of parameters, refuses the tensors that pruning leaves, and copies a whole client to copy one of its methods.
+"""
+
+import contextlib
+import copy
+import copyreg
+import functools
+import gc
+import io
+import logging
+import threading
+import weakref
+from abc import ABC
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.hooks import RemovableHandle
+
+from fling.utils import recipes
+from fling.utils.errors import FlingError
+from fling.utils.streams import generators_kept
+from fling.utils.torch_internals import COMPILED_CALL, own_buffers, own_parameters
+
+Model = TypeVar('Model', bound=nn.Module)
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
+_CALLABLES = (FunctionType, MethodType, BuiltinMethodType, weakref.ref, CellType)
+_COPY_HOOKS = ('__deepcopy__', '__reduce__', '__reduce_ex__', '__getstate__', '__new__', '__slots__', '__basicsize__')
+_HOOK_OWNERS = '_hook_owners'
+
+
+class Outsider(ABC):  # noqa: B024
+    """What a model may refer to, but is never a part of it: code, files, locks, clients. Copies share these."""
+
+
+for _kind in (type, ModuleType, CodeType, property, io.IOBase, logging.Logger, torch.jit.ScriptFunction):
+    Outsider.register(_kind)
+for _lock in (threading.Lock(), threading.RLock()):
+    Outsider.register(type(_lock))
+
+
+class NotCopyable(FlingError):
+    """A model holds something that cannot be copied."""
+
+
+def copy_model(model: Model, values: Iterable[tuple[Tensor, Tensor]] = ()) -> Model:
+    """An independent copy. For each (tensor of the model, value) in ``values``, the copy takes over that value."""
+    return _Copier(model, values).run()
+
+
+def adopt_hook_owners(model: nn.Module) -> None:
+    """Make each object whose method the model holds a part of the model, so that every copy gets its own."""
+    parts = _parts_of(model)
+    methods = (x for x in _reachable(model, _CALLABLES) if type(x) is MethodType)
+    owners = {id(x.__self__): x.__self__ for x in methods if not isinstance(x.__self__, Outsider)}
+    if adopted := [owner for key, owner in owners.items() if key not in parts]:
+        vars(model).setdefault(_HOOK_OWNERS, []).extend(adopted)
+
+
+def _reachable(start: Any, stops: tuple[type, ...]) -> Iterator[Any]:
+    """Every object that ``start`` holds. Those of the kinds in ``stops`` are given, but not entered."""
+    seen, waiting = {}, [start]
+    while waiting:
+        value = waiting.pop()
+        if type(value) in ATOMS or id(value) in seen or isinstance(value, Outsider):
+            continue
+        seen[id(value)] = value
+        yield value
+        if not isinstance(value, stops):
+            waiting += _held_by(value)
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if type(value) is FunctionType:
+        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+    if isinstance(value, Tensor):
+        return recipes.extras_of(value).values()
+    if isinstance(value, weakref.ref):
+        return (value(),)
+    if isinstance(value, torch.jit.ScriptModule):
+        return *value.children(), *value.parameters(), *value.buffers()
+    return () if isinstance(value, RemovableHandle) or recipes.is_compiler(value) else gc.get_referents(value)
+
+
+def _parts_of(model: nn.Module) -> dict[int, Any]:
+    """The mutable objects that the model holds other than through functions."""
+    return {id(x): x for x in _reachable(model, _CALLABLES) if not isinstance(x, (tuple, frozenset, *_CALLABLES))}
+
+
+@functools.lru_cache(maxsize=1024)
+def is_ordinary(kind: Any) -> bool:
+    """Whether it is a module that is all in its ``__dict__``. These two ``__setstate__`` only mend old pickles."""
+    return (
+        issubclass(kind, nn.Module)
+        and kind.__setstate__ in (nn.Module.__setstate__, nn.Conv2d.__setstate__)
+        and all(getattr(kind, name, None) == getattr(nn.Module, name, None) for name in _COPY_HOOKS)
+    )
+
+
+class _Copier:
+    def __init__(self, model: nn.Module, values: Iterable[tuple[Tensor, Tensor]]) -> None:
+        self._model = model
+        self._memo: dict[int, Any] = {}
+        self._kept: list[Any] = []  # an id in the memo must not pass to another object
+        self._given: list[Tensor] = []
+        for tensor, value in values:
+            kind = type(tensor)
+            plain = kind is Tensor and not tensor.requires_grad
+            self._memo[id(tensor)] = value if plain else recipes.as_kind(value, kind, tensor.requires_grad)
+            self._given.append(tensor)
+
+    def run(self) -> Any:
+        if len({tensor.data_ptr() for tensor in self._given if not tensor.is_sparse}) < len(self._given):
+            self._share_memory()
+        twin = self.copy(self._model)
+        for tensor in self._given:
+            self._copy_extras(tensor, self._memo[id(tensor)])
+        return twin
+
+    def _share_memory(self) -> None:
+        """Keep a tie that was made as ``a.data = b.data``."""
+        for tensor in self._given:
+            if recipe := self._views.recipe(tensor):
+                self._memo[id(tensor)] = recipe[0](*map(self.copy, recipe[1]))
+
+    @functools.cached_property
+    def _parts(self) -> dict[int, Any]:
+        return _parts_of(self._model)
+
+    @functools.cached_property
+    def _views(self) -> recipes.Views:
+        views = recipes.Views()
+        for tensor in self._given:
+            views.whole_of(tensor)
+        return views
+
+    def copy(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind in ATOMS:
+            return value
+        if id(value) in self._memo:
+            return self._memo[id(value)]
+        if kind is dict:
+            return self._fill(self._note(value, {}), value)
+        if is_ordinary(kind):
+            return self._by_attributes(value)
+        if kind is tuple:
+            items = value if ATOMS.issuperset(map(type, value)) else tuple(map(self.copy, value))
+            return self._memo.get(id(value), items)
+        if kind is list:
+            twin = self._note(value, [])
+            twin += map(self.copy, value)
+            return twin
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        if isinstance(value, nn.Module):
+            return self._unusual_module(value)
+        if isinstance(value, _CALLABLES):
+            return self._callable(value)
+        return value if isinstance(value, Outsider) or recipes.is_compiler(value) else self._by_own_rules(value)
+
+    def _note(self, value: Any, twin: Any) -> Any:
+        self._kept.append(value)
+        return self._memo.setdefault(id(value), twin)
+
+    def _fill(self, target: dict, source: dict) -> dict:
+        """The short way through a module's dozen tables, most of which are empty."""
+        for key, x in source.items():
+            if type(x) in (OrderedDict, dict, set) and not x:
+                x = self._memo.setdefault(id(x), type(x)())
+            elif type(x) not in ATOMS:
+                x = self.copy(x)
+            target[key if type(key) is str else self.copy(key)] = x
+        return target
+
+    def _by_attributes(self, module: Any) -> Any:
+        twin = self._memo[id(module)] = type(module).__new__(type(module))
+        self._fill(vars(twin), recipes.state_of(module) if COMPILED_CALL in vars(module) else vars(module))
+        return twin
+
+    def _unusual_module(self, module: Any) -> Any:
+        if isinstance(module, torch.jit.ScriptModule):
+            return self._script(module)
+        if recipes.is_compiled(module):
+            return self._follow(module, *recipes.compiled_recipe(module))
+        if recipes.is_parametrized(module):
+            return self._follow(module, *recipes.parametrized_recipe(module))
+        before = dict(self._memo)
+        try:
+            twin = self._by_attributes(module)
+        except NotCopyable:  # its own way of being copied may leave that attribute out
+            self._memo.clear()
+            self._memo.update(before)
+            return self._install_tensors(module, self._by_own_rules(module))
+        for name in copyreg._slotnames(type(module)):  # type: ignore[attr-defined]
+            if hasattr(module, name):
+                setattr(twin, name, self.copy(getattr(module, name)))
+        if isinstance(module, fx.GraphModule):
+            twin.graph = twin.graph  # writes ``forward`` into the class that each of these modules has to itself
+        return twin
+
+    def _install_tensors(self, module: nn.Module, twin: nn.Module) -> nn.Module:
+        """A module's own ``__deepcopy__`` may have made new tensors in place of ours."""
+        for path, part in module.named_modules():
+            target = twin.get_submodule(path)
+            self._fill(own_parameters(target), own_parameters(part))
+            self._fill(own_buffers(target), own_buffers(part))
+        return twin
+
+    def _script(self, module: torch.jit.ScriptModule) -> Any:
+        with torch.no_grad():
+            twin = copy.deepcopy(module)
+        for ours, theirs in zip(module.modules(), twin.modules(), strict=False):
+            self._note(ours, theirs)
+        recipes.set_script_state(twin, self.copy(recipes.script_state(module)))
+        return twin
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if recipe := self._views.recipe(tensor):
+            twin = self._follow(tensor, *recipe)
+        elif nn.parameter.is_lazy(tensor):
+            twin = self._note(tensor, type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype))  # type: ignore[call-overload]
+        else:
+            trains = tensor.requires_grad and tensor.is_leaf
+            twin = self._note(tensor, recipes.as_kind(tensor.detach().clone(), type(tensor), trains))
+        if tensor.is_leaf:
+            self._copy_extras(tensor, twin)
+        return twin
+
+    def _copy_extras(self, tensor: Tensor, twin: Tensor) -> None:
+        if extras := recipes.extras_of(tensor):
+            recipes.set_extras(twin, self.copy(extras))
+
+    def _reaches_model(self, value: Any) -> bool:
+        return id(value) in self._memo or any(id(x) in self._parts for x in _reachable(value, ()))
+
+    def _rebound(self, value: Any) -> Any:
+        """What a function holds is copied only if it leads to a part of the model."""
+        return self.copy(value) if self._reaches_model(value) else value
+
+    def _callable(self, value: Any) -> Any:
+        if isinstance(value, weakref.ref):
+            target = value()
+            return weakref.ref(self.copy(target)) if id(target) in self._memo or id(target) in self._parts else value
+        if isinstance(value, MethodType | BuiltinMethodType):
+            return self._method(value)
+        if not (isinstance(value, CellType) or any(_held_by(value))) or not self._reaches_model(value):
+            return value
+        if isinstance(value, CellType):
+            return self._cells([value], lambda cells: cells[0])
+        return self._cells(value.__closure__ or (), functools.partial(self._function, value))
+
+    def _method(self, method: Any) -> Any:
+        owner = method.__self__
+        if not (owner is None or isinstance(owner, Outsider)):
+            if id(owner) in self._memo or id(owner) in self._parts:
+                owner = self.copy(owner)
+            elif isinstance(owner, nn.Module | Tensor | list | dict | tuple):
+                owner = self._rebound(owner)
+        if type(method) is MethodType:
+            return self._note(method, MethodType(self.copy(method.__func__), owner))
+        return method if owner is method.__self__ else getattr(owner, method.__name__)
+
+    def _cells(self, cells: Iterable[CellType], make: Callable[[list[CellType]], Any]) -> Any:
+        """Make something of copies of closure cells. They are filled afterwards, as they may lead back to it."""
+        new = [cell for cell in cells if id(cell) not in self._memo and self._reaches_model(cell)]
+        for cell in new:
+            self._note(cell, CellType())
+        made = make([self._memo.get(id(cell), cell) for cell in cells])
+        for cell in new:
+            self._memo[id(cell)].cell_contents = self.copy(cell.cell_contents)
+        return made
+
+    def _function(self, function: Any, cells: list[CellType]) -> Any:
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__, None, tuple(cells) or None)
+        self._note(function, twin)
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            setattr(twin, name, getattr(function, name))
+        twin.__defaults__ = function.__defaults__ and tuple(map(self._rebound, function.__defaults__))
+        twin.__kwdefaults__ = {name: self._rebound(x) for name, x in (function.__kwdefaults__ or {}).items()} or None
+        vars(twin).update({name: self._rebound(x) for name, x in vars(function).items()})
+        return twin
+
+    def _by_own_rules(self, value: Any) -> Any:
+        """As ``deepcopy`` would copy it, but what it holds is copied by our rules."""
+        kind = type(value)
+        guard = generators_kept if isinstance(value, nn.Module) else contextlib.nullcontext
+        try:
+            with guard():
+                if hasattr(kind, '__deepcopy__'):
+                    return self._note(value, value.__deepcopy__(self._memo))
+                reduce = copyreg.dispatch_table.get(kind)
+                recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+                return value if isinstance(recipe, str) else self._follow(value, *recipe)
+        except TypeError as error:
+            raise NotCopyable(
+                f'model: each client needs a copy of it, but it holds a {kind.__name__} that cannot be copied '
+                f'({error}); keep that outside the model, or leave it out in __getstate__'
+            ) from error
+
+    def _follow(
+        self,
+        value: Any,
+        function: Any,
+        arguments: tuple,
+        state: Any = None,
+        items: Any = None,
+        pairs: Any = None,
+        setter: Any = None,
+    ) -> Any:
+        """Carry out a recipe, in the sense of ``__reduce__``, on copies of its ingredients."""
+        twin = self._note(value, function(*map(self.copy, arguments)))
+        if state is not None:
+            (setter or getattr(type(twin), '__setstate__', _set_attributes))(twin, self.copy(state))
+        for item in items or ():
+            twin.append(self.copy(item))
+        for key, item in pairs or ():
+            twin[self.copy(key)] = self.copy(item)
+        return twin
+
+
+def _set_attributes(target: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
