@@ -9,11 +9,12 @@ import importlib
 import io
 import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 
 from fling import __version__
-from fling.utils.errors import FlingError
+from fling.utils.errors import FlingError, Stopped, shortage
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -32,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command. A user's mistake is one line and status 2; any other exception keeps its traceback."""
+    """Run one command. A mistake, a full disk or too little memory is one line and status 2; a bug is a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors='backslashreplace')
     options = build_parser().parse_args(argv)
@@ -40,11 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = options.main(options) or 0
         sys.stdout.flush()
         return status
-    except FlingError as error:
-        print(f'fling: {error}', file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception as error:
+        mistake = error if isinstance(error, FlingError) else shortage(error)
+        if mistake is None:
+            raise
+        print(f'fling: {mistake}', file=sys.stderr)
+        return 2

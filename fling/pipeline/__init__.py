@@ -20,6 +20,7 @@ _HOMES = {
     'Simulation': 'fling.pipeline.simulation',
     'resume': 'fling.pipeline.start',
     'run_config': 'fling.pipeline.start',
+    'trust': 'fling.utils.trust',
 }
 __all__ = list(_HOMES)
 __getattr__ = exports(__name__, _HOMES)

@@ -13,6 +13,7 @@ from fling.component.state import known_parts, pickled, unpickling
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
 from fling.model.build import resolve_model, try_on_data
+from fling.pipeline.capacity import check_cohort_fits, check_model_fits
 from fling.pipeline.folder import changes
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG
@@ -27,10 +28,12 @@ class Federation:
 
     def __init__(self, args: Any, personalized: bool) -> None:
         self.args = args
+        check_cohort_fits(args)
         with seeded(args.seed, 'data'):
             self.train_set, self.test_set = get_dataset(args, train=True), get_dataset(args, train=False)
         args.model = resolve_model(args, against_data=True)
         blueprint = blueprint_of(args)
+        check_model_fits(blueprint.model)
         try_on_data(blueprint.model, args)
         blueprint.select(args.learn.finetune_parameters, 'learn.finetune_parameters')
         has_private = len(shared_names(blueprint, args)) < len(blueprint.initial)

@@ -90,9 +90,9 @@ class RunFolder:
         with replacing(self.path / folders.MODEL) as file:
             torch.save(state_dict, file)
 
-    def log_sizes(self) -> dict[str, int]:
-        """How long the logs are, once they are safely on disk."""
-        for log in self._logs():
+    def log_sizes(self, synced: bool = True) -> dict[str, int]:
+        """How long the logs are; if ``synced``, once they are safely on disk."""
+        for log in self._logs() if synced else ():
             with log.open('ab') as file:
                 os.fsync(file.fileno())
         return {log.name: log.stat().st_size for log in self._logs()}

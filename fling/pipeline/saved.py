@@ -16,6 +16,7 @@ from fling.config.source import load_code, recorded_config, with_tuples
 from fling.engine import loop
 from fling.engine.modules import instantiate
 from fling.pipeline.federation import Federation
+from fling.pipeline.pickle_check import check_state
 from fling.pipeline.store import FILE, Store
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG, MODEL
@@ -67,7 +68,7 @@ class SavedClients:
         federation = self._federation
         if client_id not in range(federation.args.client.client_num):
             raise DataError(f'{self._path} has clients 0 to {federation.args.client.client_num - 1}, not {client_id}')
-        with contextlib.closing(Store(self._path, 0)) as store, tempfile.TemporaryDirectory() as scratch:
+        with contextlib.closing(Store(self._path, 0, check_state)) as store, tempfile.TemporaryDirectory() as scratch:
             snapshot = store.run_state()
             if snapshot is None:
                 raise DataError(f'{self._path} stopped before its first checkpoint')

@@ -1,7 +1,6 @@
 """A run's life around its rounds: starting or continuing, checkpoints, and how it ends."""
 
 import contextlib
-import errno
 import gc
 import json
 import shlex
@@ -23,8 +22,10 @@ from fling.launcher import open_launcher
 from fling.pipeline.federation import Federation
 from fling.pipeline.folder import RunFolder, check_same_run
 from fling.pipeline.overview import log_overview
+from fling.pipeline.pickle_check import check_state
+from fling.pipeline.stops import Stops
 from fling.pipeline.store import FILE, Store
-from fling.utils.errors import ConfigError, DataError, DivergedError, FlingError, need
+from fling.utils.errors import ConfigError, DataError, DivergedError, FlingError, full_disk, need, shortage
 from fling.utils.folders import CONFIG, read_record
 from fling.utils.logger import Logger
 from fling.utils.registry_utils import GROUP_REGISTRY, is_builtin
@@ -48,12 +49,17 @@ class Session:
         """The number of rounds played, which is the number of the next one."""
         self.memo: dict[str, Any] = {}
         """The pipeline's own state, which checkpoints keep."""
+        self.stops = Stops()
+        self._can_undo = False
+        self._log_sizes: dict[str, int] | None = None
         self._exit = contextlib.ExitStack()
         self._exit.callback(give_back_memory)
         try:
             self._open()
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if lack := shortage(error):
+                raise lack from None
             raise
         if not gc.get_freeze_count():  # a full collection would walk all of torch, which takes as long as a small round
             gc.freeze()
@@ -103,8 +109,9 @@ class Session:
 
     def _assemble(self, record: Mapping[str, Any] | None) -> None:
         args, federation = self.args, self.federation
-        self.store = Store(self.folder.path, args.client.memory_mb << 20)
+        self.store = Store(self.folder.path, args.client.memory_mb << 20, check_state)
         self._exit.callback(self.store.close)
+        self.store.verify()
         self.logger = Logger(self.folder.path, args.other.quiet)
         federation.assemble(self.logger, self.store)
         self.group = federation.group
@@ -118,7 +125,8 @@ class Session:
             self.store.keep_round()
         progress: Any = federation.restore(snapshot) if snapshot else {'round': 0, 'memo': {}, 'logs': {}}
         self.round, self.memo = progress['round'], progress['memo']
-        if self.round >= args.learn.global_eps + (self.memo.get('tested') == self.round):  # a last round has its test
+        can_end = self.memo.get('tested') == self.round and 'untested' not in self.memo  # a last round has its test
+        if self.round >= args.learn.global_eps + can_end:
             raise ConfigError(f'learn.global_eps: that run has already played {self.round} rounds')
         if record:
             self.folder.cut_logs(progress['logs'], spare=self.logger.events_file)
@@ -165,15 +173,30 @@ class Session:
             self.checkpoint()
 
     @contextlib.contextmanager
-    def undoable(self) -> Iterator[None]:
-        """Around work that changes only clients: if it fails or is interrupted, the rounds before it are saved."""
+    def undoable(self, logs: bool = False) -> Iterator[None]:
+        """Around work that changes only clients, and if ``logs`` also the logs. A signal may cut it short.
+
+        If it fails or is interrupted, it is undone and the run is saved as it was before.
+        """
+        self._log_sizes = self.folder.log_sizes(synced=False) if logs else None
+        self._can_undo = True
         try:
-            yield
-        except BaseException as error:
-            if not isinstance(error, OSError | sqlite3.Error):
-                self.store.drop_round()
-                self.checkpoint()
+            with self.stops.allowed():
+                yield
+        except GeneratorExit:  # a signal came just as the block ended, and `reporting_failure` saves the run
             raise
+        except BaseException as error:
+            self._undo_and_save(error)
+            raise
+        self._can_undo = False
+
+    def _undo_and_save(self, error: BaseException) -> None:
+        can_undo, self._can_undo = self._can_undo, False
+        if can_undo and not full_disk(error) and not isinstance(error, sqlite3.Error):
+            self.store.drop_round()
+            if self._log_sizes is not None:
+                self.folder.cut_logs(self._log_sizes)
+            self.checkpoint()
 
     @contextlib.contextmanager
     def reporting_failure(self) -> Iterator[None]:
@@ -184,10 +207,13 @@ class Session:
         except DivergedError as error:
             self.logger.add_row({'status': 'diverged', 'step': self.round, 'message': str(error)})
             raise
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
+            self._undo_and_save(error)
             self.logger.logging(f'Interrupted in round {self.round}; {how}.')
             raise
-        except (OSError, sqlite3.OperationalError) as error:
-            if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise FlingError(f'cannot write the run ({error}); once there is room, {how}') from None
+        except Exception as error:
+            if words := full_disk(error) or (isinstance(error, sqlite3.OperationalError) and str(error)):
+                raise FlingError(f'cannot write the run ({words}); once there is room, {how}') from None
+            if lack := shortage(error):
+                raise lack from None
+            raise

@@ -1,5 +1,6 @@
 """The one round loop. A pipeline is a subclass that changes a step of it."""
 
+import contextlib
 import inspect
 import math
 import shlex
@@ -25,7 +26,7 @@ from fling.utils.direction import higher_is_better
 from fling.utils.errors import ConfigError
 from fling.utils.nested import flatten
 from fling.utils.scheduler import LRScheduler
-from fling.utils.streams import seeded
+from fling.utils.streams import get_generators, seeded, set_generators
 
 
 class Simulation(Dispatcher):
@@ -41,34 +42,42 @@ class Simulation(Dispatcher):
         self._config = flatten(self.args)
 
     def run(self) -> Run:
-        """Play the remaining rounds, and close."""
-        try:
+        """Play the remaining rounds, and close. Ctrl-C, SIGTERM and SIGHUP save the finished rounds first."""
+        with self.stops.caught(), contextlib.closing(self):
             with self.reporting_failure():
                 while self.round < self.args.learn.global_eps and not self._out_of_patience():
                     self.play_round()
                     self.checkpoint_if_due()
                 self.checkpoint()
                 self.store.compact()
-                self.conclude()
+                with self.stops.allowed():
+                    self.conclude()
                 self.logger.add_row({'status': 'finished', 'step': self.round - 1})
             self.progress.close()
             self._say_summary()
-        finally:
-            self.close()
         return Run(self.folder.path)
 
     def play_round(self) -> None:
-        """Train, test if it is due, aggregate, and log."""
+        """Train, test if it is due, aggregate, and log. A round that was stopped in its last test goes on there."""
         learn, started = self.args.learn, time.perf_counter()
-        due = self.round % self.args.other.test_freq == 0 or self.round == learn.global_eps - 1
+        untested = self.memo.get('untested')
+        due = bool(untested) or self.round % self.args.other.test_freq == 0 or self.round == learn.global_eps - 1
         places = learn.test_place if due else ()
         self.progress.advance(self.round)
-        with seeded(self.args.seed, 'round', self.round), self.runtime.applied(device_of(self.args)):
-            self.train_round(self.scheduler.get_lr(self.round), 'before_aggregation' in places)
-            self.federation.clients.put_to_rest()
+        with self.runtime.applied(device_of(self.args)):
+            if untested:
+                self.latest, started = untested['latest'], started - untested['seconds']
+            else:
+                with seeded(self.args.seed, 'round', self.round):
+                    self.train_round(self.scheduler.get_lr(self.round), 'before_aggregation' in places)
+                    self.federation.clients.put_to_rest()
+                self.store.keep_round()
             trained = time.perf_counter()
             if 'after_aggregation' in places:
-                self.test_after_aggregation()
+                self.memo['untested'] = {'latest': dict(self.latest), 'seconds': trained - started}
+                with seeded(self.args.seed, 'test', self.round), self.undoable(logs=True):
+                    self.test_after_aggregation()
+                del self.memo['untested']
         check_config_kept(self._config, self.args, 'your code')
         if due:
             self.memo['tested'] = self.round + 1
@@ -78,7 +87,8 @@ class Simulation(Dispatcher):
         ended = time.perf_counter()
         self.log('time', {'round(s)': ended - started, 'train(s)': trained - started, 'test(s)': ended - trained})
         self.round += 1
-        self.progress.round_done(self.round, self._headline(tested=bool(places)), bool(places))
+        with self.undoable():  # where a signal that came during the aggregation takes effect
+            self.progress.round_done(self.round, self._headline(tested=bool(places)), bool(places))
 
     # The steps that pipelines change.
 
@@ -101,13 +111,14 @@ class Simulation(Dispatcher):
         gathered = None if overrides(group, ParameterServerGroup, 'aggregate', 'sync') else Gathered(group.rules())
         splits = self._splits() if test_before else ()
         with self.undoable():
-            sampled = group.sample(self.round)
+            sampled = self._sample()
             download = group.download_bytes(sampled)
             cohort, waited = self.clock.reporting(sampled, download, self.round)
             shared = replace(group.shared, message=group.message_to(cohort))
             rows = self.visit(cohort, 'train', {'lr': lr}, splits, gathered, shared)
             idle = sorted(set(self.everyone) - set(cohort)) if test_before and self.federation.personalized else []
             idle_rows = self.visit(idle, splits=splits)
+        self.memo.pop('sampled', None)
         for split in splits:
             self.log_clients(f'before_aggregation_{split}', sorted(rows[split] + idle_rows[split], key=lambda x: x[0]))
         upload = self._close_round(cohort, gathered)
@@ -118,6 +129,19 @@ class Simulation(Dispatcher):
             'simulated_time(s)': self.memo['time'],
         }
         return rows['train'], figures | ({'dropped_clients': len(sampled) - len(cohort)} if self.clock.can_drop else {})
+
+    def _sample(self) -> list[int]:
+        """A group's own ``sample`` may change the group, so a round that is played again does not call it again."""
+        if not overrides(self.group, ParameterServerGroup, 'sample'):
+            return self.group.sample(self.round)
+        with self.stops.held():
+            if 'sampled' not in self.memo:
+                self.memo['sampled'] = list(self.group.sample(self.round)), get_generators()
+                self.federation.clients.put_to_rest()
+                self.store.keep_round()
+        sampled, generators = self.memo['sampled']
+        set_generators(generators)
+        return sampled
 
     def _close_round(self, cohort: list[int], gathered: Gathered | None) -> int:
         """Aggregate and broadcast; returns the bytes uploaded. Without ``gathered``, the group visits its clients."""

@@ -2,35 +2,64 @@
 
 It is one SQLite file. Spilling writes inside an open transaction and a checkpoint commits it, so a crash or a full
 disk leaves the last checkpoint whole, and a client that has not changed is not written again.
+
+``state`` holds the pickles, in parts. ``sums`` holds each one's SHA-256 and the user's signature of that, and a seal
+that tells if a state is missing or stems from another checkpoint.
 """
 
 import contextlib
+import hashlib
 import io
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from fling.utils.errors import DataError
 from fling.utils.folders import MODEL
+from fling.utils.trust import sign
 
-FORMAT = 2
-"""The tables are those of format 1, but the pickles may name classes that its readers lack."""
+FORMAT = 3
+"""Format 2 has the table of format 1, with pickles that name more classes. Format 3 adds ``sums``."""
 FILE = 'checkpoint/state.sqlite'
-_RUN = -1  # the key of everything that belongs to no client
+RUN = -1
+"""The key of everything that belongs to no client."""
+_SEAL = -2
+_SUMS = 'CREATE TABLE sums (key INTEGER PRIMARY KEY, mark INTEGER, digest BLOB, signature TEXT)'
+_TOTAL = f'SELECT sum(mark) FROM sums WHERE key >= {RUN}'
 _PART = 1 << 18  # bytes in a row, few enough for SQLite's copies of them to stay in the processor's cache
 
 
-class Store:
-    """Bytes for each client that has state, and for the run itself."""
+def describe_key(key: int) -> str:
+    return 'its checkpoint' if key == RUN else f'the stored state of client {key}'
 
-    def __init__(self, folder: Path, budget: int) -> None:
+
+def _digest(key: int, pieces: Sequence[bytes]) -> bytes:
+    digest = hashlib.sha256(b'%d:' % key)
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
+
+
+class Store:
+    """Bytes for each client that has state, and for the run itself.
+
+    No state from the file is handed out before its checksum has been compared. One that this user did not write is
+    also shown to ``check_foreign``, with the folder and its key, which may refuse it by raising.
+    """
+
+    def __init__(
+        self, folder: Path, budget: int, check_foreign: Callable[[Path, int, bytes], None] | None = None
+    ) -> None:
         self.path = folder / FILE
+        self._folder, self._check_foreign = folder, check_foreign
         self._budget = budget
         self._settled: dict[int, bytes] = {}  # changed in finished rounds, not yet written
         self._fresh: dict[int, bytes] = {}  # changed in this round, not yet written
         self._held = 0
         self._round_spilled = False
         self._on_disk = self.path.exists()
+        self._verified = not self._on_disk
+        self._summed = True  # formats 1 and 2 are not
         self.path.parent.mkdir(exist_ok=True)
         self._db = sqlite3.connect(self.path, timeout=30, isolation_level=None)
         try:
@@ -45,11 +74,17 @@ class Store:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            if error.sqlite_errorname == 'SQLITE_BUSY':
+            name = getattr(error, 'sqlite_errorname', 'SQLITE_CORRUPT')  # Python's own errors are about bad text
+            if name == 'SQLITE_BUSY':
                 raise DataError(f'{self.path} is being written: its run is still going') from None
-            if error.sqlite_errorname.startswith(('SQLITE_CORRUPT', 'SQLITE_NOTADB')):
-                raise DataError(f'{self.path} is damaged: {error}') from None
+            if name.startswith(('SQLITE_CORRUPT', 'SQLITE_NOTADB', 'SQLITE_ERROR')):
+                raise self._damaged(ascii(str(error))[1:-1][:100]) from None
             raise
+        except UnicodeDecodeError:  # from a message that quotes damaged text
+            raise self._damaged('its tables are unreadable') from None
+
+    def _damaged(self, how: str) -> DataError:
+        return DataError(f'{self.path} is damaged: {how}; put back a sound copy, or start a new run from its {MODEL}')
 
     def _open(self) -> None:
         (version,) = self._db.execute('PRAGMA user_version').fetchone()
@@ -62,7 +97,12 @@ class Store:
             self._db.execute('PRAGMA auto_vacuum = INCREMENTAL')
             self._db.execute('BEGIN')
             self._db.execute('CREATE TABLE state (key INTEGER, part INTEGER, data BLOB, PRIMARY KEY (key, part))')
+            self._db.execute(_SUMS)
             self._db.execute(f'PRAGMA user_version = {FORMAT}')
+        elif version < 3 and not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'sums'").fetchone():
+            self._summed = False
+        elif self._db.execute(f'SELECT mark = ({_TOTAL}) FROM sums WHERE key = {_SEAL}').fetchall() != [(1,)]:
+            raise self._damaged('its states are not those of one checkpoint')
         self._db.execute('PRAGMA secure_delete = OFF')
 
     def get(self, client_id: int) -> bytes | None:
@@ -70,10 +110,50 @@ class Store:
         if state is not None or not self._on_disk:
             return state
         with self._reading():
-            rows = self._db.execute('SELECT data FROM state WHERE key = ? ORDER BY part', (client_id,))
-            joined = io.BytesIO()  # `join` would hold all the rows beside the result
-            joined.writelines(data for (data,) in rows)
-            return joined.getvalue() or None
+            state = self._read(client_id)
+            if not self._verified:
+                self._verify(client_id, state)
+            return state
+
+    def verify(self) -> None:
+        """Check the whole file before a run goes on. With the next checkpoint it is this user's, in format 3."""
+        if self._verified:
+            return
+        with self._reading():
+            if self._db.execute('PRAGMA integrity_check(1)').fetchall() != [('ok',)]:
+                raise self._damaged("SQLite's integrity check fails")
+            listed = f' UNION SELECT key FROM sums WHERE key != {_SEAL}' * self._summed
+            keys = [key for (key,) in self._db.execute(f'SELECT DISTINCT key FROM state{listed}')]
+            unsigned = {key: digest for key in keys if (digest := self._verify(key, self._read(key)))}
+        if unsigned or not self._summed:
+            self._begin()
+            if not self._summed:
+                self._db.execute(_SUMS)
+            for key, digest in unsigned.items():
+                self._write_sum(key, digest)
+        self._verified = self._summed = True
+
+    def _read(self, key: int) -> bytes | None:
+        joined = io.BytesIO()  # `join` would hold all the rows beside the result
+        for (data,) in self._db.execute('SELECT data FROM state WHERE key = ? ORDER BY part', (key,)):
+            if not isinstance(data, bytes):
+                raise self._damaged(f'{describe_key(key)} is unreadable')
+            joined.write(data)
+        return joined.getvalue() or None
+
+    def _verify(self, key: int, state: bytes | None) -> bytes | None:
+        """Returns the state's digest if it is sound, but lacks this user's signature."""
+        digest, stored, signature = state and _digest(key, [state]), None, None
+        if self._summed:
+            row = self._db.execute('SELECT digest, signature FROM sums WHERE key = ?', (key,)).fetchone()
+            stored, signature = row or (None, None)
+            if stored != digest:
+                raise self._damaged(f'by the checksums, {describe_key(key)} is damaged')
+        if not (state and digest) or signature == sign(digest):
+            return None
+        if self._check_foreign:
+            self._check_foreign(self._folder, key, state)
+        return digest
 
     def put(self, client_id: int, state: bytes) -> None:
         self._held += len(state) - len(self._fresh.get(client_id, b''))
@@ -116,6 +196,7 @@ class Store:
     def commit(self, *run_state: bytes) -> None:
         """Make a checkpoint of the finished rounds. The run's state may come in pieces."""
         self._write(self._settled, run_state)
+        self._db.execute(f'REPLACE INTO sums (key, mark) VALUES ({_SEAL}, ({_TOTAL}))')
         self._db.execute(f'PRAGMA user_version = {FORMAT}')
         self._db.execute('COMMIT')
         self._held = 0
@@ -125,7 +206,7 @@ class Store:
         self._db.executescript('PRAGMA incremental_vacuum')
 
     def run_state(self) -> bytes | None:
-        return self.get(_RUN)
+        return self.get(RUN)
 
     def close(self) -> None:
         """Anything since the last checkpoint is lost."""
@@ -140,13 +221,21 @@ class Store:
     def _write(self, states: dict[int, bytes], run_state: Sequence[bytes] = ()) -> None:
         """The old rows go last. Writing over their pages would make SQLite copy those to its journal first."""
         self._on_disk = True
-        if not self._db.in_transaction:
-            self._db.execute('BEGIN')
-        outdated, run = [], {_RUN: run_state} if run_state else {}
+        self._begin()
+        outdated, run = [], {RUN: run_state} if run_state else {}
         for key, pieces in ({key: [state] for key, state in states.items()} | run).items():
             (first,) = self._db.execute('SELECT coalesce(max(part) + 1, 0) FROM state WHERE key = ?', (key,)).fetchone()
             parts = (memoryview(x)[start : start + _PART] for x in pieces for start in range(0, len(x), _PART))
             self._db.executemany('INSERT INTO state VALUES (?, ?, ?)', ((key, *row) for row in enumerate(parts, first)))
+            self._write_sum(key, _digest(key, pieces))
             outdated.append((key, first))
         self._db.executemany('DELETE FROM state WHERE key = ? AND part < ?', outdated)
         states.clear()
+
+    def _write_sum(self, key: int, digest: bytes) -> None:
+        row = key, int.from_bytes(digest[:4]), digest, sign(digest)
+        self._db.execute('REPLACE INTO sums VALUES (?, ?, ?, ?)', row)
+
+    def _begin(self) -> None:
+        if not self._db.in_transaction:
+            self._db.execute('BEGIN')

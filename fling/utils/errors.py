@@ -1,6 +1,7 @@
 """Errors that name a cause the user can fix. The command line prints them as one line."""
 
 import difflib
+import errno
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
@@ -22,6 +23,36 @@ class DataError(FlingError, ValueError):
 
 class DivergedError(FlingError, ArithmeticError):
     """Training produced NaN or infinity."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal such as SIGTERM is ending the process. Its number is the one argument."""
+
+
+def full_disk(error: BaseException | None) -> str | None:
+    """The system's words, if a lack of room lies behind an error. Libraries wrap that in errors of their own."""
+    while error is not None and not isinstance(error, FlingError):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error.strerror
+        if getattr(error, 'sqlite_errorname', '') in ('SQLITE_FULL', 'SQLITE_IOERR_WRITE', 'SQLITE_IOERR_FSYNC'):
+            return str(error)
+        error = error.__context__
+    return None
+
+
+def shortage(error: BaseException) -> FlingError | None:
+    """One line in place of an error that says that the disk is full or the memory used up."""
+    if words := full_disk(error):
+        return FlingError(f'cannot write {getattr(error, "filename", None) or "to the disk"}: {words}')
+    by_torch = type(error).__name__ == 'OutOfMemoryError' or 'DefaultCPUAllocator' in str(error)
+    by_system = isinstance(error, MemoryError) or getattr(error, 'errno', None) == errno.ENOMEM
+    if by_system or (by_torch and isinstance(error, RuntimeError)):
+        detail = str(error).rpartition('DefaultCPUAllocator: ')[2].partition('\n')[0][:120]
+        return FlingError(
+            f'out of memory{f" ({detail})" * bool(detail)}; '
+            'lower learn.batch_size, client.sample_rate or launcher.num_proc, or use a smaller model'
+        )
+    return None
 
 
 def suggest(wrong: object, choices: Iterable[str]) -> str:

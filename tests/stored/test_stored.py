@@ -25,7 +25,7 @@ def test_two_stored_rounds_and_two_more(tmp_path, monkeypatch, archive, name):
     assert (stored.status, list(stored.metrics['train/lr'])) == ('finished', [0, 1])
     (fresh,) = run_config(name, overrides={'global_eps': 4, 'logging_path': 'fresh'})
     continued = resume(name, {'global_eps': 4})
-    assert (continued.path / 'checkpoint/state.sqlite').read_bytes()[60:64] == b'\0\0\0\2'  # SQLite's user_version
+    assert (continued.path / 'checkpoint/state.sqlite').read_bytes()[60:64] == b'\0\0\0\3'  # SQLite's user_version
     torch.testing.assert_close(saved_weights(continued), saved_weights(fresh), rtol=0, atol=1e-5)
     assert curves(continued)['train/train_loss'] == pytest.approx(curves(fresh)['train/train_loss'], abs=1e-5)
     torch.testing.assert_close(*(run.client_model(1).state_dict() for run in (continued, fresh)), rtol=0, atol=1e-5)

@@ -1,0 +1,42 @@
+"""Refusing a run that cannot fit in memory, since the system would kill it without a word.
+
+The estimates are lower bounds, so a run that would have fitted is never refused.
+"""
+
+import contextlib
+import resource
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch import nn
+
+from fling.utils.errors import ConfigError
+from fling.utils.sampling import cohort_size
+
+_CLIENT_BYTES = 400  # a client's id, size and metrics, as Python's objects
+_COPIES = 6  # of a trained tensor: the template's, the initial, the server's, the broadcast, a client's, its gradient
+_CONTAINER_LIMIT = Path('/sys/fs/cgroup/memory.max')
+
+
+def memory_limit() -> int:
+    """The most bytes that this process could ever hold."""
+    limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(_CONTAINER_LIMIT.read_text()))
+    return min(limit for limit in limits if limit > 0) + psutil.swap_memory().total
+
+
+def check_cohort_fits(args: Any) -> None:
+    count = cohort_size(args.client.client_num, args.client.sample_rate)
+    _check(count * _CLIENT_BYTES, f'client.sample_rate: {count:,} clients in a round need', 'lower it, or client_num')
+
+
+def check_model_fits(model: nn.Module) -> None:
+    size = sum(x.nbytes for x in model.parameters() if x.requires_grad and x.is_cpu)
+    _check(size * _COPIES, f'model: training {size / 1e9:.1f} GB of weights needs', 'train fewer, or use a GPU')
+
+
+def _check(need: int, what: str, advice: str) -> None:
+    if need > (limit := memory_limit()):
+        raise ConfigError(f'{what} at least {need / 1e9:,.1f} GB of memory, and there are {limit / 1e9:,.1f}; {advice}')
