@@ -13,6 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from fling.analysis.text import write
 from fling.utils.errors import ConfigError
 
 COLOURS = ('#0072B2', '#D55E00', '#009E73', '#CC79A7', '#E69F00', '#56B4E9', '#333333', '#882255', '#999933')
@@ -55,13 +56,14 @@ class PaperFigure(Figure):
         return self
 
     def png(self) -> bytes:
-        return self._encoded('png', pil_kwargs={'compress_level': 3})
+        return self.encoded('png', pil_kwargs={'compress_level': 3})
 
     def pdf(self) -> bytes:
         """Without a date, so that the same runs give the same file."""
-        return self._encoded('pdf', metadata={'CreationDate': None})
+        return self.encoded('pdf', metadata={'CreationDate': None})
 
-    def _encoded(self, kind: str, **keywords: Any) -> bytes:
+    def encoded(self, kind: str, **keywords: Any) -> bytes:
+        """The file that ``savefig`` would write in this format."""
         file = io.BytesIO()
         self.savefig(file, format=kind, **keywords)
         return file.getvalue()
@@ -78,8 +80,4 @@ def drawing(width: float, height: float, path: str | os.PathLike[str] | None) ->
         figure = PaperFigure((width, height), dpi=min(200, _MAX_PIXELS / width), layout='constrained')
         yield figure
     if path is not None:
-        try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path)
-        except OSError as error:
-            raise ConfigError(f'cannot write {path}: {error.strerror}') from None
+        write(Path(path), figure.encoded(Path(path).suffix.lower()[1:]))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fling.utils.errors import ConfigError
+from fling.utils.files import replacing
 
 _GREEK = {x: unicodedata.name(x).split()[-1].lower().replace('lamda', 'lambda') for x in 'αβγδεζηθικλμνξπρστυφχψω'}
 """Common in the names of methods, and pdfLaTeX stops at them."""
@@ -87,12 +88,18 @@ def spreadsheet(rows: Iterable[Sequence[Any]]) -> str:
     return file.getvalue()
 
 
-def write(path: Path, content: str | bytes) -> None:
+def encoded(name: str, content: str | bytes) -> bytes:
     """Text is UTF-8; a CSV file starts with the byte-order mark without which Excel would misread it."""
-    if isinstance(content, str):
-        content = content.encode('utf-8-sig' if path.suffix.lower() == '.csv' else 'utf-8')
+    if isinstance(content, bytes):
+        return content
+    return content.encode('utf-8-sig' if name.lower().endswith('.csv') else 'utf-8')
+
+
+def write(path: Path, content: str | bytes) -> None:
+    """If this fails, as on a full disk, an earlier file stays as it was."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        with replacing(path.resolve()) as file:
+            file.write(encoded(path.name, content))
     except OSError as error:
         raise ConfigError(f'cannot write {path}: {error.strerror}') from None

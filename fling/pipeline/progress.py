@@ -17,6 +17,8 @@ def describe(figures: Mapping[str, float]) -> str:
 
 
 class Progress:
+    """Rounds are numbered from 0, as in the logs. The bar names the one being played, and a line the one that ended."""
+
     def __init__(self, first: int, total: int, quiet: bool) -> None:
         self._first, self._total, self._quiet = first, total, quiet
         self._started = self._last_line = time.monotonic()
@@ -47,7 +49,9 @@ class Progress:
             self.advance(done)
         elif not self._quiet and (tested or now - self._last_line > _SILENCE):
             left = (now - self._started) / (done - self._first) * (self._total - done)
-            notice(f'Round {done}/{self._total}: {describe(figures)}; {tqdm.format_interval(left)} left')
+            notice(
+                f'Round {done - 1}: {describe(figures)}; {done}/{self._total} done, {tqdm.format_interval(left)} left'
+            )
             self._last_line = now
 
     def elapsed(self) -> str:

@@ -13,7 +13,12 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fling.utils.console import notice
+from fling.utils.files import replacing
 from fling.utils.folders import METRICS, writing_to
+
+OVERVIEW = 'config.tfevents'
+"""TensorBoard reads a folder's files in the order of their names, and believes the first hyper-parameters it meets."""
+_VERSION = 'brain.Event:2'
 
 
 def finite(value: Any) -> float | None:
@@ -33,7 +38,7 @@ class Logger:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self.events_file = self.path / f'events.out.tfevents.{seconds}.{nanoseconds:09}'
         with writing_to(self.path):
-            self._write_event(Event(wall_time=time.time(), file_version='brain.Event:2'))
+            self._write_event(Event(wall_time=time.time(), file_version=_VERSION))
 
     def logging(self, text: str) -> None:
         """Show a line, and keep it in ``log.txt``."""
@@ -60,6 +65,13 @@ class Logger:
 
     def add_summary(self, summary: Summary, global_step: int | None = None, walltime: float | None = None) -> None:
         self._write_event(Event(wall_time=walltime or time.time(), step=int(global_step or 0), summary=summary))
+
+    def replace_overview(self, summary: Summary) -> None:
+        """Log what describes the run as a whole. Unlike the other events, it is replaced when the run goes on."""
+        with replacing(self.path / OVERVIEW) as file:
+            for event in (Event(file_version=_VERSION), Event(summary=summary)):
+                event.wall_time = time.time()
+                RecordWriter(file).write(event.SerializeToString())
 
     def _write_event(self, event: Event) -> None:
         with self.events_file.open('ab') as file:

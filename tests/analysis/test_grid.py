@@ -54,16 +54,16 @@ def test_the_files_server_side_stays_with_its_algorithm():
     own = dict(aggregation_parameters=dict(name='except', keywords=['fc']))
     configs, _ = plan({'algorithm': ['fedavg', 'fedper']}, client=dict(name='fedper_client'), group=own)
     assert [config.group.aggregation_parameters.name for config in configs.values()] == ['all', 'except']
-    assert configs['algorithm=fedper'].group.aggregation_parameters.keywords == ['fc']
+    assert configs['algorithm-fedper'].group.aggregation_parameters.keywords == ['fc']
 
 
 def test_a_key_goes_only_where_it_is_taken():
     configs, _ = plan({'algorithm': ['fedavg', 'fedprox', 'fedmoon'], 'mu': [0.1, 2]}, {'fedmoon.mu': 5})
     assert {name: config.learn.get('mu') for name, config in configs.items()} == {
-        'algorithm=fedavg': None,
-        'algorithm=fedprox,mu=0.1': 0.1,
-        'algorithm=fedprox,mu=2': 2,
-        'algorithm=fedmoon': 5,
+        'algorithm-fedavg': None,
+        'algorithm-fedprox,mu-0.1': 0.1,
+        'algorithm-fedprox,mu-2': 2,
+        'algorithm-fedmoon': 5,
     }
     configs, _ = plan({'model.name': ['mlp', 'logistic']})
     assert [config.model.get('hidden_units') for config in configs.values()] == [[16], None]
@@ -96,7 +96,7 @@ def test_an_option_is_not_taken_for_the_key_that_it_starts_with(monkeypatch):
             device_share: float = 1
 
     monkeypatch.setattr(CLIENT_REGISTRY, 'own', {'phones': Phones})
-    assert list(plan({'device_share': [0.1, 0.2]}, algorithm='phones')[0]) == ['device_share=0.1', 'device_share=0.2']
+    assert list(plan({'device_share': [0.1, 0.2]}, algorithm='phones')[0]) == ['device_share-0.1', 'device_share-0.2']
 
 
 def test_a_config_without_an_algorithm_is_fedavg():

@@ -6,6 +6,8 @@ import shutil
 import string
 import subprocess
 import sys
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 import numpy as np
 import pytest
@@ -143,9 +145,10 @@ def test_runs_that_did_not_finish_are_shown_but_not_counted(write_run):
     with (write_run([0.5], 2, 'prox') / 'metrics.jsonl').open('a') as file:
         file.write('{"prefix":"tra')
     report = Report(write_run.root)
-    assert list(cells(report).values()) == ['90.00 (1/3)', '50.00 ± 0.00 (2)*', 'diverged (0/1)']
+    assert list(cells(report).values()) == ['90.00 (1/3)', '50.00 ± 0.00 (2/3)', 'diverged (0/1)']
+    assert report.counted == '8 runs: 3 finished, 2 diverged, 2 failed, 1 not done.'
     for form in (report.text(), report.markdown(), report.latex(), report._repr_html_()):
-        for words in ('seed 1 diverged in round 3', 'seed 2 is unfinished', 'is damaged', 'only k of n seeds finished'):
+        for words in ('seed 1 diverged in round 2', 'seed 2 was stopped', 'is damaged', 'only k of n', report.counted):
             assert words in form
 
 
@@ -187,7 +190,7 @@ def test_rounds_and_bytes_to_a_target(write_run):
         Report(write_run.root, target=80)
 
 
-@pytest.mark.parametrize(('kind', 'x'), [('rounds', [1, 2]), ('bytes', [3, 6]), ('time', [10, 20])])
+@pytest.mark.parametrize(('kind', 'x'), [('rounds', [0, 1]), ('bytes', [3, 6]), ('time', [10, 20])])
 def test_curves_are_means_in_bands_over_the_rounds_that_all_seeds_played(write_run, kind, x):
     for seed, scores in enumerate(([0.1, 0.4], [0.2, 0.6, 0.9], [0.3, 0.8])):
         write_run(scores, seed)
@@ -249,10 +252,53 @@ def test_the_page_stands_alone_in_a_browser(write_run, tmp_path):
         assert page.title() == 'runs'
         assert page.locator('th[scope=row]').first.text_content() == SHOWN
         assert page.locator('td').first.text_content() == '60.00 (1/2)'
-        assert page.locator('.notes').text_content() == f'{SHOWN}: seed 1 diverged in round 1, and is left out.'
+        assert page.locator('.notes').text_content() == f'{SHOWN}: seed 1 diverged in round 0, and is left out.'
         assert page.evaluate('[...document.images].map(image => image.naturalWidth > 500)') == [True] * 4
         assert page.evaluate('document.documentElement.scrollWidth') <= 400
         assert [url for url in requests if not url.startswith('data:')] == [page_file.as_uri()]
+
+
+@pytest.mark.skipif(BROWSER is None, reason='needs chromium on PATH')
+def test_the_page_links_to_its_files_and_to_those_of_the_runs(write_run, tmp_path):
+    folder = write_run([0.5]).rename(write_run.root / 'a #1 "b"?%20')
+    *files, page_file = Report(write_run.root).save(tmp_path / 'deep/out')
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=BROWSER).new_page()
+        page.goto(page_file.as_uri())
+        targets = {url2pathname(urlparse(url).path) for url in page.evaluate('[...document.links].map(x => x.href)')}
+    assert targets == set(map(str, [*files, folder / 'config.json', folder / 'metrics.jsonl']))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name[0] != '.'}
+
+
+@pytest.mark.parametrize('listed', [True, False], ids=['', 'as 0.3.0 left it'])
+def test_a_report_replaces_the_one_before_it_and_nothing_else(write_run, tmp_path, listed):
+    out, personal, plain = tmp_path / 'out', write_run([0.6], clients=[[0.5, 0.7]]), write_run([], status='diverged')
+    assert out / 'clients.pdf' in Report(personal).save(out)
+    if not listed:
+        (out / '.report.json').unlink()
+    for name in ('notes.txt', 'time.png'):
+        (out / name).write_text('mine')
+        os.utime(out / name, (2**32, 2**32))
+    written = Report(plain).save(out)
+    assert [file.name for file in written] == ['table.md', 'table.tex', 'table.csv', 'report.html']
+    assert contents(out) == {'notes.txt': b'mine', 'time.png': b'mine'} | {x.name: x.read_bytes() for x in written}
+    (out / 'table.tex').write_text('edited for the paper')
+    before = contents(out)
+    with pytest.raises(ConfigError, match='holds table.tex, time.png, which no report wrote'):
+        Report(personal).save(out)
+    assert contents(out) == before
+
+
+def test_a_report_does_not_overwrite_what_its_runs_read_or_wrote(write_run, tmp_path):
+    folder = write_run([0.5], data=dict(data_path='patients.csv'), record=dict(directory=str(tmp_path)))
+    for file in (tmp_path / 'patients.csv', folder / 'log.txt'):
+        file.write_text('input')
+        with pytest.raises(ConfigError, match='belongs to the run'):
+            Report(folder).save(file)
+        assert file.read_text() == 'input'
 
 
 def test_mistakes_name_their_cause(write_run, tmp_path):

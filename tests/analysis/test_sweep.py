@@ -9,6 +9,7 @@ import pytest
 from support import curves, same_bits, saved_weights, tiny
 
 from fling.analysis import Report, run_sweep
+from fling.analysis.report.scores import PROTOCOLS
 from fling.analysis.sweep import driver
 from fling.component.client import BaseClient
 from fling.dataset.sources.digits import Digits
@@ -68,7 +69,7 @@ def test_runs_have_the_bits_of_single_runs_and_share_partitions_and_data(tmp_pat
     sweep = run_sweep(tiny('unused'), {'algorithm': ['fedavg', 'scaffold']}, [3, 4], tmp_path / 'out')
     assert loads == [True, False]
     assert [x.path.relative_to(tmp_path / 'out').as_posix() for x in sweep.results] == [
-        f'config/algorithm={name}/seed_{seed}' for seed in (3, 4) for name in ('fedavg', 'scaffold')
+        f'config/algorithm-{name}/seed_{seed}' for seed in (3, 4) for name in ('fedavg', 'scaffold')
     ]
     partitions = [run.record['partition'] for run in sweep.runs]
     assert partitions[0] == partitions[1] != partitions[2] == partitions[3]
@@ -87,8 +88,8 @@ def test_it_keeps_resumes_and_starts(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run_sweep(config, seeds=[0, 1, 2], path=out)
     assert Report(out).notes == [
-        'The sweep has not yet started 1 run.',
-        'SCAFFOLD: seed 1 is unfinished, and is left out.',
+        'SCAFFOLD: seed 1 was stopped or is still going, and is left out.',
+        'SCAFFOLD: seed 2 has not started, and is left out.',
     ]
     (out / 'config/seed_2/events.out.tfevents.1').touch()  # as if killed before it had written its record
     assert actions(run_sweep(config, seeds=[0, 1, 2], path=out, dry_run=True)) == ['kept', 'resumed', 'started']
@@ -111,14 +112,14 @@ def test_outdated_runs_are_redone_and_kept(tmp_path, capsys):
     edited = sweep(3)
     assert actions(edited) == ['kept', 'redone'] and not same_bits(saved_weights(edited.runs[1]), old)
     assert '1 run outdated, as your code changed; kept in' in capsys.readouterr().err
-    (shelved,) = (tmp_path / 'out/.outdated').glob('*/idea/algorithm=mine/seed_0')
+    (shelved,) = (tmp_path / 'out/.outdated').glob('*/idea/algorithm-mine/seed_0')
     assert same_bits(saved_weights(Run(shelved)), old)
     assert len(Report(tmp_path / 'out').records()) == 2
     assert actions(sweep(3, lr=0.2)) == ['redone', 'redone']
     assert 'as learn.optimizer.lr changed' in capsys.readouterr().err
     back = sweep(2, {'batch_size': [10, 5]})  # The first runs come back, under the new grid's names.
     assert actions(back) == ['kept', 'started', 'kept', 'started'] and same_bits(saved_weights(back.runs[2]), old)
-    assert back.runs[2].path.parent.name == 'algorithm=mine,batch_size=10'
+    assert back.runs[2].path.parent.name == 'algorithm-mine,batch_size-10'
 
 
 def test_a_changed_data_file_outdates_its_runs(tmp_path):
@@ -156,7 +157,47 @@ def test_a_divergence_or_a_bug_stops_nothing(tmp_path):
     assert 'client' in results[2].message
     assert same_bits(saved_weights(results[3].run), saved_weights(generic_model_pipeline(tiny(tmp_path / 'alone'))))
     assert actions(sweep())[2:] == ['kept', 'kept']
-    assert 'FedAvg (lr=1e+30): seed 0 diverged in round 1' in Report(tmp_path / 'out').text()
+    assert 'FedAvg (lr=1e+30): seed 0 diverged in round 0' in Report(tmp_path / 'out').text()
+
+
+def test_every_planned_run_is_counted_in_every_format_and_figure(tmp_path):
+    @CLIENT_REGISTRY.register('picky')
+    class Picky(BaseClient):
+        def __init__(self, args, *rest, **keywords):
+            if args.seed == 1 or args.learn.optimizer.lr == 0.2:
+                raise RuntimeError('not this one')
+            super().__init__(args, *rest, **keywords)
+
+        def before_train(self):
+            if self.args.seed == 2 and self.current_round == 1:
+                raise KeyError('halfway')
+
+    run_sweep(tiny('-'), {'algorithm': ['picky', 'fedavg'], 'lr': [0.1, 0.2]}, [0, 1, 2], tmp_path, quiet=True)
+    (tmp_path / 'config/algorithm-fedavg,lr-0.2/seed_0/config.json').write_text('{"cut')
+    report, counted = Report(tmp_path, columns=['lr']), '12 runs: 6 finished, 6 failed.'
+    assert report.tables[0].head == ['Method', 'lr=0.1', 'lr=0.2']
+    assert [
+        [(cell.text.split()[-1], cell.best) for cell in row] for row in report.tables[0].blocks[PROTOCOLS['global']]
+    ] == [
+        [('FedAvg', False), ('(3)', True), ('(2/3)', False)],
+        [('picky', False), ('(1/3)', False), ('(0/3)', False)],
+    ]
+    assert [(x['planned'], x['finished'], x['failed']) for x in report.records()] == [
+        (3, 3, 0), (3, 2, 1), (3, 1, 2), (3, 0, 3)
+    ]  # fmt: skip
+    for form in (report.text(), report.markdown(), report.latex(), report.html(), report.csv()):
+        assert 'seed 1 failed (RuntimeError: not this one)' in form and 'halfway' in form
+        assert counted in form or form == report.csv()
+    for kind in ('rounds', 'bytes', 'time'):
+        heading = ' '.join(report.figure(kind).get_suptitle().split())
+        assert counted in heading and 'picky, lr=0.2: 0 of 3 seeds (3 failed).' in heading
+
+
+def test_a_sweep_does_not_move_the_weights_that_it_starts_from(tmp_path):
+    (first,) = run_sweep(tiny('-'), path=tmp_path).runs
+    with pytest.raises(FlingError, match='other.resume_path: .* lies in a run that this sweep would replace'):
+        run_sweep(tiny('-'), path=tmp_path, overrides={'resume_path': str(first.path / 'model.ckpt')})
+    assert Run(first.path).status == 'finished'
 
 
 def test_early_stopping_is_reported_at_the_best_round(tmp_path):
@@ -214,7 +255,7 @@ def test_the_launcher_learns_how_many_cores_a_run_takes(tmp_path, monkeypatch):
             seen.append(threads)
             return super().map(function, common, tasks, count, threads)
 
-    for module in ('fling.pipeline.session', 'fling.analysis.sweep.dispatch'):
+    for module in ('fling.pipeline.dispatch', 'fling.analysis.sweep.dispatch'):
         monkeypatch.setattr(f'{module}.usable_cores', lambda: 4)
     (run,) = run_sweep(tiny('unused'), path=tmp_path / 'out', launcher='watching').runs
     assert seen[-1] == run.config.learn.threads == 2
@@ -268,8 +309,8 @@ def test_another_sweep_or_a_copy_in_the_same_folder_is_left_alone(tmp_path):
 
 def test_a_run_comes_back_to_a_place_that_is_not_empty(tmp_path):
     (first,) = run_sweep(tiny('-'), path=tmp_path).runs
-    (tmp_path / 'config/lr=0.1/seed_0').mkdir(parents=True)
-    (tmp_path / 'config/lr=0.1/seed_0/notes.txt').write_text('mine')
+    (tmp_path / 'config/lr-0.1/seed_0').mkdir(parents=True)
+    (tmp_path / 'config/lr-0.1/seed_0/notes.txt').write_text('mine')
     assert actions(run_sweep(tiny('-'), {'lr': [0.1]}, path=tmp_path)) == ['kept'] and not first.path.exists()
     assert [file.read_text() for file in tmp_path.rglob('notes.txt')] == ['mine']
 

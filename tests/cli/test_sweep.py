@@ -59,7 +59,7 @@ def test_a_dry_run_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(['sweep', '-c', 'digits/fedavg', 'digits/fedper', '-g', 'alpha=0.1,1', '-n']) == 0
     assert (
-        capsys.readouterr().out.splitlines()[-1] == 'started  logging/sweep_digits_fedavg/digits_fedper/alpha=1/seed_0'
+        capsys.readouterr().out.splitlines()[-1] == 'started  logging/sweep_digits_fedavg/digits_fedper/alpha-1/seed_0'
     )
     assert not list(tmp_path.iterdir())
 

@@ -34,7 +34,10 @@ def sweep(path='study'):
 def test_it_is_reported():
     report = Report('study')
     assert [(x['method'], round(x['mean'] * 355)) for x in report.records()] == [('FedAvg', 64), ('FedProx', 62)]
-    assert report.notes == ['The sweep has not yet started 1 run.', 'FedAvg: seed 1 is unfinished, and is left out.']
+    assert report.notes == [
+        'FedAvg: seed 1 was stopped or is still going, and is left out.',
+        'FedProx: seed 1 has not started, and is left out.',
+    ]
 
 
 def test_the_same_version_goes_on_where_it_stopped(monkeypatch):
@@ -51,6 +54,11 @@ def test_another_version_sets_its_runs_aside_whole(monkeypatch):
     monkeypatch.setattr('fling.analysis.sweep.ledger.__version__', '9.9')
     assert [result.action for result in sweep().results] == ['redone', 'redone', 'redone', 'started']
     assert {file.read_bytes() for file in Path('study/.outdated').glob('*/config/*/seed_0/*.*')} == before
+
+
+def test_runs_under_their_former_names_are_outdated_by_a_new_setting():
+    run_sweep(CONFIG, {'algorithm': ['fedavg', 'fedprox'], 'mu': [0.5]}, [0, 1], 'study', overrides={'lr': 0.1})
+    assert Report('study').counted == '4 runs: 4 finished.' and not list(Path('study/.outdated').rglob('*tfevents*'))
 
 
 def test_a_newer_format_is_refused():

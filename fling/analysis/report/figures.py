@@ -1,10 +1,11 @@
 """A report's figures: a panel for each setting and protocol, and one colour for each method throughout."""
 
+import contextlib
 import math
 import os
 import textwrap
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ def curves(
     metric: Metric,
     against: str,
     limits: Sequence[float] | None,
+    counted: Sequence[str],
     path: Path,
 ) -> PaperFigure:
     """Each method's mean over seeds, in a band of one standard deviation, at the rounds that all its seeds tested."""
@@ -44,13 +46,14 @@ def curves(
     width, longest = (4.2, 6.75, 9.0, 11.5)[across - 1], max(len(_label(method)) for method in shown)
     legend_columns = max(1, min(len(shown), int(width / (0.65 + 0.07 * longest))))
     legend_rows = math.ceil(len(shown) / legend_columns)
-    with drawing(width, 2.5 * down + 0.19 * legend_rows + 0.1, path) as figure:
+    with _headed(width, 2.5 * down + 0.19 * legend_rows + 0.1, counted, path) as figure:
         for place, (title, panel) in enumerate(panels.items()):
             axes = figure.add_subplot(down, across, place + 1, sharey=_first_alike(figure, panels, place))
             for group in panel:
                 steps = sorted(set.intersection(*(set(run.curve) for run in group.scored)))
                 spent = [run.spent(against) for run in group.scored]
                 x = np.mean([[costs.get(step, math.nan) for step in steps] for costs in spent], axis=0)
+                x = np.array(steps) if against == 'rounds' else x  # numbered from 0, as in the logs
                 y = np.array([[run.curve[step] for step in steps] for run in group.scored]) * metric.scale
                 style, mean = _style(methods.index(group.method)), y.mean(0)
                 every = max(1, len(steps) // 6)
@@ -72,13 +75,15 @@ def curves(
     return figure
 
 
-def clients(groups: Sequence[Group], methods: Sequence[str], metric: Metric, path: Path) -> PaperFigure:
+def clients(
+    groups: Sequence[Group], methods: Sequence[str], metric: Metric, counted: Sequence[str], path: Path
+) -> PaperFigure:
     """Each client's score in the reported round, seeds pooled: quartiles, 5th and 95th percentile, and dots."""
     panels = _panels(groups)
     across, down = _grid(len(panels))
     shown = list(dict.fromkeys(group.method for group in groups))
     margin = 0.07 * max(len(_label(method)) for method in shown)
-    with drawing(margin + 0.6 + 2.8 * across, (0.3 * len(shown) + 0.85) * down, path) as figure:
+    with _headed(margin + 0.6 + 2.8 * across, (0.3 * len(shown) + 0.85) * down, counted, path) as figure:
         for place, (title, panel) in enumerate(panels.items()):
             axes = figure.add_subplot(down, across, place + 1, sharex=_first_alike(figure, panels, place))
             for group in panel:
@@ -94,6 +99,15 @@ def clients(groups: Sequence[Group], methods: Sequence[str], metric: Metric, pat
             axes.set(title=title, ylim=(len(shown) - 0.5, -0.5))
             axes.set_xlabel(f"A client's {_axis_words(Metric(metric.base, metric.rises)).replace('Test', 'test', 1)}")
     return figure
+
+
+@contextlib.contextmanager
+def _headed(width: float, height: float, counted: Sequence[str], path: Path) -> Iterator[PaperFigure]:
+    """A figure under the count of the runs, so that it tells of those that it lacks even when it is shown alone."""
+    lines = textwrap.wrap(printable(' '.join(counted)), int(width * 17))
+    with drawing(width, height + 0.12 * len(lines) + 0.08, path) as figure:
+        figure.suptitle('\n'.join(lines), x=0.01, ha='left', fontsize=7, color='#555555')
+        yield figure
 
 
 def _spread(axes: Any, values: np.ndarray, row: int, colour: str) -> None:

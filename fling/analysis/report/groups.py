@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fling.analysis.report.reading import Entry
 from fling.analysis.report.scores import Scored
-from fling.analysis.tickets import INCIDENTAL, read_ticket, within
-from fling.config.dicts import flatten
-from fling.pipeline.run import Run
+from fling.analysis.tickets import INCIDENTAL, within
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.folders import CONFIG
 
@@ -40,8 +39,8 @@ class Group:
     """One method in one setting: a cell of the table."""
 
     facts: dict[str, Any]
-    runs: list[Run] = field(default_factory=list)
-    """One for each seed, whether it finished or not."""
+    runs: list[Entry] = field(default_factory=list)
+    """One for each planned seed, whatever became of it."""
     method: str = ''
     setting: str = ''
     protocol: str = ''
@@ -54,15 +53,14 @@ class Group:
         return ', '.join(filter(None, (self.method, self.setting)))
 
 
-def facts_of(run: Run) -> dict[str, Any]:
+def facts_of(run: Entry) -> dict[str, Any]:
     """Everything that makes the run the experiment it is, without its seed."""
-    config, ticket = run.record['config'], read_ticket(run.path)
-    algorithm = config['client']['name'].removesuffix('_client')
-    facts = {key: value for key, value in flatten(config).items() if not within(key, _IGNORED)}
+    config, ticket = run.config, run.ticket
+    algorithm = config['client.name'].removesuffix('_client')
+    facts = {key: value for key, value in config.items() if not within(key, _IGNORED)}
     facts = {
         'algorithm': 'fedavg' if algorithm == 'base' else algorithm,
         **facts,
-        'data.transforms': list(config['data']['transforms']),
         'pipeline': run.record['pipeline'],
         'code': _abridged(ticket.get('code', '')),
         'files': _abridged(ticket.get('files', '')),
@@ -77,7 +75,7 @@ def _abridged(digests: str) -> str | None:
     return ''.join(digests[start : start + 7] for start in range(0, len(digests), 16)) or None
 
 
-def gather(runs: Iterable[Run]) -> tuple[list[Group], list[Run]]:
+def gather(runs: Iterable[Entry]) -> tuple[list[Group], list[Entry]]:
     """The groups, and the repeats: runs whose config and seed a finished or newer one has too."""
     groups: dict[str, Group] = {}
     for run in runs:
@@ -86,11 +84,14 @@ def gather(runs: Iterable[Run]) -> tuple[list[Group], list[Run]]:
         groups.setdefault(alike, Group(facts)).runs.append(run)
     repeats = []
     for group in groups.values():
-        ranked = sorted(group.runs, key=lambda x: (x.status == 'finished', (x.path / CONFIG).stat().st_mtime))
-        by_seed = {run.record['seed']: run for run in ranked}
-        repeats += [run for run in group.runs if by_seed[run.record['seed']] is not run]
+        by_seed = {run.seed: run for run in sorted(group.runs, key=_standing)}
+        repeats += [run for run in group.runs if by_seed[run.seed] is not run]
         group.runs = [by_seed[seed] for seed in sorted(by_seed)]
     return list(groups.values()), repeats
+
+
+def _standing(run: Entry) -> tuple[bool, float]:
+    return run.status == 'finished', (run.path / CONFIG).stat().st_mtime if run.run else 0
 
 
 def name_groups(
@@ -192,7 +193,8 @@ def _telling(parts: list[list[Group]], keys: Iterable[str]) -> list[str]:
 
 def _titles(groups: list[Group]) -> dict[str, str]:
     """For each algorithm what its docstring calls it, unless another one's does too."""
-    titles = {x.facts['algorithm']: x.runs[0].record.get('title') or x.facts['algorithm'] for x in groups}
+    titles = {x.facts['algorithm']: x.facts['algorithm'] for x in groups}
+    titles |= {x.facts['algorithm']: title for x in groups if (title := x.runs[0].record.get('title'))}
     taken = list(titles.values())
     return {name: title if taken.count(title) == 1 else name for name, title in titles.items()}
 

@@ -2,11 +2,16 @@
 
 import base64
 import html
-from collections.abc import Mapping
+import os
+import urllib.parse
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fling.analysis.report.reading import Entry
 from fling.analysis.report.tables import escape
-from fling.analysis.text import plural
+from fling.analysis.tickets import ERROR
+from fling.utils.folders import CONFIG, METRICS
 
 if TYPE_CHECKING:
     from fling.analysis.report.report import Report
@@ -40,6 +45,7 @@ tbody th { font-weight: normal; }
 tbody tr:hover { background: #f2f5f8; }
 .protocol { font-style: italic; color: #555c64; }
 .notes { background: #fff7e6; border-left: 4px solid #e69f00; padding: .6rem 1rem .6rem 2rem; }
+nav { overflow-wrap: normal; }
 figure { margin: 1.5rem 0; }
 img { max-width: 100%; height: auto; }
 summary { cursor: pointer; padding: .3rem 0; }
@@ -48,34 +54,39 @@ pre { background: #f2f5f8; padding: .8rem; overflow-x: auto; user-select: all; }
 </style>"""
 
 
-def page(report: 'Report', pictures: Mapping[str, bytes]) -> str:
-    """``pictures`` are the figures as PNG, by name."""
-    runs = [(group, run) for group in report.groups for run in group.runs]
-    finished = sum(run.status == 'finished' for _, run in runs)
+class _Markup(str):
+    """HTML that is not to be escaped again."""
+
+
+def page(report: 'Report', pictures: Mapping[str, bytes], folder: Path, beside: Sequence[str] = ()) -> str:
+    """``pictures`` are the figures as PNG, by name. The page will lie in ``folder``, with the files ``beside``."""
+    runs = [(group.label, run) for group in report.groups for run in group.runs] + [('', x) for x in report.unplaced]
     figures = [
         f'<figure><img alt="{_CAPTIONS[name]}" width="{int.from_bytes(png[16:20]) * 2 // 3}" '
         f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-        f'<figcaption>{_CAPTIONS[name]}</figcaption></figure>'
+        f'<figcaption>{_CAPTIONS[name]} {_links(x for x in beside if Path(x).stem == name)}</figcaption></figure>'
         for name, png in pictures.items()
     ]
     scores = {id(x.run): x for group in report.groups for x in group.scored}
     run_rows = [
-        [group.label, run.record['seed'], run.status]
-        + ([x.step + 1, f'{x.value * report.metric.scale:.4g}'] if (x := scores.get(id(run))) else ['', ''])
-        + [run.record.get('partition') or '', run.path]
-        for group, run in runs
+        [label, run.record.get('seed', ''), run.status]
+        + ([x.step, f'{x.value * report.metric.scale:.4g}'] if (x := scores.get(id(run.run))) else ['', ''])
+        + [_files_of(run, folder), run.why, run.record.get('partition') or '', run.path]
+        for label, run in runs
     ]
+    head = ['', 'Seed', 'Status', 'Round', 'Score', 'Files', 'Cause', 'Partition', 'Folder']
     first = report.groups[0].facts
     shared = [[key, first[key]] for key in first if key not in report.varying and first[key] not in (None, [])]
     differing = [[x.label, *(x.facts.get(key, '') for key in report.varying)] for x in report.groups]
     parts = [
         f'{_HEAD}\n<title>{escape(report.title)}</title>\n</head>\n<body>\n<h1>{escape(report.title)}</h1>',
-        f'<p class="quiet">{plural(len(runs), "run")}, of which {finished:,} finished.</p>',
+        f'<p class="quiet">{report.counted}</p>',
+        f'<nav class="quiet">Files: {_links(beside)}</nav>' if beside else '',
         tables(report),
         *(['<h2>Figures</h2>', *figures] if figures else []),
         '<h2>Details</h2>',
         _details('LaTeX', f'<pre>{html.escape(report.latex())}</pre>'),
-        _details('Runs', _plain(['', 'Seed', 'Status', 'Round', 'Score', 'Partition', 'Folder'], run_rows)),
+        _details('Runs', _plain(head, run_rows)),
         _details('What differs', _plain(['', *report.varying], differing)) if report.varying else '',
         _details('What all runs share', _plain(['Key', 'Value'], shared)),
     ]
@@ -89,11 +100,25 @@ def tables(report: 'Report') -> str:
     return '\n'.join([first, f'<ul class="notes">{notes}</ul>' * bool(notes), *others])
 
 
+def _links(paths: Iterable[str]) -> _Markup:
+    anchors = (f'<a href="./{urllib.parse.quote(os.fsencode(x))}">{escape(Path(x).name)}</a>' for x in paths)
+    return _Markup(' · '.join(anchors))
+
+
+def _files_of(run: Entry, folder: Path) -> _Markup:
+    way = Path(os.path.relpath(run.path.resolve(), folder.resolve()))
+    return _links((way / x).as_posix() for x in (ERROR, 'log.txt', CONFIG, METRICS) if (run.path / x).exists())
+
+
+def _cell(content: object) -> str:
+    return f'<td>{content if isinstance(content, _Markup) else escape(content)}</td>'
+
+
 def _details(summary: str, content: str) -> str:
     return f'<details><summary>{summary}</summary>{content}</details>'
 
 
 def _plain(head: list[str], rows: list[list]) -> str:
     top = ''.join(f'<th scope="col">{escape(name)}</th>' for name in head)
-    body = '\n'.join(f'<tr>{"".join(f"<td>{escape(cell)}</td>" for cell in row)}</tr>' for row in rows)
+    body = '\n'.join(f'<tr>{"".join(map(_cell, row))}</tr>' for row in rows)
     return f'<div class="wide"><table><thead><tr>{top}</tr></thead><tbody>{body}</tbody></table></div>'

@@ -1,18 +1,45 @@
-"""Finding the runs of a report. One damaged folder leaves a note, and spoils no other."""
+"""Finding the runs of a report: all that were planned, whatever became of them."""
 
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from fling.analysis import text
-from fling.analysis.tickets import ERROR, TICKET, run_folders
+from fling.analysis.tickets import ERROR, TICKET, read_ticket, run_folders, within
+from fling.config.dicts import flatten
 from fling.pipeline.run import Run
 from fling.utils.errors import DataError
 from fling.utils.folders import CONFIG
 
+STATUSES = ('finished', 'diverged', 'failed', 'not done')
 _MAX_NOTES = 12  # of one kind
+_MAX_CAUSE = 300
 
 
-def read_runs(places: list[Path]) -> tuple[list[Run], list[str]]:
-    """The runs, and notes on the folders that hold none or a damaged one."""
+@dataclass
+class Entry:
+    """One planned run. It need not have started."""
+
+    path: Path
+    status: str
+    """One of ``STATUSES``."""
+    why: str = ''
+    """What happened unless it finished, as in ``diverged in round 3``."""
+    ticket: dict[str, Any] = field(default_factory=dict)
+    record: dict[str, Any] = field(default_factory=dict)
+    """Its ``config.json``, or what is known of it. Empty if nothing says which experiment this is."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """By dotted key."""
+    run: Run | None = None
+    """If it has started, and can be read."""
+
+    @property
+    def seed(self) -> int:
+        return self.record['seed']
+
+
+def read_entries(places: list[Path]) -> list[Entry]:
+    """Every run at or below these folders. A damaged one counts as failed, and spoils no other."""
     folders: dict[Path, Path] = {}
     for place in places:
         place = place.parent if place.name == CONFIG else place
@@ -20,37 +47,98 @@ def read_runs(places: list[Path]) -> tuple[list[Run], list[str]]:
         if not inside:
             raise DataError(f'{place} holds no run' if place.is_dir() else f'{place} is not a folder')
         folders |= {folder.resolve(): folder for folder in inside}
-    runs, problems, waiting = [], [], 0
-    for folder in folders.values():
+    entries = [_read(folder) for folder in folders.values()]
+    started = [entry for entry in entries if entry.record and entry.ticket]
+    siblings, relatives = ({key(x.ticket): x for x in started} for key in (_experiment, _data_and_model))
+    for entry in entries:
+        if not entry.record and {'seed', 'pipeline', 'client.name'} <= entry.ticket.get('config', {}).keys():
+            _describe(entry, siblings.get(_experiment(entry.ticket)), relatives.get(_data_and_model(entry.ticket)))
+    if not any(entry.record for entry in entries):
+        raise DataError(f'there is no run to report: {entries[0].path} {entries[0].why}')
+    return entries
+
+
+def failure(folder: Path) -> str:
+    """Why a sweep's run failed, in one line; empty if it did not."""
+    try:
+        lines = (folder / ERROR).read_text(encoding='utf-8', errors='replace').strip().splitlines()
+    except FileNotFoundError:
+        return ''
+    # A traceback ends with its exception, which follows the last indented frame and may have several lines.
+    frames = [i for i, line in enumerate(lines) if line.startswith('  File "')]
+    rest = [line for line in lines[frames[-1] if frames else 0 :] if not line.startswith(' ')]
+    return '; '.join(filter(None, rest))[:_MAX_CAUSE] or 'no cause was recorded'
+
+
+def _read(folder: Path) -> Entry:
+    entry = Entry(folder, 'failed')
+    try:
+        entry.ticket = read_ticket(folder)
         if (folder / TICKET).exists() and not (folder / CONFIG).exists():
-            if (folder / ERROR).exists():
-                problems.append(f'{folder} failed at its start; see its {ERROR}.')
-            else:
-                waiting += 1
-            continue
-        try:
-            runs.append(_whole(Run(folder)))
-        except DataError as error:
-            problems.append(f'{error}.')
-        except OSError as error:
-            problems.append(f'{error.filename} cannot be read: {error.strerror}.')
-        except (KeyError, TypeError, AttributeError):
-            problems.append(f'{folder} is damaged, or was not written by fling.')
-    notes = capped(problems) + [f'The sweep has not yet started {text.plural(waiting, "run")}.'] * bool(waiting)
-    if not runs:
-        raise DataError(f'there is no run to report{": " * bool(notes)}{"".join(notes[:1])}')
-    return runs, notes
+            cause = failure(folder)
+            entry.status, entry.why = ('failed', f'failed ({cause})') if cause else ('not done', 'has not started')
+            return entry
+        run = Run(folder)
+        config = run.record['config']
+        run.record['versions']['fling'], config['client']['name']  # A damaged run should fail here, not later.
+        entry.config = flatten(config) | {'data.transforms': list(config['data']['transforms'])}
+        entry.record = run.record
+        for curve in run.metrics.values():
+            sum(curve), sum(curve.values())
+        entry.status, entry.why = _outcome(run)
+        entry.run = run
+    except DataError as error:
+        entry.why = f'cannot be read ({error})'
+    except OSError as error:
+        entry.why = f'cannot be read ({error.filename}: {error.strerror})'
+    except (KeyError, TypeError, AttributeError):
+        entry.why = 'is damaged, or was not written by fling'
+    return entry
 
 
-def _whole(run: Run) -> Run:
-    """Touch what a report needs, so that a damaged run fails here."""
-    config = run.record['config']
-    run.record['versions']['fling'], config['client']['name'], config['data']['transforms']
-    for curve in run.metrics.values():
-        sum(curve), sum(curve.values())
-    return run
+def _outcome(run: Run) -> tuple[str, str]:
+    ending = run.ending
+    when = f' in round {ending["step"]}' if 'step' in ending else ''
+    if run.status == 'finished':
+        return 'finished', ''
+    if run.status == 'diverged':
+        return 'diverged', f'diverged{when}'
+    if cause := failure(run.path) or (run.status == 'failed' and ending.get('message', 'no cause was recorded')):
+        return 'failed', f'failed{when} ({cause})'
+    return 'not done', 'was stopped or is still going'
+
+
+def _experiment(ticket: dict[str, Any]) -> str:
+    """Equal for the tickets of runs that differ only in their seed."""
+    return json.dumps({**ticket, 'config': {**ticket['config'], 'seed': None}}, sort_keys=True)
+
+
+def _data_and_model(ticket: dict[str, Any]) -> str:
+    keys = [key for key in ticket['config'] if within(key, ('data.', 'model.name.'))]
+    return repr([(key, ticket['config'][key]) for key in sorted(keys) if not within(key, 'data.sample_method.')])
+
+
+def _describe(entry: Entry, sibling: Entry | None, relative: Entry | None) -> None:
+    """Give a run without a record that of another seed of its experiment, or else one made from its ticket.
+
+    A run adds keys to its config as it starts, such as the number of classes. Those come from the ``relative``.
+    """
+    config = dict(entry.ticket['config'])
+    if sibling:
+        entry.record, entry.config = sibling.record | {'seed': config['seed'], 'partition': None}, sibling.config
+        return
+    versions = {'fling': entry.ticket['fling']}
+    entry.record = {'seed': config['seed'], 'pipeline': config.pop('pipeline'), 'versions': versions}
+    added = {key: x for key, x in relative.config.items() if key not in relative.ticket['config']} if relative else {}
+    entry.config = added | config
 
 
 def capped(notes: list[str]) -> list[str]:
     more = len(notes) - _MAX_NOTES
     return notes if more <= 1 else [*notes[:_MAX_NOTES], f'There are {more:,} more of this kind.']
+
+
+def census(entries: list[Entry]) -> str:
+    """Such as ``10 finished, 2 failed``."""
+    statuses = [entry.status for entry in entries]
+    return ', '.join(f'{statuses.count(status):,} {status}' for status in STATUSES if status in statuses)

@@ -1,6 +1,7 @@
 """The report itself."""
 
 import functools
+import itertools
 import math
 import os
 from collections import defaultdict
@@ -11,16 +12,18 @@ from typing import Any
 from fling.analysis import text
 from fling.analysis.report import page
 from fling.analysis.report.groups import Group, gather, name_groups, varies
-from fling.analysis.report.reading import capped, read_runs
+from fling.analysis.report.output import PAGE, refuse_input, write_folder
+from fling.analysis.report.reading import STATUSES, capped, census, read_entries
 from fling.analysis.report.scores import PROTOCOLS, Metric, Scored, choose_metric, prefixes
 from fling.analysis.report.tables import Summary, Table, tabulate
-from fling.analysis.tickets import ERROR
 from fling.pipeline.run import Run
 from fling.utils.errors import ConfigError, DataError, need, suggest
 
 Place = str | os.PathLike[str]
 Mapper = Callable[..., Iterable[Any]]
 FIGURES = ('rounds', 'bytes', 'time', 'clients')
+_TABLES = ('table.md', 'table.tex', 'table.csv')
+_FIGURE_FORMATS = ('png', 'pdf')
 
 
 class Report:
@@ -55,7 +58,11 @@ class Report:
             raise ConfigError(f'limits: should be a lower and a higher score, not {limits!r}')
         given = [runs] if isinstance(runs, str | os.PathLike | Run) else list(runs)
         places = [Path(x.path if isinstance(x, Run) else x).expanduser() for x in given]
-        found, self.notes = read_runs(places)
+        self._entries = read_entries(places)
+        found = [entry.run for entry in self._entries if entry.run]
+        self.unplaced = [entry for entry in self._entries if not entry.record]
+        """The runs that are too damaged to tell which cell they belong to."""
+        self.notes = capped([f'{entry.path} {entry.why}.' for entry in self.unplaced])
         self.title = Path(os.path.commonpath([place.absolute() for place in places])).resolve().name or 'Report'
         self.select, self.target, self.metric = select, target, choose_metric(found, metric)
         for key, score in (('target', target), *(('limits', limit) for limit in (() if limits is None else limits))):
@@ -64,7 +71,10 @@ class Report:
         if limits is not None and limits[0] >= limits[1]:
             raise ConfigError(f'limits: should be a lower and a higher score, not {limits}')
         self.limits = None if limits is None else tuple(limits)
-        self.groups, repeats = gather(found)
+        self.groups, repeats = gather(entry for entry in self._entries if entry.record)
+        planned = [*(run for group in self.groups for run in group.runs), *self.unplaced]
+        self.counted = f'{text.plural(len(planned), "run")}: {census(planned)}.'
+        """Such as ``12 runs: 11 finished, 1 failed.`` Every table and figure says it."""
         rows, columns = ([keys] if isinstance(keys, str) else keys for keys in (rows, columns))
         self.notes += name_groups(self.groups, rows, columns, names or {})
         every_key = dict.fromkeys(key for group in self.groups for key in group.facts)
@@ -75,7 +85,8 @@ class Report:
         if scores and not any(group.scored for group in self.groups):
             kinds = ', '.join(dict.fromkeys(kind for run in found for kind in prefixes(run))) or 'none'
             raise DataError(f'scores: no finished run has {scores} scores; these runs have {kinds}')
-        self.notes += capped(self._left_out())
+        for status in STATUSES:
+            self.notes += capped(self._left_out(status))
         self.notes += capped(
             [f'{run.path} repeats the config and seed of another run and is left out.' for run in repeats]
         )
@@ -112,7 +123,8 @@ class Report:
                 summary, column = self._summary(group, name.rstrip('_')), name.replace('bytes', 'megabytes')
                 record |= {f'{column}mean': summary.mean, f'{column}std': summary.std, f'{column}seeds': summary.count}
             statuses = [run.status for run in group.runs]
-            record |= {status: statuses.count(status) for status in ('diverged', 'unfinished')}
+            record |= {'planned': len(statuses), **{x.replace(' ', '_'): statuses.count(x) for x in STATUSES}}
+            record['causes'] = '; '.join(f'seed {run.seed} {run.why}' for run in group.runs if run.why)
             records.append(record | {key: group.facts.get(key) for key in self.varying})
         return records
 
@@ -130,21 +142,27 @@ class Report:
             hint = '; scores of clients come from personalized_model_pipeline' if kind == 'clients' else ''
             raise DataError(f'no finished run has what the figure of {kind} needs{hint}')
         figures = need('fling.analysis.report.figures', 'report')
+        short = [group for group in self.groups if len(group.scored) < len(group.runs)]
+        counted = [self.counted, *capped([_shortfall(group) for group in short])]
         if kind == 'clients':
-            return figures.clients(groups, methods, self.metric, path)
-        return figures.curves(groups, methods, self.metric, kind, self.limits, path)
+            return figures.clients(groups, methods, self.metric, counted, path)
+        return figures.curves(groups, methods, self.metric, kind, self.limits, counted, path)
 
-    def html(self) -> str:
-        """One self-contained page with the tables, the figures and every run."""
-        return page.page(self, {kind: files['png'] for kind, files in self._pictures(['png']).items()})
+    def html(self, folder: Place = '.') -> str:
+        """One self-contained page with the tables, the figures and every run. Its links start from ``folder``."""
+        return page.page(self, {kind: x['png'] for kind, x in self._pictures(['png']).items()}, Path(folder))
 
     def save(self, path: Place, *, mapper: Mapper = map) -> list[Path]:
         """Write one file, in the format of its suffix; or, for a folder, every table and figure and the page.
 
+        In a folder, an earlier report is replaced whole, and a file that no report wrote is never replaced.
         ``mapper`` is like ``map``, and may draw a folder's figures side by side.
         """
         path = Path(path).expanduser()
-        forms = {'.md': self.markdown, '.tex': self.latex, '.csv': self.csv, '.txt': self.text, '.html': self.html}
+        forms: dict[str, Callable[[], str]] = {'.md': self.markdown, '.tex': self.latex, '.csv': self.csv}
+        forms |= {'.txt': self.text, '.html': lambda: self.html(path.parent)}
+        if not path.is_dir():
+            refuse_input(path, self._entries)
         if path.suffix.lower() in forms:
             text.write(path, forms[path.suffix.lower()]())
             return [path]
@@ -153,13 +171,12 @@ class Report:
             return [path]
         if path.suffix[1:].isalpha() and not path.is_dir():
             raise ConfigError(f'{path}: give a folder, or a name that ends in {", ".join(forms)}, .png, .pdf or .svg')
-        written = [file for suffix in ('.md', '.tex', '.csv') for file in self.save(path / f'table{suffix}')]
-        pictures = self._pictures(['png', 'pdf'], mapper)
-        files: dict[str, str | bytes] = {f'{kind}.{x}': data for kind in pictures for x, data in pictures[kind].items()}
-        files['report.html'] = page.page(self, {kind: pictures[kind]['png'] for kind in pictures})
-        for name, content in files.items():
-            text.write(path / name, content)
-        return [*written, *(path / name for name in files)]
+        pictures = self._pictures(_FIGURE_FORMATS, mapper)
+        files = {name: text.encoded(name, forms[Path(name).suffix]()) for name in _TABLES}
+        files |= {f'{kind}.{suffix}': data for kind in pictures for suffix, data in pictures[kind].items()}
+        files[PAGE] = page.page(self, {kind: x['png'] for kind, x in pictures.items()}, path, list(files)).encode()
+        write_folder(path, files, [*_TABLES, *(f'{kind}.{x}' for kind in FIGURES for x in _FIGURE_FORMATS), PAGE])
+        return [path / name for name in files]
 
     def _pictures(self, formats: Sequence[str], mapper: Mapper = map) -> dict[str, dict[str, bytes]]:
         """By kind and format, the figures that the runs have data for. One that would be too large leaves a note."""
@@ -186,15 +203,22 @@ class Report:
         return [x for x in groups if x.protocol != 'finetuned' and all(run.spent(kind) for run in x.scored)]
 
     def _score(self, group: Group, scores: str | None) -> None:
-        finished = [run for run in group.runs if run.status == 'finished']
-        sample = (finished or group.runs)[0]
-        usual = 'personal' if sample.record.get('personalized') else 'global'
-        group.protocol = scores or next(iter(prefixes(sample)), usual)
+        finished = [entry.run for entry in group.runs if entry.run and entry.status == 'finished']
+        group.protocol = scores or self._main_kind(group, finished)
         for run in finished:
             prefix = prefixes(run).get(group.protocol)
             scored = Scored.of(run, prefix, self.metric, self.select) if prefix else None
             if scored and math.isfinite(scored.value):
                 group.scored.append(scored)
+
+    def _main_kind(self, group: Group, finished: list[Run]) -> str:
+        """The kind of scores that the group's runs have, or would have to judge by the same algorithm's others."""
+        alike = (x for x in self.groups if all(x.facts[key] == group.facts[key] for key in ('algorithm', 'pipeline')))
+        started = (entry.run for x in itertools.chain([group], alike) for entry in x.runs if entry.run)
+        sample = finished[0] if finished else next(started, None)
+        if sample is None:
+            return 'personal' if group.facts['pipeline'].startswith(('personalized', 'cross_domain')) else 'global'
+        return next(iter(prefixes(sample)), 'personal' if sample.record.get('personalized') else 'global')
 
     def _summary(self, group: Group, what: str, scale: int = 1) -> Summary:
         """Of the score, its ``validation`` or ``worst_tenth``, or the ``rounds`` or ``bytes`` until the target."""
@@ -219,6 +243,7 @@ class Report:
                 title,
                 groups,
                 lambda group: self._summary(group, what, 1 if cost else metric.scale),
+                self.counted,
                 rises=metric.rises and not cost,
                 digits={'rounds': 1, 'bytes': None}.get(what, digits),
                 nothing='never' if cost else '–',
@@ -242,18 +267,14 @@ class Report:
                     tables.append(table(f'{title} until the test {goal}', title.partition(',')[0], groups, what))
         return tables
 
-    def _left_out(self) -> list[str]:
+    def _left_out(self, status: str) -> list[str]:
         notes = []
         for group in self.groups:
             counted = {id(scored.run) for scored in group.scored}
-            for run in (run for run in group.runs if id(run) not in counted):
-                if run.status == 'diverged':
-                    why = 'diverged' + (f' in round {run.ending["step"] + 1}' if 'step' in run.ending else '')
-                elif run.status == 'finished':
-                    why = f'has no finite {group.protocol} {self.metric.name}'
-                else:
-                    why = 'failed' if (run.path / ERROR).exists() else 'is unfinished'
-                notes.append(f'{group.label}: seed {run.record["seed"]} {why}, and is left out.')
+            for entry in group.runs:
+                if entry.status == status and id(entry.run) not in counted:
+                    why = entry.why or f'has no finite {group.protocol} {self.metric.name}'
+                    notes.append(f'{group.label}: seed {entry.seed} {why}, and is left out.')
         return notes
 
     def _unshared_partitions(self) -> list[str]:
@@ -261,9 +282,15 @@ class Report:
         for group in self.groups:
             data = repr([(key, x) for key, x in group.facts.items() if key.startswith(('data.', 'client.client_num'))])
             for run in group.runs:
-                partitions[group.setting, data, run.record['seed']].add(run.record.get('partition'))
+                partitions[group.setting, data, run.seed].add(run.record.get('partition'))
         unshared = dict.fromkeys(setting for (setting, _, _), seen in partitions.items() if len(seen - {None}) > 1)
         return [
             f'{x}{": the" if x else "The"} methods were not given the same partition for the same seed.'
             for x in unshared
         ]
+
+
+def _shortfall(group: Group) -> str:
+    """Such as ``FedProx, alpha=1: 2 of 3 seeds (1 failed).``"""
+    why = census([run for run in group.runs if run.status != 'finished']) or 'no such score'
+    return f'{group.label:.200}: {len(group.scored)} of {text.plural(len(group.runs), "seed")} ({why}).'

@@ -96,13 +96,15 @@ def tabulate(
     title: str,
     groups: Sequence[Group],
     summarize: Callable[[Group], Summary],
+    counted: str,
     rises: bool,
     digits: int | None = None,
     nothing: str = '–',
 ) -> Table:
-    """A cell is ``mean ± std (seeds)``, or ``(counted/run)`` if some seeds do not count.
+    """A cell is ``mean ± std (seeds)``, or ``(k/n)`` if only k of the n planned seeds count.
 
-    The best mean of a column, within one protocol, is marked, among the cells in which every seed counts.
+    The best mean of a column, within one protocol, is marked, among the cells in which every seed counts. The caption
+    ends with ``counted``.
     """
     settings, summaries = settings_of(groups), {id(group): summarize(group) for group in groups}
     if digits is None:  # three significant ones for a typical value
@@ -110,6 +112,7 @@ def tabulate(
         digits = min(max(2 - math.floor(math.log10(sizes[len(sizes) // 2])), 0), 8)
     if any(summaries[id(group)].count < len(group.runs) for group in groups):
         caption += f' (k/n): only k of n seeds {"finished" if nothing == "–" else "got there"}.'
+    caption += f' {counted}'
     blocks = {}
     for protocol, words in PROTOCOLS.items():
         block = [group for group in groups if group.protocol == protocol]

@@ -71,7 +71,8 @@ class Cell:
 
     @property
     def name(self) -> str:
-        name = ','.join(f'{safe_name(key)}={safe_name(value)}' for key, value in self.settings.items())
+        """Such as ``algorithm-fedprox,alpha-0.1``. TensorBoard's run list wraps at hyphens, and cuts other names."""
+        name = ','.join(f'{safe_name(key)}-{safe_name(value)}' for key, value in self.settings.items())
         return name if len(name) <= _MAX_NAME else f'{name[:_MAX_NAME]}~{short_hash(name)}'
 
 

@@ -22,6 +22,8 @@ from fling.utils.folders import holds_run
 from fling.utils.registry_utils import REGISTRIES
 
 OUTDATED = '.outdated'
+_SHOWN, _HIDDEN = 'tfevents', 'outdated-events'
+"""TensorBoard reads every file with the first word in its name, in hidden folders too."""
 _INPUTS = {'code': 'your code', 'files': 'a file that they read', 'fling': "fling's version"}
 
 
@@ -84,9 +86,13 @@ def _objects_digest(cell: Cell) -> str:
     return objects_digest([values[key] for key in beyond_json(values) if not hasattr(values[key], 'tolist')])
 
 
+def _named_paths(config: dict[str, Any]) -> dict[str, Path]:
+    return {key: Path(x).expanduser() for key, x in config.items() if key.endswith('_path') and isinstance(x, str)}
+
+
 def _files_digest(config: dict[str, Any], digests: dict[Any, str]) -> str:
     """Of the contents of the files that the config names. Folders are not looked into."""
-    paths = [Path(x).expanduser() for key, x in config.items() if key.endswith('_path') and isinstance(x, str)]
+    paths = _named_paths(config).values()
     if os.path.isdir(config['other.resume_path'] or ''):
         raise ConfigError(
             "other.resume_path: a sweep cannot continue one run's folder; give its model.ckpt, or nothing"
@@ -99,7 +105,8 @@ def _files_digest(config: dict[str, Any], digests: dict[Any, str]) -> str:
 
 
 def _identity(ticket: dict[str, Any], with_inputs: bool) -> str:
-    parts = [ticket.get(key) for key in ('source', 'config', *(_INPUTS if with_inputs else ()))]
+    config = {key: x for key, x in ticket.get('config', {}).items() if x is not None}  # Unset is as good as absent.
+    parts = [config, *(ticket.get(key) for key in ('source', *(_INPUTS if with_inputs else ())))]
     return short_hash(json.dumps(parts, sort_keys=True), 32)
 
 
@@ -128,13 +135,25 @@ def survey(root: Path, orders: Sequence[Order]) -> None:
         in_place = _identity(current.get(place, {}), True) == identity and holds_run(place)
         order.found = place if in_place else same.get(identity)
     kept = {order.found for order in orders}
+    # Up to 0.3.0, folders were called key=value.
+    former = {folder.relative_to(root).as_posix().replace('=', '-'): folder for folder in current if '=' in str(folder)}
     for order in orders:
-        for folder in (root / order.name, *alike.get(_identity(order.ticket, False), ())):
+        place = root / order.name
+        for folder in (place, former.get(order.name, place), *alike.get(_identity(order.ticket, False), ())):
             if folder not in kept and holds_run(folder):
                 order.outdated[folder] = _change(current.get(folder, {}), order.ticket)
                 kept.add(folder)
             elif folder not in kept and folder in current:
                 order.outdated[folder] = ''
+    _check_inputs_stay(root, orders)
+
+
+def _check_inputs_stay(root: Path, orders: Sequence[Order]) -> None:
+    leaving = {folder.resolve() for order in orders for folder, reason in order.outdated.items() if reason}
+    leaving |= {order.found.resolve() for order in orders if order.found and order.found != root / order.name}
+    for key, path in {item for order in orders for item in _named_paths(order.ticket['config']).items()}:
+        if leaving.intersection(path.resolve().parents):
+            raise ConfigError(f'{key}: {path} lies in a run that this sweep would replace; give it another folder (-o)')
 
 
 def arrange(root: Path, orders: Sequence[Order]) -> Path:
@@ -153,15 +172,23 @@ def arrange(root: Path, orders: Sequence[Order]) -> Path:
                 _withdraw_ticket(folder)
     moving = [order for order in orders if order.found not in (None, root / order.name)]
     for index, order in enumerate(moving):  # in two steps, since one may lie where another belongs
+        _rename_events(order.found, _HIDDEN, _SHOWN)  # type: ignore[arg-type]
         order.found = _move(order.found, shelf / 'moving' / str(index))  # type: ignore[arg-type]
     for order in moving:
         if (root / order.name).exists():  # what a failed start, or the user, has left there
             _move(root / order.name, shelf / 'leftovers' / order.name)
         order.found = _move(order.found, root / order.name)  # type: ignore[arg-type]
+    _rename_events(root / OUTDATED, _SHOWN, _HIDDEN)
     for order in orders:
         if order.found is None:
             write_ticket(root / order.name, order.ticket)
     return shelf
+
+
+def _rename_events(folder: Path, old: str, new: str) -> None:
+    for file in list(folder.rglob(f'*{old}*')):
+        if file.is_file():
+            file.rename(file.with_name(file.name.replace(old, new)))
 
 
 def _move(folder: Path, place: Path) -> Path:
