@@ -13,7 +13,7 @@ from fling.component.population import Staggered
 from fling.component.shared import Shared
 from fling.dataset.base import ArraySource, reads_in_blocks
 from fling.dataset.shard import Shard
-from fling.dataset.stores import checksums
+from fling.dataset.stores import watched
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
 
@@ -58,18 +58,17 @@ def _labels(dataset: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _unwritten(dataset: Any, rows: np.ndarray, culprit: str) -> Iterator[None]:
-    """Labels are compared afterwards, and so are the ``rows`` in use. The inputs of an ``ArraySource`` are locked."""
+    """Labels and stores are compared afterwards. The inputs of an ``ArraySource`` are locked."""
 
     def refuse(name: str) -> FlingError:
         return FlingError(
             f'{culprit} wrote into {type(dataset).__name__}.{name}, which all clients share; '
             'set self.train_dataset to a wrapper that changes the samples as they are read, or use client.faults'
+            + ('' if reads_in_blocks(dataset) else ". If it was the dataset's __getitem__, have that work on a copy")
         )
 
-    def contents() -> dict[str, Any]:
-        return ({} if reads_in_blocks(dataset) else checksums(dataset, rows)) | _labels(dataset)
-
-    before, inputs = contents(), None
+    before, inputs = _labels(dataset), None
+    shared = len(rows) or hasattr(dataset, '_fling_caches')  # Anything else is a client's own wrapper.
     if (
         isinstance(dataset, ArraySource)
         and reads_in_blocks(dataset)
@@ -78,7 +77,8 @@ def _unwritten(dataset: Any, rows: np.ndarray, culprit: str) -> Iterator[None]:
         inputs, dataset.inputs = dataset.inputs, dataset.inputs.view()
         dataset.inputs.flags.writeable = False
     try:
-        yield
+        with watched(dataset, rows, refuse) if shared else contextlib.nullcontext():
+            yield
     except ValueError as error:
         if inputs is None or isinstance(error, FlingError) or 'read-only' not in str(error):
             raise
@@ -86,7 +86,7 @@ def _unwritten(dataset: Any, rows: np.ndarray, culprit: str) -> Iterator[None]:
     finally:
         if inputs is not None:
             dataset.inputs = inputs
-    now = contents()
+    now = _labels(dataset)
     for name in before:
         if before[name] != now.get(name):
             raise refuse(name)

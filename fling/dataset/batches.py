@@ -5,6 +5,7 @@ does not depend on how the samples are cut into blocks or on which other clients
 """
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,8 +18,9 @@ from torch import Tensor
 from fling.dataset.ahead import Block, read_steps
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.draws import child, children, permutations
-from fling.dataset.samples import Batch, collate, outline, remember
+from fling.dataset.samples import Batch, collate, outline, remember, self_write
 from fling.dataset.shard import Shard
+from fling.dataset.stores import watched
 from fling.utils.streams import derive, generators_kept
 
 Group = tuple[list[int], Batch]
@@ -118,8 +120,10 @@ class Feed:
 
     def _collated(self, epoch: int) -> Iterator[Batch]:
         _, regression = outline(self.root)
-        for (items,) in read_steps([[part] for part in self._parts(epoch)]):
-            yield collate(items, self.device, self.dtype, regression)
+        whole = hasattr(self.dataset, '_fling_caches')  # As the server reads it; clients' shards have their own guard.
+        with watched(self.root, None, lambda _: self_write(self.root)) if whole else contextlib.nullcontext():
+            for (items,) in read_steps([[part] for part in self._parts(epoch)]):
+                yield collate(items, self.device, self.dtype, regression)
 
 
 def _blocks(sizes: list[int], limit: int) -> Iterator[tuple[int, int, list[int]]]:

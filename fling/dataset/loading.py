@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from fling.dataset.base import reads_in_blocks
-from fling.dataset.samples import peek, refuse_writing
+from fling.dataset.checksums import checksum
+from fling.dataset.samples import peek, refuse_writing, remember
 from fling.dataset.shard import labels_of
+from fling.dataset.stores import caches_of
 from fling.dataset.transforms import Chain
 from fling.utils.console import notice
 from fling.utils.errors import DataError
-from fling.utils.registry_utils import DATASET_REGISTRY
+from fling.utils.registry_utils import DATASET_REGISTRY, is_builtin
+from fling.utils.streams import get_generators
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,27 @@ def lending(splits: tuple[str, Any, Any] | None) -> Iterator[None]:
         _lent.clear()
 
 
+def _build(args: Any, train: bool) -> Any:
+    """A user's dataset is marked if its samples may follow from the run's seed."""
+    factory = DATASET_REGISTRY.get(args['data']['dataset'], 'data.dataset')
+    if is_builtin(factory):
+        return factory(args, train)
+    before = checksum(get_generators(), portable=True)
+    dataset = factory(args, train)
+    code = getattr(getattr(factory, '__init__', None) if isinstance(factory, type) else factory, '__code__', None)
+    reads_seed = code is not None and 'seed' in (*code.co_names, *code.co_consts)
+    remember(dataset, 'seeded', lambda: reads_seed or checksum(get_generators(), portable=True) != before)
+    return dataset
+
+
 def get_dataset(args: Any, train: bool) -> Any:
     """The training or test split of the dataset that ``args.data.dataset`` names."""
     name = args['data']['dataset']
     chains = Chain.made
     lent = _lent.pop((data_key(args), train), None) if _lent else None  # A second caller loads a copy of its own.
-    dataset = DATASET_REGISTRY.get(name, 'data.dataset')(args, train) if lent is None else lent
+    dataset = _build(args, train) if lent is None else lent
     if len(dataset) and not reads_in_blocks(dataset):
+        caches_of(dataset)
         refuse_writing(dataset)
     if train:
         if not len(dataset):
@@ -93,14 +110,15 @@ def describe(args: Any) -> Description:
     identity = _identity(args)
     if identity not in _descriptions:
         dataset = _training_sets.get(identity)
-        description = _describe(get_dataset(args, train=True) if dataset is None else dataset)
+        description = description_of(get_dataset(args, train=True) if dataset is None else dataset)
         if len(_descriptions) >= _MAX_DESCRIPTIONS:
             _descriptions.clear()
         _descriptions[identity] = description
     return _descriptions[identity]
 
 
-def _describe(dataset: Any) -> Description:
+def description_of(dataset: Any) -> Description:
+    """Describe a training split."""
     (first,) = peek(dataset, [0], dict)
     target = np.asarray(first['class_id'])
     regression = target.dtype.kind == 'f'

@@ -134,10 +134,7 @@ def _first_sample(dataset: Any, other_seeds: int) -> Mapping[str, Any]:
             dataset[0]
     (again,), name = peek(dataset, [0], bits), type(dataset).__name__
     if bits(first) != before or (again != before and _first_rows(stores) != kept):
-        raise DataError(
-            f'data.dataset: {name}.__getitem__ writes into data that it keeps, so each reading changes it; '
-            'work on a copy, as in x = x / 255 rather than x /= 255, and give no transform inplace=True'
-        )
+        raise self_write(dataset)
     if again != before and type(dataset) not in _unsteady:
         _unsteady.add(type(dataset))
         notice(
@@ -145,6 +142,13 @@ def _first_sample(dataset: Any, other_seeds: int) -> Mapping[str, Any]:
             'generators of Python, NumPy or torch, and do not write into data that it keeps.'
         )
     return first
+
+
+def self_write(dataset: Any) -> DataError:
+    return DataError(
+        f'data.dataset: {type(dataset).__name__}.__getitem__ writes into data that it keeps, so each reading changes '
+        'it; work on a copy, as in x = x / 255 rather than x /= 255, and give no transform inplace=True'
+    )
 
 
 def _first_rows(stores: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """A client's part of a dataset."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch.utils.data import Dataset
 
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.samples import own_copy, peek, remember
+from fling.dataset.stores import expose
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.errors import DataError
 
@@ -19,6 +21,18 @@ class Shard(Dataset):
 
     def __init__(self, dataset: Any, indices: np.ndarray, train: bool = True) -> None:
         self.dataset, self.indices, self.train = dataset, indices, train
+
+    @property
+    def dataset(self) -> Any:
+        """The whole dataset, which all clients share. Once other code has fetched it, all of it is watched."""
+        dataset = self.__dict__['dataset']
+        if not sys._getframe(1).f_globals.get('__name__', '').startswith('fling.'):
+            expose(dataset)
+        return dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self.__dict__['dataset'] = dataset
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -1,59 +1,190 @@
-"""The arrays in which a user's dataset keeps its samples, and checksums that tell whether somebody wrote into them."""
+"""Where a dataset keeps its samples (its stores), and how a write into those is found.
 
-from typing import Any
+Every process has its own copy of a dataset, so a write would make a result depend on the launcher.
+"""
+
+import collections
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from isal import isal_zlib
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from fling.dataset.samples import remember
+from fling.dataset.checksums import attributes, checksum, is_frame, is_transparent
+from fling.dataset.samples import GENERATORS, parts_of, remember, self_write
+from fling.utils.registry_utils import is_builtin
 from fling.utils.streams import seeded
 
-_BYTES_AT_ONCE = 2**20
-_TRIAL_ROWS = 65
-"""Twice as dense as the spot checks of labels, which have filled part of a cache that is loaded block by block."""
-_COMPARABLE = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double}
-)
+_TRIAL_ROWS = 35
+_MAX_DEPTH = 8
+_SMALL_BYTES, _SMALL_LIST, _MAX_COLUMNS = 2**24, 1024, 64
+"""A store up to this size is compared whole, which takes about a millisecond."""
+_CONTAINERS = np.ndarray | Tensor | list | tuple | dict | collections.deque
+_EXPOSED = '_fling_exposed'
+
+_on_exposure: dict[int, Callable[[], None]] = {}
 
 
-def checksums(dataset: Any, rows: np.ndarray) -> dict[str, int]:
-    """Of those rows, by the names of the attributes. A cache, which reading the dataset fills, is left out."""
-    stores = _stores(dataset)
+class Store(NamedTuple):
+    value: Any
+    length: int
+    """That of the dataset which it belongs to. A store of this length is taken to have one entry a sample."""
+    rows: np.ndarray | None
+    """The samples of that dataset which are in use; ``None`` for all."""
 
-    def steady() -> list[str]:
-        trial = np.unique(np.linspace(0, len(dataset) - 1, _TRIAL_ROWS).astype(np.int64))
-        before = {name: _checksum(store, trial) for name, store in stores.items()}
-        with seeded(0, 'stores'):
-            for row in trial.tolist():
-                dataset[row]
-        return [name for name, store in stores.items() if _checksum(store, trial) == before[name]]
-
-    names = remember(dataset, 'steady stores', steady) if stores and len(rows) else ()
-    return {name: _checksum(stores[name], rows) for name in names if name in stores}
+    @property
+    def holds_data(self) -> bool:
+        return isinstance(self.value, _CONTAINERS) or is_frame(self.value)
 
 
-def _stores(dataset: Any) -> dict[str, np.ndarray]:
-    """Attributes with a row of numbers for each sample. ``TensorDataset`` holds its own in a tuple."""
-    stores = {}
-    for name, value in getattr(dataset, '__dict__', {}).items():
-        parts = {f'{name}[{i}]': x for i, x in enumerate(value[:8])} if type(value) is tuple else {name: value}
-        for key, part in parts.items():
-            if type(part) is Tensor and part.is_cpu and part.layout is torch.strided and part.dtype in _COMPARABLE:
-                part = part.numpy(force=True)
-            if (
-                type(part) is np.ndarray
-                and part.size
-                and part.shape[:1] == (len(dataset),)
-                and part.dtype.kind in 'biuf'
-            ):
-                stores[key] = part
-    return stores
+def stores_of(dataset: Any, rows: np.ndarray | None = None) -> dict[str, Store]:
+    """By their paths: the attributes of the dataset and of objects within it, and the variables that it reads."""
+    found: dict[str, Store] = {}
+    seen: set[int] = set()
+
+    def visit(name: str, store: Store, depth: int) -> None:
+        owner = store.value
+        if store.holds_data or not is_transparent(type(owner)) or depth > _MAX_DEPTH:
+            found[name or 'items'] = store
+        elif id(owner) not in seen:
+            seen.add(id(owner))
+            members = attributes(owner)
+            if isinstance(owner, Dataset) or not depth:
+                members = _outer_variables(type(owner)) | members
+            for key, value in members.items():
+                inner = store._replace(value=value)
+                if key == 'dataset' and len(members.get('indices', ())) == store.length:  # a Subset or a Shard
+                    picked = None if store.rows is None else _take(members['indices'], store.rows)
+                    inner = Store(value, len(value), None if picked is None else np.asarray(picked, np.int64))
+                visit(f'{name}.{key}'.lstrip('.'), inner, depth + 1)
+
+    visit('', Store(dataset, len(dataset), rows), 0)
+    return found
 
 
-def _checksum(store: np.ndarray, rows: np.ndarray) -> int:
-    value, step = 0, 1 + _BYTES_AT_ONCE // store[:1].nbytes
-    for start in range(0, len(rows), step):
-        value = isal_zlib.crc32(np.ascontiguousarray(store[rows[start : start + step]]).data, value)
+def _outer_variables(kind: type) -> dict[str, Any]:
+    """The containers among a class's own attributes, and among the globals and closure of its ``__getitem__``."""
+    if is_builtin(kind):
+        return {}
+    found = {name: value for name, value in vars(kind).items() if not name.startswith('__')}
+    read = getattr(kind, '__getitem__', None)
+    if inspect.isfunction(read) and not is_builtin(read):
+        found |= {name: read.__globals__.get(name) for name in read.__code__.co_names if name not in found}
+        for name, cell in zip(read.__code__.co_freevars, read.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                found[name] = cell.cell_contents
+    return {name: value for name, value in found.items() if isinstance(value, _CONTAINERS) or is_frame(value)}
+
+
+def _take(values: Any, rows: np.ndarray) -> Any:
+    if isinstance(values, np.ndarray | Tensor):
+        return values[rows]
+    return values.iloc[rows] if is_frame(values) else [values[row] for row in rows.tolist()]
+
+
+def _in_use(value: Any, length: int, rows: np.ndarray) -> Any:
+    """What has to be compared of a store if only ``rows`` are read."""
+    if isinstance(value, np.ndarray | Tensor):
+        dense = isinstance(value, np.ndarray) or not value.is_sparse
+        part = _take(value, rows) if dense and value.nbytes > _SMALL_BYTES and len(value) == length else value
+        return part, 0 if isinstance(value, np.ndarray) or value.is_inference() else value._version
+    if (isinstance(value, list | tuple) or is_frame(value)) and len(value) == length > _SMALL_LIST:
+        return _take(value, rows)
+    if isinstance(value, list | tuple | dict) and len(value) <= _MAX_COLUMNS:
+        return [_in_use(part, length, rows) for part in (value.items() if isinstance(value, dict) else value)]
     return value
+
+
+def _checksums(stores: dict[str, Store]) -> dict[str, int]:
+    """A file that is mapped read-only cannot be written to, and may be far too large to read."""
+    return {
+        name: checksum(value if rows is None else _in_use(value, length, rows))
+        for name, (value, length, rows) in stores.items()
+        if not (isinstance(value, np.memmap) and not value.flags.writeable)
+    }
+
+
+def _changed(before: dict[str, int], after: dict[str, int]) -> set[str]:
+    return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+
+
+def caches_of(dataset: Any) -> set[str]:
+    """The stores that reading changes without changing a sample, such as caches and counters.
+
+    A dataset whose samples do change is refused.
+    """
+    return set() if is_builtin(type(dataset)) else remember(dataset, 'caches', lambda: _trial(dataset))
+
+
+def _trial(dataset: Any) -> set[str]:
+    rows = np.unique(np.linspace(0, len(dataset) - 1, min(len(dataset), _TRIAL_ROWS)).astype(np.int64))
+
+    def read(seed: int) -> list[int]:
+        with seeded(seed, 'trial'):
+            return [checksum(dataset[row], portable=True) for row in rows.tolist()]
+
+    start = _checksums(stores_of(dataset, rows))
+    first = read(0)
+    stores = stores_of(dataset, rows)
+    filled = _checksums(stores)
+    if filled == start:
+        return set()
+    sizes = {name: len(store.value) for name, store in stores.items() if isinstance(store.value, list | dict)}
+    read(1)
+    again = read(0)
+    stores = stores_of(dataset, rows)
+    rewritten = _changed(filled, _checksums(stores))
+    if again != first:
+        random = bool(parts_of(dataset, GENERATORS))  # Then samples differ anyway, so only a row of each counts.
+        for name in rewritten & stores.keys():
+            value, length, _ = stores[name]
+            axes = getattr(value, 'ndim', 2) if stores[name].holds_data else 0
+            is_log = axes and len(value) != sizes.get(name, len(value))
+            if axes and not is_log and (not random or (len(value) == length and axes > 1)):
+                raise self_write(dataset)
+    return _changed(start, filled) | rewritten
+
+
+def expose(dataset: Any) -> None:
+    """Note that a user's code has got hold of the dataset itself, and so may write into any part of it."""
+    notes = getattr(dataset, '__dict__', {})
+    if _EXPOSED not in notes:
+        notes[_EXPOSED] = True
+        _on_exposure.pop(id(dataset), lambda: None)()
+
+
+@contextlib.contextmanager
+def watched(dataset: Any, rows: np.ndarray | None, refuse: Callable[[str], Exception]) -> Iterator[None]:
+    """Raise ``refuse(name)`` if a store other than a cache changes inside the block.
+
+    So that the cost follows the cohort, large stores are compared only at the ``rows`` in use, and those of a
+    built-in dataset not at all. Once the dataset is exposed, everything is compared.
+    """
+    caches = caches_of(dataset)
+
+    def in_use() -> dict[str, int]:
+        stores = {} if is_builtin(type(dataset)) else stores_of(dataset, rows)
+        return _checksums({name: store for name, store in stores.items() if store.holds_data and name not in caches})
+
+    def everything() -> dict[str, int]:
+        return _checksums({name: store for name, store in stores_of(dataset).items() if name not in caches})
+
+    taken = []
+
+    def take(state: Callable[[], dict[str, int]]) -> None:
+        taken.append((state, state()))
+
+    take(everything if _EXPOSED in getattr(dataset, '__dict__', {}) else in_use)
+    outermost = id(dataset) not in _on_exposure
+    _on_exposure.setdefault(id(dataset), lambda: take(everything))
+    try:
+        yield
+    finally:
+        if outermost:
+            _on_exposure.pop(id(dataset), None)
+    for state, before in taken:
+        for name in sorted(_changed(before, state()) & before.keys()):
+            raise refuse(name)
