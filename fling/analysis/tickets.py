@@ -22,6 +22,7 @@ INCIDENTAL = (
     'client.memory_mb.',
 )
 """Keys that say where a run happens, not what it is, as ``within`` takes them."""
+_MAX_CAUSE = 300
 _FIELDS = {'source': str, 'code': str, 'files': str, 'fling': str, 'config': dict}
 
 
@@ -45,6 +46,14 @@ def read_ticket(folder: Path) -> dict[str, Any]:
     if version > FORMAT:
         raise DataError(f'{folder / TICKET} has format {version}, and this fling reads up to {FORMAT}; upgrade fling')
     return ticket if all(isinstance(ticket.get(key), kind) for key, kind in _FIELDS.items()) else {}
+
+
+def cause_in(error: str) -> str:
+    """One line for a message or a traceback, which ends with its exception and that one's notes."""
+    lines = error.strip().splitlines()
+    frames = [i for i, line in enumerate(lines) if line.startswith('  File "')]
+    rest = [line for line in lines[frames[-1] if frames else 0 :] if line[:1].strip()]
+    return '; '.join(rest)[:_MAX_CAUSE] or 'no cause was recorded'
 
 
 def write_ticket(folder: Path, ticket: dict[str, Any]) -> None:

@@ -42,11 +42,7 @@ def main(options: argparse.Namespace) -> int:
         runs = len(options.config) * math.prod(map(len, grid.values())) * len(options.seed or [0])
         fork_spares(min(runs, usable_cores()), serve)
     how = {'overrides': _arguments.overrides(options), 'pipeline': options.pipeline, 'dry_run': options.dry_run}
-    try:
-        sweep = run_sweep(options.config, grid, options.seed, options.output, **how)
-    except KeyboardInterrupt:
-        print('Interrupted; the same command continues the sweep.', file=sys.stderr)
-        raise
+    sweep = run_sweep(options.config, grid, options.seed, options.output, **how)
     if options.dry_run:
         print(*aligned([[x.action, str(x.path)] for x in sweep.results]), sep='\n')
         return 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fling.analysis.tickets import ERROR, TICKET, read_ticket, run_folders, within
+from fling.analysis.tickets import ERROR, TICKET, cause_in, read_ticket, run_folders, within
 from fling.config.dicts import flatten
 from fling.pipeline.run import Run
 from fling.utils.errors import DataError
@@ -13,7 +13,6 @@ from fling.utils.folders import CONFIG
 
 STATUSES = ('finished', 'diverged', 'failed', 'not done')
 _MAX_NOTES = 12  # of one kind
-_MAX_CAUSE = 300
 
 
 @dataclass
@@ -58,16 +57,10 @@ def read_entries(places: list[Path]) -> list[Entry]:
     return entries
 
 
-def failure(folder: Path) -> str:
-    """Why a sweep's run failed, in one line; empty if it did not."""
-    try:
-        lines = (folder / ERROR).read_text(encoding='utf-8', errors='replace').strip().splitlines()
-    except FileNotFoundError:
-        return ''
-    # A traceback ends with its exception, which follows the last indented frame and may have several lines.
-    frames = [i for i, line in enumerate(lines) if line.startswith('  File "')]
-    rest = [line for line in lines[frames[-1] if frames else 0 :] if not line.startswith(' ')]
-    return '; '.join(filter(None, rest))[:_MAX_CAUSE] or 'no cause was recorded'
+def _failure(folder: Path) -> str:
+    """Why a sweep's run failed; empty if it did not."""
+    error = folder / ERROR
+    return cause_in(error.read_text(encoding='utf-8', errors='replace')) if error.exists() else ''
 
 
 def _read(folder: Path) -> Entry:
@@ -75,7 +68,7 @@ def _read(folder: Path) -> Entry:
     try:
         entry.ticket = read_ticket(folder)
         if (folder / TICKET).exists() and not (folder / CONFIG).exists():
-            cause = failure(folder)
+            cause = _failure(folder)
             entry.status, entry.why = ('failed', f'failed ({cause})') if cause else ('not done', 'has not started')
             return entry
         run = Run(folder)
@@ -103,7 +96,7 @@ def _outcome(run: Run) -> tuple[str, str]:
         return 'finished', ''
     if run.status == 'diverged':
         return 'diverged', f'diverged{when}'
-    if cause := failure(run.path) or (run.status == 'failed' and ending.get('message', 'no cause was recorded')):
+    if cause := _failure(run.path) or (run.status == 'failed' and cause_in(ending.get('message', ''))):
         return 'failed', f'failed{when} ({cause})'
     return 'not done', 'was stopped or is still going'
 

@@ -8,6 +8,7 @@ import torch
 
 from fling.analysis.source import Source
 from fling.analysis.sweep.ledger import Order
+from fling.analysis.sweep.stopping import stop_runs
 from fling.analysis.sweep.task import Reply, Site, Task, pack, run_task, threads_of
 from fling.dataset import ArraySource, get_dataset
 from fling.dataset.loading import data_key
@@ -15,7 +16,6 @@ from fling.engine.process import devices_of
 from fling.launcher import Launcher, World, open_launcher, usable_cores
 from fling.launcher.base import NotPicklable
 from fling.utils.console import notice
-from fling.utils.folders import CONFIG
 from fling.utils.registry_utils import DATASET_REGISTRY, is_builtin
 
 _LOCAL = ('auto', 'serial', 'multiprocessing')
@@ -31,7 +31,7 @@ def dispatch(
 
     def task(order: Order, key: str | None) -> Task:
         folder, cell = site.root / order.name, order.cell
-        travels = spec['name'] not in _LOCAL and (folder / CONFIG).exists()
+        travels = spec['name'] not in _LOCAL  # What comes back replaces the folder, so all of it must go along.
         own = bool(order.ticket['code'])
         return Task(order.name, cell.source, cell.args, order.seed, key, own, pack(folder) if travels else None)
 
@@ -45,7 +45,11 @@ def dispatch(
             say(f'Each run takes {threads} cores, as `fling run` would; with -e threads=1, more run side by side.')
         launcher.ordered = False
         launcher.if_lost = lambda task, error: Reply(task.name, 0.0, str(error), None)
-        yield from launcher.map(run_task, site, map(task, orders, data), len(orders), threads)
+        try:
+            yield from launcher.map(run_task, site, map(task, orders, data), len(orders), threads)
+        except BaseException:
+            stop_runs(site.root / site.beacon, (site.root / order.name for order in orders))
+            raise
 
 
 def _apart(spec: Mapping[str, Any], world: World) -> Mapping[str, Any]:

@@ -22,12 +22,13 @@ from fling.analysis.sweep.grid import MAX_RUNS, expand
 from fling.analysis.sweep.ledger import Order, arrange, orders_for, survey
 from fling.analysis.sweep.task import Reply, Result, Site, unpack
 from fling.analysis.text import aligned, plural
-from fling.analysis.tickets import ERROR, write_ticket
+from fling.analysis.tickets import ERROR, cause_in, write_ticket
 from fling.config import schema
 from fling.engine.process import Runtime
 from fling.pipeline import Run
+from fling.pipeline.stops import Stops
 from fling.utils.console import notice
-from fling.utils.errors import ConfigError, DataError, FlingError
+from fling.utils.errors import ConfigError, DataError, FlingError, full_disk
 from fling.utils.folders import CONFIG
 from fling.utils.options import check, check_named
 from fling.utils.registry_utils import LAUNCHER_REGISTRY
@@ -76,6 +77,7 @@ def run_sweep(
     are those of ``fling run -e``; ``fedprox.mu`` is for that algorithm alone. ``launcher`` spreads the runs, and is by
     default the first config's. Called again, it keeps what finished, resumes what did not, and redoes what is outdated.
     A run that diverges, raises an exception or crashes its process is recorded in its ``Result`` and stops no other.
+    Ctrl-C, SIGTERM and SIGHUP first let every run save its finished rounds.
     """
     say = (lambda text: None) if quiet else notice
     sources = _open_sources(configs, pipeline)
@@ -88,9 +90,11 @@ def run_sweep(
     orders = orders_for(sources, cells, seeds)
     shown = Path(path or f'logging/sweep_{orders[0].name.partition("/")[0]}').expanduser()
     root = shown.absolute()
-    with contextlib.nullcontext('') if dry_run else _claim(root) as beacon:
-        survey(root, orders)
-        results = {order.name: _standing(order, shown) for order in orders}
+    stops = Stops()
+    with stops.caught(), contextlib.nullcontext('') if dry_run else _claim(root) as beacon:
+        with stops.allowed():
+            survey(root, orders)
+            results = {order.name: _standing(order, shown) for order in orders}
         actions = ', '.join(
             f'{n:,} to be {action}' for action, n in Counter(x.action for x in results.values()).items()
         )
@@ -104,12 +108,29 @@ def run_sweep(
         pending = [order for order in orders if results[order.name].action != 'kept']
         if pending and not dry_run:
             site, tickets = Site(root, beacon, Runtime(torch.get_num_threads())), {x.name: x.ticket for x in pending}
-            with contextlib.closing(dispatch(sources, pending, site, spec, say)) as replies:
+            replies = dispatch(sources, pending, site, spec, say)
+            with _saying_how_to_go_on(), contextlib.closing(replies), stops.allowed():
                 for done, reply in enumerate(replies, len(orders) - len(pending) + 1):
-                    result = _settle(results[reply.name], reply, root / reply.name, tickets[reply.name])
-                    why = f': {result.message.strip().splitlines()[-1]}' if result.message else ''
+                    with stops.held():
+                        result = _settle(results[reply.name], reply, root / reply.name, tickets[reply.name])
+                    why = f': {cause_in(result.message)}' if result.message else ''
                     say(f'[{done}/{len(orders)}] {reply.name}: {result.status} after {result.seconds:.1f} s{why}')
     return Sweep(shown, list(results.values()))
+
+
+@contextlib.contextmanager
+def _saying_how_to_go_on() -> Iterator[None]:
+    how = 'the same command continues the sweep'
+    try:
+        yield
+    except KeyboardInterrupt:
+        with contextlib.suppress(OSError):  # After SIGHUP the terminal is gone.
+            notice(f'Interrupted; {how}.')
+        raise
+    except OSError as error:
+        if lack := full_disk(error):
+            raise FlingError(f'cannot write the sweep ({lack}); once there is room, {how}') from None
+        raise
 
 
 def _open_sources(configs: Any, pipeline: Pipeline) -> list[Source]:
@@ -162,7 +183,7 @@ def _status(folder: Path | None) -> tuple[str, str]:
         return 'waiting', ''
     try:
         run = Run(folder)
-        return run.status, run.ending.get('message', '')
+        return run.status if run.status in ('finished', 'diverged') else 'unfinished', run.ending.get('message', '')
     except DataError as error:
         return 'failed', f'{error}; delete {folder} to have it redone'
 

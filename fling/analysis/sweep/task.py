@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import io
+import os
 import tempfile
+import threading
 import time
 import traceback
 import zipfile
@@ -16,13 +18,14 @@ import torch
 from easydict import EasyDict
 
 from fling.analysis.source import Source
+from fling.analysis.sweep.stopping import until_stopped
 from fling.analysis.tickets import ERROR
 from fling.config.dicts import merge
 from fling.dataset.loading import lending
 from fling.engine.process import Runtime
 from fling.pipeline import Run, Simulation
 from fling.pipeline.folder import RunFolder
-from fling.utils.errors import DivergedError, FlingError
+from fling.utils.errors import DivergedError, FlingError, shortage
 from fling.utils.folders import CONFIG, MODEL, holds_run
 from fling.utils.logger import Logger
 from fling.utils.pickling import Codec
@@ -57,6 +60,7 @@ class Site:
     beacon: str
     """A file that lies in ``root`` while the sweep lasts. A process that cannot see it has another disk."""
     runtime: Runtime
+    driver: int = field(default_factory=os.getpid)
 
 
 @dataclass
@@ -69,7 +73,7 @@ class Task:
     """The name under which the world holds its two splits, if it does."""
     own_code: bool
     archive: bytes | None = field(default=None, repr=False)
-    """The unfinished run, for a process that cannot see its folder."""
+    """What the run's folder holds, for a process that cannot see it."""
 
 
 @dataclass
@@ -85,7 +89,10 @@ def run_task(codec: Codec, site: Site, task: Task) -> Reply:
     """Start or continue the run. It decides by the folder, so it can be repeated after a worker's death."""
     started, archive = time.perf_counter(), None
     if (site.root / site.beacon).exists():
-        error = _attempt(codec, site, task, site.root / task.name)
+        in_worker = os.getpid() != site.driver and threading.current_thread() is threading.main_thread()
+        error = 'the sweep was stopped'
+        with until_stopped(site.root / site.beacon) if in_worker else contextlib.nullcontext():
+            error = _attempt(codec, site, task, site.root / task.name)
     else:
         with tempfile.TemporaryDirectory(prefix='fling-') as scratch:
             folder = Path(scratch, 'run')
@@ -137,8 +144,8 @@ def _attempt(codec: Codec, site: Site, task: Task, folder: Path) -> str:
             _start(source, _placed(task.args, folder), task.seed, folder)
     except FlingError as error:
         return str(error)
-    except (Exception, SystemExit):
-        return traceback.format_exc()
+    except (Exception, SystemExit) as error:
+        return str(shortage(error) or traceback.format_exc())
     return ''
 
 
