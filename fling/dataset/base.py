@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fling.dataset.privacy import is_private
 from fling.dataset.threads import contiguous
 from fling.dataset.transforms.chain import Chain, chain_of, check_transforms
 from fling.utils import options
@@ -39,10 +40,16 @@ class Source(Dataset):
     domain_ids: np.ndarray | None = None
     """Each sample's place in ``domain_names``."""
     domain_names: Sequence[str] | None = None
+    own_files = False
+    """Whether it reads a user's files, so that its classes and preprocessing follow from the data."""
+    preprocessing: dict[str, Any] | None = None
+    """What it has fitted to the data, as JSON."""
 
     def __init__(self, cfg: Any, train: bool) -> None:
         data = cfg['data']
-        self.train = train
+        self.train, self.private = train, is_private(cfg)
+        self.record = cfg.get('data_record')
+        """A stored ``data_record`` whose classes and preprocessing are to be used, instead of being fitted anew."""
         self.path = Path(os.path.expanduser(data.get('data_path', './data')))
         given = {key: data[key] for key in self.Options.model_fields if key in data}
         self.options = options.check(self.Options, given, 'data')

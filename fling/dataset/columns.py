@@ -1,4 +1,4 @@
-"""Reading a CSV or Parquet file, through pyarrow, into numeric and text columns. No row is dropped or retyped."""
+"""Reading a table's file, through pyarrow, into numeric and text columns. No row is dropped or retyped."""
 
 import contextlib
 import functools
@@ -15,6 +15,8 @@ import numpy as np
 
 from fling.dataset.csv_layout import count_data_lines, find_decimal, find_layout, fold
 from fling.dataset.download import reading
+from fling.dataset.labels import GAPS, plain_spelling, two_spellings
+from fling.dataset.sheets import SHEET_SUFFIXES, sheet_as_csv
 from fling.dataset.threads import map_threaded
 from fling.utils.console import notice
 from fling.utils.errors import DataError, need, suggest
@@ -23,8 +25,8 @@ MANY_ROWS = 2**14
 """Beyond this, columns are worked on by several threads."""
 _HEAD_CHARACTERS = 2**18
 _BLOCK_BYTES = 2**22
-_MISSING = ['', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null', 'None', '?', '-']
-_TOTALS = ('total', 'totals', 'grand total', 'sum', 'average')
+_TOTALS = re.compile(r'((grand |sub)?total[se]?|sum(me)?|gesamt|averages?|avg|means?|median|std|stdev|sd)[:.]?')
+_CLOSING_ROWS = 6
 _NUMBER = r'^[-+]?(\d+(%s\d*)?|%s\d+)([eE][-+]?\d+)?$'
 _LOOKS_NUMERIC = r"^[-+−(\p{Sc}\s]*[.,]?\d[\d.,'’\p{Zs}]*([eE][-+]?\d+)?[-)%\p{Sc}\s]*$"
 _LOOKS_LIKE_DATE = r'^\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}([ T].*)?$'
@@ -43,16 +45,32 @@ class Text:
         distinct, ranks = np.unique(tidy, return_inverse=True)
         return cls(ranks.take(codes), distinct)
 
+    def settled(self, spellings: str | None, where: str) -> 'Text':
+        """Deal with texts that are probably one value typed in two ways, as ``data.spellings`` says."""
+        if spellings == 'keep':
+            return self
+        commonest: dict[str, str] = {}
+        merged = self.values.copy()
+        for place in np.argsort(-np.bincount(self.codes), kind='stable'):
+            value = self.values[place]
+            merged[place] = commonest.setdefault(plain_spelling(value), value)
+            if merged[place] != value and spellings != 'merge':
+                raise two_spellings(where, merged[place], value)
+        return self if len(commonest) == len(merged) else Text.of(self.codes, merged)
+
 
 class Table:
     """One file's columns, by folded name. Those that ``options`` calls labels, clients or categories stay text."""
 
-    def __init__(self, path: Path, options: Mapping[str, Any], text: Collection[str] = ()) -> None:
+    def __init__(
+        self, path: Path, options: Mapping[str, Any], text: Collection[str] = (), labelled: bool = True
+    ) -> None:
+        self._labelled = labelled
         self.path, self.options, self.decimal = path, options, options['decimal']
         self._arrow, self._compute = need('pyarrow', 'table'), need('pyarrow.compute', 'table')
-        if not path.is_file() or path.suffix.lower() in ('.xlsx', '.xls', '.ods', '.numbers'):
-            problem = 'is a spreadsheet' if path.is_file() else 'is a folder' if path.is_dir() else 'does not exist'
-            raise DataError(f'{path}: {problem}; give the path of a CSV or Parquet file')
+        if not path.is_file() or path.suffix.lower() == '.numbers':
+            problem = 'is a Numbers file' if path.is_file() else 'is a folder' if path.is_dir() else 'does not exist'
+            raise DataError(f'{path}: {problem}; give the path of a CSV, Parquet or Excel file')
         named = [options['client_column'] or '', *options['categorical_columns'], *options['ignore_columns'], *text]
         self._not_numbers = set(map(fold, named))
         self._delimiter = ''
@@ -88,18 +106,23 @@ class Table:
 
     def _csv(self) -> Any:
         csv, encoding, where = need('pyarrow.csv', 'table'), self.options['encoding'], str(self.path)
+        source, delimiter = where, self.options['delimiter']
+        if self.path.suffix.lower() in SHEET_SUFFIXES:
+            self.decimal = self.decimal or '.'
+            source = self._arrow.py_buffer(sheet_as_csv(self.path, self.options['sheet'], self.decimal))
+            encoding, delimiter = 'utf-8', ','
         try:
-            with io.TextIOWrapper(self._arrow.input_stream(where), encoding, newline='') as file:
+            with io.TextIOWrapper(self._arrow.input_stream(source), encoding, newline='') as file:
                 head = (file.read(_HEAD_CHARACTERS) + file.readline(2**22)).removeprefix('\ufeff')
         except UnicodeError:
             raise self._wrong_encoding() from None
-        layout = find_layout(head, self.options['label_column'], self.options['delimiter'], where)
+        layout = find_layout(head, self.options['label_column'], delimiter, where, self._labelled)
         if layout.title:
             notice(f'{where}: skipped the text above the header, from {layout.title!r:.60} on.')
         names = self._checked(layout.names)
         numeric, self._delimiter = [fold(name) not in self._not_numbers for name in names], layout.delimiter
         cells = (itertools.compress(row, numeric) for row in layout.sample() if len(row) == len(names))
-        self.decimal = self.decimal or find_decimal(itertools.chain.from_iterable(cells), layout.delimiter, where)
+        self.decimal = self.decimal or find_decimal(cells, layout.delimiter, where)
         ragged = []
 
         def on_ragged(row: Any) -> str:
@@ -111,7 +134,7 @@ class Table:
         text = [name for name in names if fold(name) in (*self._not_numbers, fold(self.options['label_column']))]
         read = functools.partial(
             csv.read_csv,
-            where,
+            source,
             csv.ReadOptions(
                 column_names=names, skip_rows=layout.lines_before_data, encoding=encoding, block_size=_BLOCK_BYTES
             ),
@@ -125,7 +148,8 @@ class Table:
         )
         # pyarrow is a fifth quicker if it may cut its blocks at any line, but then it can silently lose part of a cell
         # of several lines. As many rows as there are lines prove that there is no such cell.
-        if self.path.stat().st_size > _BLOCK_BYTES and (lines := count_data_lines(self.path, layout)):
+        large = source is where and self.path.stat().st_size > _BLOCK_BYTES
+        if large and (lines := count_data_lines(self.path, layout)):
             with contextlib.suppress(self._arrow.ArrowInvalid):
                 if (table := read(csv.ParseOptions(delimiter=layout.delimiter))).num_rows == lines:
                     return table
@@ -187,13 +211,11 @@ class Table:
 
     def _refuse_totals(self) -> None:
         for key, column in self._columns.items():
-            last = column[-1].as_py() if column.type == self._arrow.string() else None
-            if (
-                last
-                and fold(last).rstrip(':') in _TOTALS
-                and self._compute.index(column, last).as_py() == self.rows - 1
-            ):
-                raise self.fault(key, np.arange(self.rows) == self.rows - 1, 'looks like a row of totals; remove it')
+            closing = column[-_CLOSING_ROWS:].to_pylist() if column.type == self._arrow.string() else []
+            for row, cell in enumerate(closing, self.rows - len(closing)):
+                word = cell and _TOTALS.fullmatch(fold(cell))
+                if word and self._compute.sum(self._compute.equal(column, cell)).as_py() == 1:
+                    raise self.fault(key, np.arange(self.rows) == row, 'looks like a row of totals; remove it')
 
     def find(self, name: str, option: str) -> str:
         """The key of the column that the config's ``option`` calls ``name``."""
@@ -249,7 +271,7 @@ class Table:
         compute, mark = self._compute, self.decimal or '.'
         codes, values = self._encoded(key)
         values = compute.utf8_trim_whitespace(values)
-        missing = compute.is_in(values, self._arrow.array(_MISSING, values.type)).to_numpy(zero_copy_only=False)
+        missing = compute.is_in(values, self._arrow.array(GAPS, values.type)).to_numpy(zero_copy_only=False)
         if not (required or missing.all() or self._matches(values, r'\d').any()):
             return None
         plain = compute.replace_substring(values, '−', '-')
@@ -265,7 +287,8 @@ class Table:
         filled = counts[~missing].sum()
         if 2 * counts[dates].sum() >= filled:
             raise self.fault(key, dates[codes], f'is a date; turn it into a number, or {way_out}')
-        if required or 2 * counts[self._matches(values, _LOOKS_NUMERIC)].sum() >= filled:
+        numeric = self._matches(values, _LOOKS_NUMERIC)
+        if required or 2 * counts[numeric].sum() >= filled or 3 * valid.sum() > 2 * np.count_nonzero(~missing):
             problem = f'is not a plain number with the decimal mark {mark!r} (data.decimal); mend it, or {way_out}'
             raise self.fault(key, ~(valid | missing)[codes], problem)
         return None

@@ -51,8 +51,11 @@ def _rows(head: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         return
 
 
-def find_layout(head: str, label: str, delimiter: str | None, where: str) -> Layout:
-    """The header is the line that names the ``label`` column among the most others."""
+def find_layout(head: str, label: str, delimiter: str | None, where: str, labelled: bool = True) -> Layout:
+    """The header is the line that names the ``label`` column among the most others.
+
+    In a file that is not ``labelled``, ``label`` is one of the features, and may stand alone.
+    """
     lines = [
         (sum(map(bool, cells := [cell.strip() for cell in row])), -line, each, cells)
         for each in delimiter or _DELIMITERS
@@ -62,9 +65,11 @@ def find_layout(head: str, label: str, delimiter: str | None, where: str) -> Lay
     if not any(filled for filled, *_ in lines):
         raise DataError(f'{where}: the file is empty')
     lines.sort(reverse=True)
-    header = next((line for line in lines if line[0] > 1 and fold(label) in map(fold, line[3])), None)
+    header = next((line for line in lines if line[0] > labelled and fold(label) in map(fold, line[3])), None)
     if header is None:
         filled, _, _, widest = lines[0]
+        if not labelled:
+            raise DataError(f'{where}: has no column {label!r}, which the model reads; add it')
         if filled < 2:
             raise DataError(
                 f'{where}: found only one column; if its delimiter is not one of , ; | or tab, set data.delimiter'
@@ -94,19 +99,25 @@ def count_data_lines(path: Path, layout: Layout) -> int | None:
     return lines - layout.lines_before_data
 
 
-def find_decimal(cells: Iterable[str], delimiter: str, where: str) -> str | None:
-    """The decimal mark that the first telling ``cells`` prove, or ``None``.
+def find_decimal(rows: Iterable[Iterable[str]], delimiter: str, where: str) -> str | None:
+    """The decimal mark that the first telling cells prove, or ``None``.
 
-    One that could as well separate thousands is refused.
+    One that could as well separate thousands is refused: a comma, a point between semicolons, or a point in a column
+    that also has numbers without one, as in 980 and 1.020.
     """
-    votes, doubtful = dict.fromkeys(_DECIMAL, 0), ''
-    for cell in (cell.strip() for cell in cells if '.' in cell or ',' in cell):
-        if _EITHER.fullmatch(cell):
+    votes, doubtful, whole, pointed = dict.fromkeys(_DECIMAL, 0), '', set(), dict[int, str]()
+    for column, cell in ((column, cell.strip()) for row in rows for column, cell in enumerate(row)):
+        if '.' not in cell and ',' not in cell:
+            if column not in whole and cell.lstrip('-+0').isdecimal():
+                whole.add(column)
+        elif _EITHER.fullmatch(cell):
             doubtful = doubtful or (cell if ',' in cell or delimiter == ';' else '')
+            pointed.setdefault(column, cell)
         elif mark := next((mark for mark, number in _DECIMAL.items() if number.fullmatch(cell)), None):
             votes[mark] += 1
             if votes[mark] == _VOTES:
                 break
+    doubtful = doubtful or next((cell for column, cell in pointed.items() if column in whole), '')
     if any(votes.values()):
         return max(votes, key=votes.__getitem__)
     if doubtful:

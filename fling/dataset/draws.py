@@ -35,6 +35,17 @@ def uniforms(keys: np.ndarray | int, count: int) -> np.ndarray:
     return (children(keys, count) >> _U(11)) * 2.0**-53
 
 
+def shuffled_groups(key: int, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The samples sorted by group and shuffled within each, and each one's place in its group, in that order.
+
+    A group's order depends on its own size alone.
+    """
+    order = np.argsort(groups, kind='stable')
+    ranked = groups[order]
+    places = np.arange(len(order)) - np.searchsorted(ranked, ranked)
+    return order[np.lexsort((children(key, int(places.max(initial=0)) + 1)[places], ranked))], places
+
+
 def permutations(keys: np.ndarray | int, length: int) -> np.ndarray:
     """A random order of ``range(length)`` for every key. One key's children never tie, so any sort gives the same."""
     return children(keys, length).argsort()

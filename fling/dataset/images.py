@@ -25,16 +25,20 @@ _FORMATS = ('JPEG', 'PNG', 'BMP', 'GIF', 'TIFF', 'WEBP', 'PPM', 'AVIF')
 _LITTER = ('thumbs.db', 'desktop.ini', '__macosx')
 _RESIDENT_BYTES = 2**28
 _FILES_AT_ONCE = 32
+_SURELY_16_BITS = 2**14
 _SMALL_FILE_BYTES = 4096
 """Such a file is decoded mostly in Python, where threads only hold each other up."""
 
 File = str | os.PathLike[str] | IO[bytes]
 
 
+def _name(file: File) -> str:
+    return os.fspath(file) if isinstance(file, str | os.PathLike) else 'the image'
+
+
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Image.Image]:
-    name = file if isinstance(file, str | os.PathLike) else 'the image'
-    with reading(name, 'replace or remove it'), Image.open(file, formats=_FORMATS) as stored:
+    with reading(_name(file), 'replace or remove it'), Image.open(file, formats=_FORMATS) as stored:
         yield stored
 
 
@@ -50,12 +54,41 @@ def shape_of(file: File) -> tuple[int, int, int]:
         return 1 if _is_grey(stored) else 3, upright.height, upright.width
 
 
-def open_image(file: File, shape: Sequence[int] = ()) -> Image.Image:
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Whether it has 16 bits in each of several channels, of which Pillow reads only the upper 8."""
+    return not image.mode.startswith('I') and any(
+        ';16B' in str(x[3]) or ';16L' in str(x[3]) for x in getattr(image, 'tile', ())
+    )
+
+
+def bits_of(file: File) -> int | None:
+    """How many bits the brightest pixel of a 16-bit file needs; ``None`` for an ordinary image."""
+    with _opened(file) as image:
+        if _is_deep_colour(image):
+            return 8 + int(np.asarray(image.convert('RGB')).max()).bit_length()
+        return int(np.asarray(image).max()).bit_length() if image.mode.startswith('I') else None
+
+
+def _as_bytes(pixels: np.ndarray, bit_depth: int | None, file: File) -> np.ndarray:
+    """The pixels of a 16-bit file, of which ``bit_depth`` are in use. If that is unknown, it must be plain to see."""
+    low, high, white = int(pixels.min()), int(pixels.max()), 2 ** (bit_depth or 16) - 1
+    if low < 0 or high > white or (bit_depth is None and 0 < high < _SURELY_16_BITS):
+        problem = f'{bit_depth} bits do not hold' if bit_depth else 'do not show how many bits are in use'
+        raise DataError(f'{_name(file)}: has values from {low:,} to {high:,}, which {problem}; set data.bit_depth')
+    return np.rint(pixels / (white / 255)).astype(np.uint8)
+
+
+def open_image(file: File, shape: Sequence[int] = (), bit_depth: int | None = None) -> Image.Image:
     """The picture as a viewer shows it: upright, 8 bits deep and on white, in mode ``L`` or ``RGB``.
 
-    ``shape`` may give the channels, or (channels, height, width) to stretch it to.
+    ``shape`` may give the channels, or (channels, height, width) to stretch it to. ``bit_depth`` says how many bits of
+    a 16-bit file are in use.
     """
     with _opened(file) as image:
+        if _is_deep_colour(image) and bit_depth != 16 and np.asarray(image.convert('RGB')).max() < _SURELY_16_BITS >> 8:
+            raise ValueError(
+                'it is a colour image that uses few of its 16 bits, which only grey ones may; save it with 8'
+            )
         if len(shape) == 3:
             image.draft(None, (2 * max(shape[1:]),) * 2)  # JPEG can decode a large photo at a fraction of its size.
         ImageOps.exif_transpose(image, in_place=True)
@@ -63,7 +96,7 @@ def open_image(file: File, shape: Sequence[int] = ()) -> Image.Image:
             raise ValueError('its pixels are floating-point, with no fixed range')
         mode = 'L' if (shape[0] == 1 if shape else _is_grey(image)) else 'RGB'
         if image.mode.startswith('I'):
-            image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+            image = Image.fromarray(_as_bytes(np.asarray(image), bit_depth, file))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new('RGBA', image.size, 'white'), image.convert('RGBA'))
         image = image if image.mode == mode else image.convert(mode)
@@ -71,20 +104,23 @@ def open_image(file: File, shape: Sequence[int] = ()) -> Image.Image:
         return image if size == image.size else image.resize(size, Image.Resampling.BILINEAR)
 
 
-def prepare_image(file: File, transforms: Mapping[str, Any] | None, image_shape: Sequence[int]) -> Tensor:
+def prepare_image(
+    file: File, transforms: Mapping[str, Any] | None, image_shape: Sequence[int], bit_depth: int | None = None
+) -> Tensor:
     """An ordinary photo as one input of a model, without loading the dataset it was trained on.
 
     ``transforms`` is the resolved config's ``data.transforms`` and ``image_shape`` is ``describe(args).image_shape``.
     """
     if len(image_shape) not in (1, 3) or image_shape[0] not in (1, 3):
         raise ConfigError(f'this model takes inputs of shape {tuple(image_shape)}, not grey or colour images')
-    return get_data_transform(transforms, train=False)(open_image(file, image_shape))
+    return get_data_transform(transforms, train=False)(open_image(file, image_shape, bit_depth))
 
 
-def visible(folder: Path | str) -> list[os.DirEntry[str]]:
+def visible(folder: Path | str, only_folders: bool = False) -> list[os.DirEntry[str]]:
     """A folder's entries by name, without hidden files and what file managers leave behind."""
     with reading(Path(folder), 'check data.data_path'), os.scandir(folder) as entries:
-        kept = [entry for entry in entries if entry.name[0] != '.' and entry.name.lower() not in _LITTER]
+        wanted = filter(os.DirEntry.is_dir, entries) if only_folders else entries
+        kept = [entry for entry in wanted if entry.name[0] != '.' and entry.name.lower() not in _LITTER]
     return sorted(kept, key=lambda entry: entry.name)
 
 
@@ -111,7 +147,9 @@ def scan(folder: Path, classes: Sequence[str], quiet: bool = False) -> tuple[lis
     skipped = [entry.path for entry in visible(folder) if not entry.is_dir()]
     for name, own in class_folders(folder).items():
         if name not in labels:
-            raise DataError(f'{own}: the training data has no class called {name!r}; rename or remove this folder')
+            raise DataError(
+                f'{own}: the data that fixes the classes has no class called {name!r}; rename or remove this folder'
+            )
         for path in _files(own):
             (paths if path.lower().endswith(SUFFIXES) else skipped).append(path)
         targets += [labels[name]] * (len(paths) - len(targets))
@@ -122,6 +160,9 @@ def scan(folder: Path, classes: Sequence[str], quiet: bool = False) -> tuple[lis
 
 class FileSource(ArraySource):
     """A dataset of image files. A subclass's constructor calls ``hold_files``."""
+
+    bit_depth: int | None = None
+    """How many bits of its 16-bit files are in use."""
 
     def hold_files(self, paths: Sequence[Any], targets: Sequence[int] | np.ndarray, shape: Sequence[int]) -> None:
         """A small set is decoded once; a large one, or one whose ``shape`` gives only channels, as it is needed."""
@@ -143,7 +184,7 @@ class FileSource(ArraySource):
 
     def _decode(self, row: int) -> np.ndarray:
         assert self.image_shape is not None
-        image = open_image(os.fsdecode(self.paths[row]), self.image_shape)
+        image = open_image(os.fsdecode(self.paths[row]), self.image_shape, self.bit_depth)
         planes = b''.join(image.tobytes('raw', band) for band in image.getbands())
         return np.frombuffer(planes, np.uint8).reshape(-1, image.height, image.width)
 

@@ -1,21 +1,29 @@
 """From the labels in a user's file to classes or regression targets."""
 
-from collections.abc import Sequence
-from typing import Literal
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from fling.dataset.arrays import distinct
-from fling.dataset.splits import HoldOutOptions
+from fling.dataset.splits import HoldOutOptions, Names
 from fling.utils.console import notice
 from fling.utils.errors import DataError
 
 _MOST_GUESSED_CLASSES = 1000
+GAPS = ('', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null', 'None', '?', '-', '--', '.', '<NA>', '\\N')
+"""How R, pandas, Excel, Stata, databases and people write a missing value."""
+_GAP_LABEL = re.compile(r'na|n/a|n\.a\.?|nan|null|\?+|[–—]|#[a-z/0]+[!?]|#n/a', re.IGNORECASE).fullmatch
+_WHOLE = re.compile(r'^([-+]?\d+)[.,]0+$')
 
 
 class LabelOptions(HoldOutOptions):
     task: Literal['auto', 'classification', 'regression'] = 'auto'
     """``auto`` takes text and repeated whole numbers as classes, and fractions as regression targets."""
+    not_missing: Names | None = None
+    """Labels or client ids, such as ``NA`` or ``None``, that are meant as they stand."""
 
 
 def is_regression(values: np.ndarray, task: str, where: str) -> bool:
@@ -39,6 +47,48 @@ def number_classes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     kinds = distinct(values)
     whole = kinds.dtype.kind == 'f' and (kinds == np.rint(kinds)).all()
     return np.searchsorted(kinds, values), (kinds.astype(np.int64) if whole else kinds).astype(str)
+
+
+def gaps_among(labels: Sequence[str] | np.ndarray, options: Mapping[str, Any]) -> np.ndarray:
+    """Which of these distinct labels stand for a missing one. A minus does not, beside a plus."""
+    meant = {*(options['not_missing'] or ()), *('-' if '+' in list(labels) else '')}
+    return np.array([label not in meant and (label in GAPS or bool(_GAP_LABEL(label))) for label in labels], bool)
+
+
+def gap_advice(label: str) -> str:
+    return 'fill it in or remove the row' + (f', or set data.not_missing=[{str(label)!r}]' if label else '')
+
+
+def plain_spelling(text: str) -> str:
+    """Equal for texts that differ only in case, spacing, width, invisible marks, or a final ``.`` or ``.0``."""
+    spaced = ' '.join(unicodedata.normalize('NFKC', text).casefold().split())
+    plain = ''.join(filter(str.isprintable, spaced))
+    return _WHOLE.sub(r'\1', plain.removesuffix('.') or plain)
+
+
+def two_spellings(where: str, first: str, second: str) -> DataError:
+    return DataError(
+        f'{where} has both {str(first)!r:.60} and {str(second)!r:.60}; '
+        "spell them alike, or set data.spellings to 'merge' or 'keep'"
+    )
+
+
+def places_in(known: Sequence[str], texts: Sequence[str] | np.ndarray, spellings: str | None) -> np.ndarray:
+    """Each text's place in ``known``, or -1. Unless ``spellings`` is ``keep``, another spelling counts."""
+    exact = {text: place for place, text in enumerate(known)}
+    plain = {} if spellings == 'keep' else {plain_spelling(text): place for text, place in exact.items()}
+    return np.array([exact[x] if x in exact else plain.get(plain_spelling(x), -1) for x in texts], np.int64)
+
+
+def known_classes(known: Sequence[str], labels: np.ndarray, spellings: str | None, where: str) -> np.ndarray:
+    """The distinct ``labels`` as places among classes that were fixed elsewhere."""
+    places = places_in(known, labels, spellings)
+    if (places < 0).any():
+        raise DataError(
+            f'{where}: {str(labels[places.argmin()])!r:.60} is none of the classes {list(known)!r:.200}, which the '
+            "model's data or the public test split has; mend the label"
+        )
+    return places
 
 
 def check_classes(train: np.ndarray, names: Sequence[str] | np.ndarray, where: str) -> None:

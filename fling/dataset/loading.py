@@ -4,14 +4,16 @@ import contextlib
 import json
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from easydict import EasyDict
 
 from fling.dataset.base import reads_in_blocks
 from fling.dataset.checksums import checksum
+from fling.dataset.privacy import is_private, undeclared_statistics, undeclared_test
 from fling.dataset.samples import peek, refuse_writing, remember
 from fling.dataset.shard import labels_of
 from fling.dataset.stores import caches_of
@@ -49,13 +51,13 @@ def _identity(args: Any) -> tuple[Any, ...]:
     path = os.path.expanduser(data.get('data_path', './data'))
     changed = os.stat(path).st_mtime_ns if os.path.exists(path) else None
     factory = DATASET_REGISTRY.get(data['dataset'], 'data.dataset')
-    return factory, json.dumps(data, default=repr), os.path.abspath(path), changed
+    return factory, json.dumps(data, default=repr), os.path.abspath(path), changed, is_private(args)
 
 
 def data_key(args: Any) -> str:
     """Equal for two configs from which a built-in dataset would load the same."""
     data = {key: value for key, value in args['data'].items() if key != 'sample_method'}
-    return json.dumps([data, args.get('client', {}).get('client_num')], default=repr)
+    return json.dumps([data, args.get('client', {}).get('client_num'), is_private(args)], default=repr)
 
 
 @contextlib.contextmanager
@@ -82,8 +84,45 @@ def _build(args: Any, train: bool) -> Any:
     return dataset
 
 
-def get_dataset(args: Any, train: bool) -> Any:
-    """The training or test split of the dataset that ``args.data.dataset`` names."""
+def _check_private(dataset: Any, args: Any, train: bool) -> None:
+    """The sources of users' files check themselves. Of a user's class, only the result can be judged."""
+    if getattr(dataset, 'own_files', False):
+        return
+
+    def declared(key: str) -> bool:
+        return args['data'].get(key) or getattr(dataset, key, False)
+
+    if not train and getattr(dataset, 'client_ids', None) is not None and not declared('public_test'):
+        raise undeclared_test("the test split is made of the clients' own samples")
+    counted = getattr(dataset, 'class_names', None) is not None or hasattr(dataset, 'class_number')
+    if train and not (counted or is_builtin(type(dataset)) or declared('public_statistics')):
+        labels = labels_of(dataset)
+        if labels.dtype.kind != 'f' and labels.max() != labels_of(_build(args, False)).max(initial=-1):
+            raise undeclared_statistics('the number of classes', 'give the dataset a class_number, or ')
+
+
+def _like(args: Any, train: bool, record: Mapping[str, Any]) -> Any:
+    """A split whose inputs and labels mean what those of the record do."""
+    data = {**args['data'], 'transforms': record['transforms']}
+    fitted = getattr(DATASET_REGISTRY.get(data['dataset'], 'data.dataset'), 'own_files', False)
+    if fitted:
+        return _build({**args, 'data': data, 'data_record': record}, train)
+    dataset = get_dataset(EasyDict({**args, 'data': data}), train)
+    for key in ('class_names', 'preprocessing'):
+        ours = getattr(dataset, key, None)
+        if None not in (ours, record[key]) and (list(map(str, ours)) if key == 'class_names' else ours) != record[key]:
+            raise DataError(f"data.dataset: {data['dataset']!r} has other {key} than the model's data; use that data")
+    return dataset
+
+
+def get_dataset(args: Any, train: bool, record: Mapping[str, Any] | None = None) -> Any:
+    """The training or test split of the dataset that ``args.data.dataset`` names.
+
+    With a stored ``data_record``, its classes, columns, scaling and transforms are used instead of being fitted anew,
+    and data that does not fit them is refused. ``provenance.described(record)`` then stands in for ``describe``.
+    """
+    if record is not None:
+        return _like(args, train, record)
     name = args['data']['dataset']
     chains = Chain.made
     lent = _lent.pop((data_key(args), train), None) if _lent else None  # A second caller loads a copy of its own.
@@ -91,6 +130,8 @@ def get_dataset(args: Any, train: bool) -> Any:
     if len(dataset) and not reads_in_blocks(dataset):
         caches_of(dataset)
         refuse_writing(dataset)
+    if len(dataset) and is_private(args):
+        _check_private(dataset, args, train)
     if train:
         if not len(dataset):
             raise DataError(f'data.dataset: {name!r} has no training samples; check data.data_path')

@@ -14,6 +14,11 @@ _ENTRY_HEADER = struct.Struct('<26x2H')
 _LARGE_BYTES = 2**16
 
 
+def array_names(path: Path | str) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix('.npy') for name in archive.namelist()]
+
+
 def read_npz(path: Path, wanted: Callable[[str], object] = bool) -> dict[str, np.ndarray]:
     """The arrays whose names are ``wanted``. Those of Python objects are refused."""
     with path.open('rb') as file, zipfile.ZipFile(file) as archive:

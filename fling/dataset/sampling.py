@@ -4,14 +4,17 @@ import hashlib
 import json
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from fling.dataset.loading import get_dataset
 from fling.dataset.partitions import Listed, Plan, Pool
+from fling.dataset.privacy import is_benchmark, is_private, undeclared_statistics
 from fling.dataset.shard import Shard
 from fling.dataset.transforms import check_transforms
+from fling.dataset.validation import note_repeats
+from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Count, check, signature_options
 from fling.utils.registry_utils import DATASET_REGISTRY, PARTITION_REGISTRY
@@ -24,15 +27,28 @@ class _Shared(BaseOptions):
     name: str = 'iid'
     seed: Count | None = None
     """The partition's own seed; by default the run's."""
+    as_in: Literal['0.3'] | None = None
+    """Set when a run of that release is continued. Clients then validate on samples that others may train on."""
 
 
-def _check_method(given: Any) -> dict[str, Any]:
+def _check_method(data: Mapping[str, Any]) -> dict[str, Any]:
+    given = data.get('sample_method')
     if not isinstance(given, Mapping | str | None):
         raise ConfigError(f"{_WHERE}: should be a dict such as dict(name='iid'), not {given!r}")
     options = {'name': given} if isinstance(given, str) else dict(given or {})
-    shared = check(_Shared, {key: options.pop(key) for key in ('name', 'seed') if key in options}, _WHERE)
+    if 'name' not in options and _names_clients(data):
+        options['name'] = 'natural'
+    shared = check(_Shared, {key: options.pop(key) for key in _Shared.model_fields if key in options}, _WHERE)
+    if shared['as_in'] is None:
+        del shared['as_in']
     schema = signature_options(PARTITION_REGISTRY.get(shared['name'], f'{_WHERE}.name'), 1)
     return {**shared, **check(schema, options, _WHERE, also=shared)}
+
+
+def _names_clients(data: Mapping[str, Any]) -> bool:
+    """Whether the user's own data says whose each sample is."""
+    factory = DATASET_REGISTRY.get(data['dataset'], 'data.dataset') if data.get('dataset') else None
+    return hasattr(factory, 'names_clients') and factory.names_clients(data)  # type: ignore[union-attr]
 
 
 def check_data(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +59,7 @@ def check_data(data: Mapping[str, Any]) -> dict[str, Any]:
     factory = DATASET_REGISTRY.get(data['dataset'], 'data.dataset') if data.get('dataset') else None
     return {
         **data,
-        'sample_method': _check_method(data.get('sample_method')),
+        'sample_method': _check_method(data),
         'transforms': check_transforms(data.get('transforms'), getattr(factory, 'default_augmentation', None)),
     }
 
@@ -84,14 +100,18 @@ class Partition(Sequence[Shard]):
         return np.array(rows, dtype=np.int64).reshape(-1, classes)
 
     def fingerprint(self) -> str:
-        """A short hash that two runs share if their clients hold the same samples."""
-        digest = hashlib.sha256(json.dumps([self._method, len(self), self._pool.size], default=repr).encode())
-        for array in self._plan.arrays():
+        """A short hash that two runs share if their clients hold the same samples. It tells nothing of private data."""
+        size = None if self._pool.private else self._pool.size
+        digest = hashlib.sha256(json.dumps([self._method, len(self), size], default=repr).encode())
+        for array in () if self._pool.private else self._plan.arrays():
             digest.update(np.ascontiguousarray(array, dtype='<i8').tobytes())
         return digest.hexdigest()[:16]
 
     def summary(self) -> str:
         """One line for the log."""
+        start = f'{"Training" if self._pool.train else "Test"} data, {self._method["name"]}: {len(self):,} clients'
+        if self._pool.private:
+            return f'{start}, whose sizes are private.'
         sizes, distinct = self.sizes, self._plan.distinct
         low, high, total = int(sizes.min()), int(sizes.max()), int(sizes.sum())
         each = f'{low:,}' if low == high else f'{low:,} to {high:,}'
@@ -99,10 +119,7 @@ class Partition(Sequence[Shard]):
             f'overlap {1 - distinct / total:.1%} ({total - distinct:,} repeats)' if total > distinct else 'no overlap'
         )
         empty = f'; {len(self) - np.count_nonzero(sizes):,} clients have none' if low == 0 else ''
-        return (
-            f'{"Training" if self._pool.train else "Test"} data, {self._method["name"]}: {len(self):,} clients with '
-            f'{each} samples each, using {distinct:,} of {self._pool.size:,}; {overlap}{empty}.'
-        )
+        return f'{start} with {each} samples each, using {distinct:,} of {self._pool.size:,}; {overlap}{empty}.'
 
 
 def _training_plan(pool: Pool, method: Mapping[str, Any]) -> Plan:
@@ -114,8 +131,26 @@ def _training_plan(pool: Pool, method: Mapping[str, Any]) -> Plan:
         raise ConfigError(
             f'{_WHERE}: client {plan.sizes.argmin()} would get none of the {pool.size:,} training samples; '
             f'lower client.client_num from {pool.clients:,}'
+            + (f', or set {_WHERE}.train_num to reuse samples' if options.get('train_num', 0) is None else '')
         )
     return plan
+
+
+def _check_private(pool: Pool, name: str, repeats: bool, data: Mapping[str, Any]) -> None:
+    """Refuse a partition under which one client's data would bear on what another holds."""
+    if repeats:
+        raise ConfigError(
+            'group.privacy: clients share samples, so epsilon would not hold for those; '
+            f'lower {_WHERE}.train_num, or leave it out'
+        )
+    if not getattr(pool.dataset, 'own_files', False) or name == 'natural':
+        return
+    if pool.dataset.client_ids is not None:
+        raise ConfigError(
+            f"group.privacy: {name!r} would spread an owner's samples over several clients; set {_WHERE}.name='natural'"
+        )
+    if name not in ('iid', 'uniform', 'quantity') and not data.get('public_statistics'):
+        raise undeclared_statistics(f'the partition {name!r}', f"set {_WHERE}.name='iid', or ")
 
 
 def data_sampling(dataset: Any, args: Any, seed: int, train: bool = True) -> Partition:
@@ -123,15 +158,31 @@ def data_sampling(dataset: Any, args: Any, seed: int, train: bool = True) -> Par
 
     Test shards follow the training shards: those last made from the same config and seed, or else new ones.
     """
-    method = _check_method(args['data'].get('sample_method'))
+    method = _check_method(args['data'])
     if method['seed'] is None:
         method['seed'] = int(seed)
-    clients = args['client']['client_num']
-    pool = Pool(dataset, clients, method['seed'], train)
-    key = json.dumps([args['data'], method, clients], default=repr)
+    clients, earlier = args['client']['client_num'], method.pop('as_in', None)
+    private = is_private(args) and not (earlier or is_benchmark(dataset))
+    pool = Pool(dataset, clients, method['seed'], train, private)
+    key = json.dumps([args['data'], method, clients, private], default=repr)
     plan = None if train else _last_training_plan.get(key)
     if plan is None:
-        plan = _training_plan(pool if train else Pool(get_dataset(args, True), clients, pool.seed, True), method)
+        training = pool if train else Pool(get_dataset(args, True), clients, pool.seed, True, private)
+        plan = _training_plan(training, method)
         _last_training_plan.clear()
         _last_training_plan[key] = plan
-    return Partition(pool, plan if train else plan.for_test(pool), method)
+    if not train:
+        return Partition(pool, plan.for_test(pool), method)
+    validates = args['client'].get('val_frac')
+    repeats = bool((private or validates) and plan.sizes.sum() > plan.distinct)
+    if private:
+        _check_private(pool, method['name'], repeats, args['data'])
+    if validates:
+        note_repeats(dataset, repeats and not earlier)
+    if repeats and earlier:
+        notice('This run was begun by fling 0.3.0, whose clients validate on samples that others train on.')
+    elif repeats:
+        method['validation'] = 'by sample'  # It is another split than 0.3.0's, so it has another fingerprint.
+    if method['name'] != 'natural' and _names_clients(args['data']):
+        notice(f"{_WHERE}: {method['name']!r} mixes the samples of the data's own clients; 'natural' keeps them apart.")
+    return Partition(pool, plan, method)

@@ -11,17 +11,19 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from fling.dataset.arrays import narrowed
-from fling.dataset.base import ArraySource, Source
+from fling.dataset.base import ArraySource
 from fling.dataset.download import reading
+from fling.dataset.draws import shuffled_groups
 from fling.dataset.npz_file import read_npz
+from fling.dataset.privacy import PublicOptions
 from fling.utils.errors import ConfigError
 from fling.utils.options import Count
-from fling.utils.streams import numpy_stream
+from fling.utils.streams import derive, numpy_stream
 
 Arrays = dict[str, np.ndarray]
 """``x_train``, ``y_train``, ``x_test``, ``y_test`` and optionally ``client_train`` and ``client_test``.
 
-Any other entry, such as ``class_names``, becomes an attribute of the dataset, as a list.
+Any other entry, such as ``class_names``, becomes an attribute of the dataset, by its ``tolist``.
 """
 _CACHE_VERSION = 1
 _waiting: dict[str, Arrays] = {}
@@ -37,7 +39,7 @@ Names = Annotated[list[str], BeforeValidator(_names)]
 CommaSeparated = Annotated[str, BeforeValidator(lambda value: ','.join(_names(value))), Field(min_length=1)]
 
 
-class HoldOutOptions(Source.Options):
+class HoldOutOptions(PublicOptions):
     test_frac: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of samples held out for testing if the data has no test split; 0.2 unless given."""
     split_seed: Count = 0
@@ -51,9 +53,24 @@ def refuse_hold_out(options: dict[str, Any]) -> None:
             raise ConfigError(f'data.{key}: this data has a test split of its own; leave the key out')
 
 
+def _fraction(options: dict[str, Any]) -> float:
+    return 0.2 if options['test_frac'] is None else options['test_frac']
+
+
+def choose_test(source: Any, count: int, classes: np.ndarray | None, owners: np.ndarray | None) -> np.ndarray:
+    """``hold_out`` for a user's files. Under privacy, no owner's split depends on a label or on another owner."""
+    if not source.private:
+        return hold_out(count, source.options, classes, owners)
+    owners = np.zeros(count, np.int64) if owners is None else owners
+    order, places = shuffled_groups(derive(source.options['split_seed'], 'hold out'), owners)
+    sizes, test = np.bincount(owners)[owners[order]], np.zeros(count, bool)
+    test[order] = places < np.minimum(np.rint(sizes * _fraction(source.options)), sizes - 1)
+    return test
+
+
 def hold_out(count: int, options: dict[str, Any], *groups: np.ndarray | None) -> np.ndarray:
     """A mask of test rows: ``test_frac`` of each group (such as class, then client), but never a whole one."""
-    fraction = 0.2 if options['test_frac'] is None else options['test_frac']
+    fraction = _fraction(options)
     order = numpy_stream(options['split_seed'], 'hold out').permutation(count)
     codes = [narrowed(group) for group in groups if group is not None]
     for group in codes:
@@ -104,14 +121,16 @@ class SplitSource(ArraySource):
     def _origin(self) -> str:
         """Take it after loading, which may write into the folder."""
         files = [self.path, Path(os.path.expanduser(self.options.get('test_path') or self.path))]
-        return repr((id(type(self)), os.path.abspath(self.path), self.options, _stamps(files), self.population))
+        settings = self.options, self.population, self.private, self.record
+        return repr((id(type(self)), os.path.abspath(self.path), _stamps(files), settings))
 
     def load(self) -> Arrays:
         raise NotImplementedError
 
     def cached(self, sources: Iterable[Path], prepare: Callable[[], Arrays]) -> Arrays:
         """``prepare()``, kept in ``data_path``, if that can be written, until the options or ``sources`` change."""
-        digest = hashlib.sha256(repr((self.options, _stamps(sources))).encode()).hexdigest()[:12]
+        options = {key: value for key, value in self.options.items() if key not in PublicOptions.model_fields}
+        digest = hashlib.sha256(repr((options, _stamps(sources))).encode()).hexdigest()[:12]
         path = self.path / f'fling-{type(self).__name__.lower()}-v{_CACHE_VERSION}-{digest}.npz'
         if path.is_file():
             with reading(path, 'delete it, and fling makes it again'):

@@ -83,8 +83,8 @@ def test_a_table_as_people_save_it(table, way):
         (SEMICOLONS.replace(',5', ',500'), 'decimals or thousands'),
         (SEMICOLONS.replace(',5', '.500'), 'decimals or thousands'),
         (SEMICOLONS.replace('3,5', '3.5', 1), "'3.5' is not a plain number"),
-        ('x,label\n' + ''.join(f'{i},{i * 7}\n' for i in range(30)), 'classes or amounts'),
-        ('id,label\n' + ''.join(f'p{i},{i % 2}\n' for i in range(30)), "'id' has 30 different texts"),
+        ('x,label\n' + ''.join(f'{i % 9},{i * 7}\n' for i in range(30)), 'classes or amounts'),
+        ('name,label\n' + ''.join(f'p{i},{i % 2}\n' for i in range(30)), "'name' has 30 different texts"),
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_cause(table, content, message):
@@ -122,6 +122,7 @@ def test_parquet(load, tmp_path):
 
 def test_regression_with_clients_and_a_held_out_split(table, config, tmp_path):
     options = {'label_column': 'price', 'client_column': 'shop', 'categorical_columns': ['zip'], 'test_frac': 0.2}
+    options['numeric_columns'] = ['area']
     rows = ''.join(f'{i},{"07" if i % 2 else "7"},{"AB"[i < 20]},{i + 0.5}\n' for i in range(100))
     train, test = table('area,zip,shop,price\n' + rows, **options)
     assert (len(train), len(test)) == (80, 20) and train.feature_names == ['area', 'zip=07', 'zip=7']

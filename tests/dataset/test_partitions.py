@@ -111,7 +111,7 @@ def test_a_sample_is_reused_only_once_its_class_has_run_out(divide, alpha):
 
 
 def test_no_class_collects_the_rounding(divide):
-    _, test = divide(balanced(200, 5), 300, 'dirichlet', balanced(200, 5), alpha=1000, test_num=100)
+    _, test = divide(balanced(200, 5), 300, 'dirichlet', balanced(200, 5), alpha=1000, train_num=500, test_num=100)
     counts = test.label_counts()
     assert counts.max() == 1 and (counts.sum(1) == 100).all()
     assert counts.sum(0).min() > 100 and counts.sum(0).max() < 200

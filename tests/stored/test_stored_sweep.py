@@ -12,7 +12,7 @@ from fling.analysis import Report, run_sweep
 from fling.utils.errors import DataError
 
 CONFIG = dict(
-    data=dict(dataset='digits', sample_method=dict(name='dirichlet', alpha=0.5, train_num=20)),
+    data=dict(dataset='digits', sample_method=dict(name='dirichlet', alpha=0.5, train_num=20, test_num=100)),
     model=dict(name='logistic'),
     learn=dict(global_eps=3, local_eps=1, batch_size=10, threads=1, device='cpu', optimizer=dict(lr=0.3)),
     client=dict(client_num=3),

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from fling.dataset.draws import child, permutations
-from fling.dataset.partitions.plans import Mixed
-from fling.dataset.partitions.pool import Concentration, Plan, Pool, Samples
+from fling.dataset.partitions.plans import by_mix
+from fling.dataset.partitions.pool import Concentration, Plan, Pool, Size
 from fling.utils.errors import ConfigError
 from fling.utils.options import PositiveInt
 from fling.utils.registry_utils import PARTITION_REGISTRY
@@ -28,11 +28,11 @@ def _dirichlet_mix(key: int, classes: int, alpha: float, start: int, stop: int) 
 
 
 @PARTITION_REGISTRY.register('dirichlet')
-def dirichlet(pool: Pool, alpha: Concentration, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
+def dirichlet(pool: Pool, alpha: Concentration, train_num: Size = None, test_num: Size = None) -> Plan:
     """Each client draws its class mix from Dir(alpha, ..., alpha); a small alpha means few classes a client."""
     classes = pool.classes()
     mix = functools.partial(_dirichlet_mix, derive(pool.seed, 'class mix'), len(classes), alpha)
-    return Mixed(pool, classes, mix, train_num, test_num)
+    return by_mix(pool, classes, mix, train_num, test_num)
 
 
 def _pathological_mix(key: int, classes: int, each: int, start: int, stop: int) -> np.ndarray:
@@ -45,7 +45,7 @@ def _pathological_mix(key: int, classes: int, each: int, start: int, stop: int) 
 
 
 @PARTITION_REGISTRY.register('pathological')
-def pathological(pool: Pool, alpha: PositiveInt, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
+def pathological(pool: Pool, alpha: PositiveInt, train_num: Size = None, test_num: Size = None) -> Plan:
     """Each client holds ``alpha`` classes in equal parts, and the classes are used equally often."""
     classes = pool.classes()
     size = train_num or pool.size // pool.clients
@@ -54,4 +54,4 @@ def pathological(pool: Pool, alpha: PositiveInt, train_num: Samples = 500, test_
     if alpha > size:
         raise ConfigError(f'data.sample_method.alpha: {alpha} classes a client, but a client has only {size} samples')
     mix = functools.partial(_pathological_mix, derive(pool.seed, 'class mix'), len(classes), alpha)
-    return Mixed(pool, classes, mix, train_num, test_num)
+    return by_mix(pool, classes, mix, train_num, test_num)

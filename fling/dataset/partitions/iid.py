@@ -3,7 +3,7 @@
 import numpy as np
 
 from fling.dataset.draws import child
-from fling.dataset.partitions.pool import Plan, Pool, Samples, equal_sizes, stride
+from fling.dataset.partitions.pool import Plan, Pool, Size, equal_sizes, stride
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import PARTITION_REGISTRY
 
@@ -35,7 +35,8 @@ class Dealt(Plan):
 
 
 class _Iid(Dealt):
-    def __init__(self, pool: Pool, each: int, test_num: int, reuse: bool) -> None:
+    def __init__(self, pool: Pool, asked: int | None, test_num: int | None, reuse: bool) -> None:
+        each = pool.each(asked, pool.size, pool.clients) if reuse or pool.size >= pool.clients else asked or 0
         if not reuse and pool.size and each * pool.clients > pool.size:
             raise ConfigError(
                 f'data.sample_method.{"train_num" if pool.train else "test_num"}: {pool.clients:,} clients x {each:,} '
@@ -49,12 +50,12 @@ class _Iid(Dealt):
 
 
 @PARTITION_REGISTRY.register('iid')
-def iid(pool: Pool, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
-    """Random samples for every client; one is reused only when there are too few."""
+def iid(pool: Pool, train_num: Size = None, test_num: Size = None) -> Plan:
+    """Random samples for every client; one is reused only when the sizes asked for need more than there are."""
     return _Iid(pool, train_num, test_num, reuse=True)
 
 
 @PARTITION_REGISTRY.register('uniform')
-def uniform(pool: Pool, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
-    """Random, disjoint samples for every client; refused if there are too few."""
+def uniform(pool: Pool, train_num: Size = None, test_num: Size = None) -> Plan:
+    """Random, disjoint samples for every client; it refuses sizes that would need reuse."""
     return _Iid(pool, train_num, test_num, reuse=False)

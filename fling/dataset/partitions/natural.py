@@ -6,7 +6,7 @@ from fling.dataset.arrays import distinct, runs
 from fling.dataset.draws import child
 from fling.dataset.partitions.iid import Dealt
 from fling.dataset.partitions.plans import Listed
-from fling.dataset.partitions.pool import Plan, Pool, Samples
+from fling.dataset.partitions.pool import Plan, Pool, Samples, Size
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import PARTITION_REGISTRY
@@ -51,14 +51,14 @@ def natural(pool: Pool, train_num: Samples = 0, test_num: Samples = 0) -> Plan:
 
 
 class _ByDomain(Plan):
-    def __init__(self, pool: Pool, domains: int, each: int, test_num: int) -> None:
+    def __init__(self, pool: Pool, domains: int, each: int | None, test_num: int | None) -> None:
         ids = _column(pool, 'domain_ids', 'domainnet or rotated_fashion_mnist')
         order, starts, stock = pool.grouped(ids, np.arange(domains))
         self.test_num = test_num
-        self.plans = [
-            Dealt(order[start : start + size], len(range(domain, pool.clients, domains)), each, child(pool.key, domain))
-            for domain, (start, size) in enumerate(zip(starts, stock, strict=True))
-        ]
+        self.plans = []
+        for domain, (start, size) in enumerate(zip(starts, stock, strict=True)):
+            deck, clients = order[start : start + size], len(range(domain, pool.clients, domains))
+            self.plans.append(Dealt(deck, clients, pool.each(each, size, clients), child(pool.key, domain)))
         self.sizes = np.empty(pool.clients, np.int64)
         for domain, plan in enumerate(self.plans):
             self.sizes[domain::domains] = plan.sizes
@@ -76,7 +76,7 @@ class _ByDomain(Plan):
 
 
 @PARTITION_REGISTRY.register('domain')
-def domain(pool: Pool, train_num: Samples = 500, test_num: Samples = 100) -> Plan:
+def domain(pool: Pool, train_num: Size = None, test_num: Size = None) -> Plan:
     """Client ``i`` holds random samples of domain ``i % len(domain_names)`` only."""
     domains = int(_column(pool, 'domain_ids', 'domainnet or rotated_fashion_mnist').max()) + 1
     if pool.clients < domains:

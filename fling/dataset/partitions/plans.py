@@ -79,7 +79,7 @@ class Mixed(Plan):
     each takes a random walk through its classes that repeats no sample sooner than it must.
     """
 
-    def __init__(self, pool: Pool, classes: np.ndarray, mix: Mix, each: int, test_num: int = 0) -> None:
+    def __init__(self, pool: Pool, classes: np.ndarray, mix: Mix, each: int, test_num: int | None = 0) -> None:
         self.classes, self.mix, self.test_num, self.key = classes, mix, test_num, pool.key
         self.order, self.starts, self.stock = pool.grouped(pool.labels, classes)
         self.sizes = equal_sizes(pool.size, pool.clients, each)
@@ -121,4 +121,53 @@ class Mixed(Plan):
         return [self.order, self.stock, self.taken[-1]]
 
     def for_test(self, pool: Pool) -> Plan:
-        return Mixed(pool, self.classes, self.mix, self.test_num)
+        return by_mix(pool, self.classes, self.mix, self.test_num, 0)
+
+
+class _Rationed(Listed):
+    """Each class goes to the clients in proportion to their mixes, as far as it lasts. No sample is held twice."""
+
+    def __init__(self, pool: Pool, classes: np.ndarray, mix: Mix, test_num: int | None) -> None:
+        weights = mix(0, pool.clients).astype(np.float64)
+        weights /= weights.sum(1, keepdims=True)
+        stock = np.bincount(pool.labels, minlength=classes[-1] + 1)[classes]
+        wanted = np.ceil(weights.sum(0) * pool.default_size).astype(np.int64)
+        counts = apportion(weights.T, np.minimum(stock, wanted), pool.rng.random(len(classes)))
+        if pool.train and counts.sum() >= pool.clients:
+            top_up(counts, 1)
+        listed = Listed.from_counts(pool, classes, counts)
+        super().__init__(pool, listed.order, listed.sizes)
+        self._asked = test_num
+
+    def for_test(self, pool: Pool) -> Plan:
+        """It follows the mix that the clients really got."""
+        return by_mix(pool, self.classes, self.mix, self._asked, 0)
+
+
+def by_mix(pool: Pool, classes: np.ndarray, mix: Mix, asked: int | None, test_num: int | None) -> Plan:
+    """Clients with those class mixes. Samples repeat only for the sake of a size that was ``asked`` for.
+
+    Where the default size would repeat some, training samples are rationed, which bends the mixes. Test shards have to
+    keep the mixes of training, so they shrink instead.
+    """
+    if asked is not None or pool.size < pool.clients:
+        return Mixed(pool, classes, mix, pool.each(asked, pool.size, pool.clients), test_num)
+    each = min(pool.default_size, pool.size // pool.clients)
+    while each >= (pool.default_size if pool.train else 1):
+        plan = Mixed(pool, classes, mix, each, test_num)
+        if plan.distinct == plan.sizes.sum():
+            return plan
+        each = each * 9 // 10
+    return _Rationed(pool, classes, mix, test_num)
+
+
+def top_up(counts: np.ndarray, min_size: int) -> None:
+    """Move samples to the clients that are short, from the largest class of the largest client."""
+    held = counts.sum(0)
+    for client in np.flatnonzero(held < min_size):
+        while held[client] < min_size:
+            donor = held.argmax()
+            label = counts[:, donor].argmax()
+            moved = min(min_size - held[client], held[donor] - min_size, counts[label, donor])
+            counts[label, [client, donor]] += moved, -moved
+            held[[client, donor]] += moved, -moved

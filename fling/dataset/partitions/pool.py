@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from fling.dataset.arrays import distinct, narrowed
+from fling.dataset.draws import shuffled_groups
 from fling.dataset.shard import labels_of
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.options import Count, Positive
@@ -23,6 +24,8 @@ def _zero(value: int) -> int:
 
 Samples = Annotated[Count, Field(le=10**8)]
 """How many a client holds; 0 shares out everything."""
+Size = Samples | None
+"""``Samples``, or ``None`` for the default: 500 to train on and 100 to test on, or fewer where those would repeat."""
 Concentration = Annotated[Positive, Field(le=10**15)]
 """The alpha of a Dirichlet distribution. Far beyond this, its draws overflow."""
 Everything = Annotated[Count, AfterValidator(_zero)]
@@ -32,8 +35,11 @@ Everything = Annotated[Count, AfterValidator(_zero)]
 class Pool:
     """The ``size`` samples of one split, to be divided over ``clients``."""
 
-    def __init__(self, dataset: Any, clients: int, seed: int, train: bool) -> None:
+    def __init__(self, dataset: Any, clients: int, seed: int, train: bool, private: bool = False) -> None:
         self.dataset, self.clients, self.seed, self.train = dataset, clients, seed, train
+        self.private = private
+        """Whether one owner's samples may have no bearing on what another holds."""
+        self.default_size = 500 if train else 100
         self.size = len(dataset)
         self.key = derive(seed, 'partition', int(train))
         self.rng = numpy_stream(self.key)
@@ -55,6 +61,16 @@ class Pool:
             raise DataError(f"data.dataset: classes are numbered from 0, but a 'class_id' is {self._targets.min()}")
         return self._targets.reshape(-1)
 
+    def each(self, asked: int | None, stock: int, clients: int) -> int:
+        """The size of so many clients that draw on ``stock`` samples; 0 shares those out.
+
+        Test samples that are fewer than the clients are reused, since most clients would otherwise have no score.
+        """
+        if asked is not None:
+            return asked
+        enough = self.default_size * clients <= stock
+        return self.default_size if enough or (not self.train and stock < clients) else 0
+
     def classes(self) -> np.ndarray:
         """The classes that occur, for a partition that makes no sense without any."""
         if not self.has_classes:
@@ -66,7 +82,7 @@ class Pool:
 
     def grouped(self, groups: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The samples sorted by group, in random order within each; where each wanted group starts; and its size."""
-        order = self.rng.permutation(self.size)
+        order = shuffled_groups(self.key, groups)[0] if self.private else self.rng.permutation(self.size)
         shuffled = narrowed(groups)[order]
         ranks = np.argsort(shuffled, kind='stable')
         ranked = shuffled[ranks]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fling.dataset.arrays import runs
-from fling.dataset.partitions.plans import Listed
+from fling.dataset.partitions.plans import Listed, top_up
 from fling.dataset.partitions.pool import Concentration, Everything, Plan, Pool, Samples, apportion, equal_sizes
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
@@ -32,18 +32,6 @@ def _divide_classes(pool: Pool, stock: np.ndarray, alpha: float, balance: bool) 
     return counts
 
 
-def _top_up(counts: np.ndarray, min_size: int) -> None:
-    """Move samples to the clients that are short, from the largest class of the largest client."""
-    held = counts.sum(0)
-    for client in np.flatnonzero(held < min_size):
-        while held[client] < min_size:
-            donor = held.argmax()
-            label = counts[:, donor].argmax()
-            moved = min(min_size - held[client], held[donor] - min_size, counts[label, donor])
-            counts[label, [client, donor]] += moved, -moved
-            held[[client, donor]] += moved, -moved
-
-
 @PARTITION_REGISTRY.register('dirichlet_by_class')
 def dirichlet_by_class(
     pool: Pool,
@@ -69,7 +57,7 @@ def dirichlet_by_class(
             break
     else:
         notice(f'No draw in {tries} gave every client {min_size} samples; {short:,} were topped up from the largest.')
-        _top_up(counts, min_size)
+        top_up(counts, min_size)
     return Listed.from_counts(pool, classes, counts, test_num)
 
 

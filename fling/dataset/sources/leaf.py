@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from tqdm import tqdm
 
 from fling.dataset.download import reading
+from fling.dataset.privacy import PublicOptions
 from fling.dataset.sources.mnist import BY_CLASS
 from fling.dataset.splits import Arrays, SplitSource, divide, hold_out
 from fling.utils.errors import DataError, need
@@ -22,6 +23,7 @@ _AT_ONCE = 4096
 
 
 class _Leaf(SplitSource):
+    Options = PublicOptions
     repository: str
     columns: tuple[str, str, str]
     """The Hub's names of the input, the label and the owner."""

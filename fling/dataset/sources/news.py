@@ -3,6 +3,7 @@
 import array
 import collections
 import csv
+import hashlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from fling.dataset.download import download, reading
+from fling.dataset.privacy import PublicOptions, undeclared_statistics
 from fling.dataset.splits import Arrays, SplitSource
 from fling.utils.errors import DataError
 from fling.utils.options import PositiveInt
@@ -33,7 +35,7 @@ def _first_words(text: str, count: int) -> list[str]:
 class AGNews(SplitSource):
     """English news in 4 topics, as the ids of lower-case words: 0 is padding and 1 an unknown word."""
 
-    class Options(SplitSource.Options):
+    class Options(PublicOptions):
         max_length: Annotated[PositiveInt, Field(le=100_000)] = 128
         """Texts are cut or padded to this many words."""
         vocab_size: Annotated[PositiveInt, Field(gt=2)] = 30_000
@@ -49,9 +51,12 @@ class AGNews(SplitSource):
     def __init__(self, cfg: Any, train: bool) -> None:
         super().__init__(cfg, train)
         self.vocab_size = len(self.vocabulary)
+        self.preprocessing = {'vocabulary': hashlib.sha256(' '.join(self.vocabulary).encode()).hexdigest()[:16]}
         self.compare_size(self.sizes[not train])
 
     def load(self) -> Arrays:
+        if self.private and not self.options['public_statistics']:
+            raise undeclared_statistics('the vocabulary')
         files = []
         for name in ('train.csv', 'test.csv'):
             places = (self.path / self.folder / name, self.path / name)

@@ -6,6 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from fling.dataset.privacy import PublicOptions
 from fling.dataset.splits import Arrays, SplitSource
 from fling.utils.errors import ConfigError
 from fling.utils.options import Count, NonNegative, PositiveInt
@@ -25,7 +26,7 @@ class Synthetic(SplitSource):
     deviations, a device has 50 + lognormal(4, 2) samples, and a tenth of them are for testing.
     """
 
-    class Options(SplitSource.Options):
+    class Options(PublicOptions):
         alpha: _Spread = 1.0
         """The spread of the models' means. As published, u adds the same to every logit, so no label depends on it."""
         beta: _Spread = 1.0

@@ -1,27 +1,47 @@
-"""A user's CSV or Parquet table."""
+"""A user's CSV, Parquet or Excel table."""
 
 import codecs
-import math
 import os
-import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field
 
+from fling.dataset import features
 from fling.dataset.columns import MANY_ROWS, Table, Text
-from fling.dataset.labels import LabelOptions, check_classes, is_regression, number_classes
-from fling.dataset.splits import Arrays, Names, SplitSource, divide, hold_out, refuse_hold_out
+from fling.dataset.csv_layout import fold
+from fling.dataset.features import NOT_A_FEATURE, Column, Values, numbers_of, text_of
+from fling.dataset.labels import (
+    LabelOptions,
+    check_classes,
+    gap_advice,
+    gaps_among,
+    is_regression,
+    known_classes,
+    number_classes,
+    plain_spelling,
+    two_spellings,
+)
+from fling.dataset.privacy import fits_on_test
+from fling.dataset.splits import Arrays, Names, SplitSource, choose_test, divide, refuse_hold_out
 from fling.dataset.threads import map_threaded
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY
 
-_MAX_CATEGORIES = 1000
-_MAX_BYTES = 2**33
-_ROWS_AT_ONCE = 2**14
-_NOT_A_FEATURE = 'list the column in data.ignore_columns or data.categorical_columns'
+_AS_CLASSES = "set data.task='classification'"
+_NO_LABEL = f'is not a label; {gap_advice("")}'
+
+
+class _Fitted(NamedTuple):
+    """What gives the rows of any file their meaning."""
+
+    columns: list[Column]
+    label: Column
+    classes: list[str] | None
+    """``None`` for regression."""
 
 
 def _known_encoding(name: str) -> str:
@@ -34,7 +54,7 @@ def _known_encoding(name: str) -> str:
 
 @DATASET_REGISTRY.register('table')
 class TableSource(SplitSource):
-    """The rows of the CSV or Parquet file ``data_path``: numbers standardised, text one-hot, by the training rows."""
+    """The rows of the file ``data_path``: numbers standardised, text one-hot, by the training rows."""
 
     class Options(LabelOptions):
         label_column: str = 'label'
@@ -45,12 +65,14 @@ class TableSource(SplitSource):
         """Columns that are not features."""
         categorical_columns: Names = []
         """Columns whose numbers or dates are categories."""
+        numeric_columns: Names | None = None
+        """Columns that look like row numbers or ids, but are quantities."""
         test_path: Annotated[str | Path, AfterValidator(str)] | None = None
         """A second file with the test rows."""
         missing: Literal['error', 'fill'] = 'error'
         """``fill`` gives a missing number the training mean, and a missing text no category."""
         spellings: Literal['error', 'merge', 'keep'] = 'error'
-        """For texts of one column that differ only in case, spacing, width, invisible marks or a final full stop."""
+        """For texts of one column that differ only in case, spacing, width, invisible marks, or a final `.` or `.0`."""
         standardize_label: bool = False
         """For regression: predict the label in training standard deviations from the training mean."""
         delimiter: Annotated[str, Field(pattern=r'^[\t -~]$')] | None = None
@@ -59,197 +81,191 @@ class TableSource(SplitSource):
         """By default the mark that the first rows use."""
         encoding: Annotated[str, AfterValidator(_known_encoding)] = 'utf-8'
         """Of a CSV file."""
+        sheet: Annotated[str | int, AfterValidator(str)] | None = None
+        """The name of a workbook's sheet, if several have content."""
 
+    own_files = True
     feature_names: list[str]
 
+    @staticmethod
+    def names_clients(data: Mapping[str, Any]) -> bool:
+        return bool(data.get('client_column'))
+
     def load(self) -> Arrays:
-        options, first = self.options, Table(self.path, self.options)
-        label = first.find(options['label_column'], 'label_column')
-        client = options['client_column'] and first.find(options['client_column'], 'client_column')
-        ignored, categorical = (
-            {first.find(name, key) for name in options[key]} for key in ('ignore_columns', 'categorical_columns')
+        options, paths = self.options, self._paths()
+        fitted, decimal = self._stored(), options['decimal']
+        if fits_on_test(self, len(paths) > 1, "the columns' scaling, categories and classes", 'data.test_path'):
+            fitted, decimal = self._fit_public(paths[1])
+        if fitted:
+            text = [column['name'] for column in fitted.columns if 'categories' in column]
+            tables = [Table(path, options | {'decimal': decimal}, text) for path in paths]
+            values, y = features.read_as(fitted.columns, tables, options), self._labels_as(fitted, tables)
+            classes = fitted.classes
+        else:
+            tables, named = self._read(paths)
+            values, (y, classes) = list(named.values()), self._labels(tables)
+        owners = self._owners(tables)
+        if len(tables) > 1:
+            test = np.arange(len(y)) >= tables[0].rows
+        else:
+            test = choose_test(self, len(y), None if classes is None else y, owners and owners.codes)
+        training = np.flatnonzero(~test)
+        fitted = fitted or self._fit(tables[0], named, y, classes, training)
+        order = np.concatenate([training, np.flatnonzero(test)])
+        x = features.matrix(fitted.columns, values, order, options['spellings'], str(self.path))
+        if classes is None:
+            y = ((y - fitted.label['mean']) / fitted.label['std'] if 'mean' in fitted.label else y)[:, None]
+        arrays = {'x_train': x[: len(training)], 'x_test': x[len(training) :], **divide(test, y=y)}
+        if owners:
+            everyone = len(owners.codes) == len(y)
+            arrays |= divide(test, client=owners.codes) if everyone else {'client_train': owners.codes}
+            arrays['client_names'] = owners.values
+        return arrays | {
+            'class_names': np.array(classes or [fitted.label['name']]),
+            'feature_names': np.array(features.feature_names(fitted.columns)),
+            'preprocessing': np.array({'columns': fitted.columns, 'label': fitted.label}),
+        }
+
+    def _paths(self) -> list[Path]:
+        if not self.options['test_path']:
+            return [self.path]
+        refuse_hold_out(self.options)
+        test = Path(os.path.expanduser(self.options['test_path']))
+        if test.resolve() == self.path.resolve():
+            raise ConfigError('data.test_path: this is the training file; leave the key out to hold out test rows')
+        return [self.path, test]
+
+    def _stored(self) -> _Fitted | None:
+        if not self.record:
+            return None
+        stored = self.record['preprocessing'] or {}
+        if 'columns' not in stored:
+            raise DataError(f"data.dataset: the model's data was {self.record['dataset']!r}, not a table")
+        return _Fitted(
+            stored['columns'], stored['label'], None if self.record['regression'] else self.record['class_names']
         )
-        keys = [key for key in first.names if key not in (label, client, *ignored)]
+
+    def _fit_public(self, path: Path) -> tuple[_Fitted, str]:
+        """From the public file alone, and so is the decimal mark."""
+        tables, named = self._read([path], public=True)
+        y, classes = self._labels(tables)
+        return self._fit(tables[0], named, y, classes, np.arange(len(y))), tables[0].decimal or '.'
+
+    def _read(self, paths: list[Path], public: bool = False) -> tuple[list[Table], dict[str, Values]]:
+        """The files, and their features by name. The first file decides which are numbers."""
+        options, first = self.options, Table(paths[0], self.options)
+
+        def listed(option: str, names: list[str] | None) -> set[str]:
+            """A public file need not have the columns that are left out anyway."""
+            return {first.find(name, option) for name in names or () if not public or fold(name) in first.names}
+
+        ignored, categorical, quantities = (
+            listed(key, options[key]) for key in ('ignore_columns', 'categorical_columns', 'numeric_columns')
+        )
+        ignored |= listed('client_column', options['client_column'] and [options['client_column']])
+        ignored.add(first.find(options['label_column'], 'label_column'))
+        keys = [key for key in first.names if key not in ignored]
         if not keys:
-            raise DataError(f'{self.path}: no column is left as a feature')
+            raise DataError(f'{first.path}: no column is left as a feature')
 
         def numbers(key: str) -> np.ndarray | None:
-            return None if key in categorical else first.numbers(key, _NOT_A_FEATURE)
+            return None if key in categorical else first.numbers(key, NOT_A_FEATURE, required=key in quantities)
 
         numeric = dict(zip(keys, map_threaded(numbers, keys, first.rows > MANY_ROWS), strict=True))
-        tables = [first]
-        if options['test_path']:
-            refuse_hold_out(options)
-            text = [key for key in keys if numeric[key] is None]
-            tables.append(Table(Path(os.path.expanduser(options['test_path'])), options, text))
-            for key in (*keys, label):
-                tables[1].find(first.names[key], 'test_path')
+        tables = [first, *(Table(path, options, [key for key in keys if numeric[key] is None]) for path in paths[1:])]
+        refusal, named = features.missing_refusal(options), dict[str, Values]()
+        for key, own in numeric.items():
+            name = first.names[key]
+            tables[-1].find(name, 'test_path')
+            if key not in categorical | quantities and features.is_identifier(
+                name, first.text(key) if own is None else own
+            ):
+                raise DataError(
+                    f'{first.path}: column {name!r} looks like an id or a row number, which can give the label away; '
+                    f'set data.ignore_columns=[{name!r}], '
+                    f'or list it in data.{"categorical" if own is None else "numeric"}_columns if it is a feature'
+                )
+            if own is None:
+                named[name] = text_of(tables, key, refusal).settled(options['spellings'], _where(first, key))
+            else:
+                named[name] = numbers_of(tables, key, NOT_A_FEATURE, refusal, own)
+        return tables, named
 
-        y, class_names = self._labels(tables, label)
-        owners = (
-            _text([table for table in tables if client in table.names], client, "is not a client's id")
-            if client
-            else None
-        )
-        if options['test_path']:
-            test = np.arange(len(y)) >= first.rows
-        else:
-            test = hold_out(len(y), options, None if class_names is None else y, owners.codes if owners else None)
-        training = np.flatnonzero(~test)
-        arrays = self._features(tables, numeric, training, np.flatnonzero(test))
-        if class_names is None:
-            y = (_standardize(y.copy(), training, np.empty(len(y))) if options['standardize_label'] else y)[:, None]
-        elif options['standardize_label']:
-            raise ConfigError(
-                "data.standardize_label: the labels are classes; set data.task='regression' or leave it out"
-            )
-        else:
-            check_classes(y[training], class_names, str(self.path))
-        arrays |= divide(test, y=y)
-        if owners:
-            arrays |= (
-                divide(test, client=owners.codes) if len(owners.codes) == len(y) else {'client_train': owners.codes}
-            )
-            arrays['client_names'] = owners.values
-        return {**arrays, 'class_names': np.array([first.names[label]]) if class_names is None else class_names}
+    def _fit(
+        self, table: Table, named: dict[str, Values], y: np.ndarray, classes: list[str] | None, rows: np.ndarray
+    ) -> _Fitted:
+        where = str(table.path)
+        columns = map_threaded(lambda name: features.fit(name, named[name], rows, where), named, len(rows) > MANY_ROWS)
+        label: Column = {'name': table.names[fold(self.options['label_column'])]}
+        if self.options['standardize_label']:
+            if classes is not None:
+                raise ConfigError(
+                    "data.standardize_label: the labels are classes; set data.task='regression' or leave it out"
+                )
+            label |= features.scaling(y[rows])
+        if classes is not None:
+            check_classes(y[rows], classes, where)
+        if texts := [repr(column['name']) for column in columns if 'categories' in column]:
+            notice(f'{where}: read as categories: {", ".join(texts)}.')
+        return _Fitted(columns, label, classes)
 
-    def _labels(self, tables: list[Table], key: str) -> tuple[np.ndarray, np.ndarray | None]:
+    def _names(self, tables: list[Table], key: str, what: str) -> Text:
+        """A column of labels or of clients' ids, none of which may be missing."""
+        for table in tables:
+            text = table.text(key)
+            if (gaps := gaps_among(text.values, self.options)[text.codes]).any():
+                raise table.fault(key, gaps, f'is not {what}; {gap_advice(text.values[text.codes[gaps.argmax()]])}')
+        return text_of(tables, key, None)
+
+    def _owners(self, tables: list[Table]) -> Text | None:
+        if not self.options['client_column']:
+            return None
+        key = tables[0].find(self.options['client_column'], 'client_column')
+        owned = [table for table in tables[: 1 if self.private else None] if key in table.names]
+        return self._names(owned, key, "a client's id").settled(self.options['spellings'], _where(tables[0], key))
+
+    def _labels(self, tables: list[Table]) -> tuple[np.ndarray, list[str] | None]:
         """Class numbers and names, or regression targets and ``None``."""
-        task, way_out = self.options['task'], "set data.task='classification'"
+        task, spellings = self.options['task'], self.options['spellings']
+        key = tables[0].find(self.options['label_column'], 'label_column')
         try:
-            first = tables[0].numbers(key, way_out, required=task == 'regression')
+            first = tables[0].numbers(key, _AS_CLASSES, required=task == 'regression')
         except DataError:
             if task != 'classification':
                 raise
             first = None
-        if first is None:
-            text = _text(tables, key, 'is not a label')
-            return text.codes, text.values
-        values = _numbers(tables, key, first, way_out, 'is not a label; fill it in or remove the row')
-        if is_regression(values, task, f'{self.path}, column {tables[0].names[key]!r}'):
-            return values, None
-        return number_classes(values)
+        where = _where(tables[0], key)
+        if first is not None and not (self.options['not_missing'] and np.isnan(first).any()):
+            values = numbers_of(tables, key, _AS_CLASSES, _NO_LABEL, first)
+            if is_regression(values, task, where):
+                return values, None
+            codes, names = number_classes(values)
+            twins = spellings != 'merge' and _twins(text_of(tables, key, None), codes)
+            if not twins:
+                return codes, names.tolist()
+            if spellings == 'error':
+                raise two_spellings(where, *twins)
+        text = self._names(tables, key, 'a label').settled(spellings, where)
+        return text.codes, text.values.tolist()
 
-    def _features(
-        self, tables: list[Table], numeric: dict[str, np.ndarray | None], training: np.ndarray, test: np.ndarray
-    ) -> Arrays:
-        refusal = (
-            None if self.options['missing'] == 'fill' else "is a missing value; fill it in, or set data.missing='fill'"
-        )
-        rows, order = len(training), np.concatenate([training, test])
-        names: list[str] = []
-        numbers: dict[int, np.ndarray] = {}
-        hot: list[np.ndarray] = []
-        for key, first in numeric.items():
-            name = tables[0].names[key]
-            if first is not None:
-                values = _numbers(tables, key, first, _NOT_A_FEATURE, refusal)
-                if np.isnan(values[training[0]]) and np.isnan(values[training]).all():
-                    raise DataError(f'{self.path}: column {name!r} is empty; list it in data.ignore_columns')
-                numbers[len(names)] = values
-                names.append(name)
-                continue
-            text = _text(tables, key, refusal)
-            codes = text.codes[order]
-            known = (np.bincount(codes[:rows], minlength=len(text.values)) > 0) & (text.values != '')
-            count = np.count_nonzero(known)
-            if count > _MAX_CATEGORIES or (count > max(20, rows * 0.9)):
-                raise DataError(
-                    f'{self.path}: column {name!r} has {count:,} different texts in {rows:,} training rows, too many '
-                    'for categories; list it in data.ignore_columns'
-                )
-            hot.append(np.where(known, len(names) + known.cumsum() - 1, -1)[codes])
-            names += [f'{name}={value}' for value in text.values[known]]
-        if len(order) * len(names) * 4 > _MAX_BYTES:
-            raise DataError(
-                f'{self.path}: {len(order):,} rows x {len(names):,} features need more than {_MAX_BYTES >> 30} GiB; '
-                'list some columns in data.ignore_columns'
-            )
-        x = _matrix(numbers, hot, len(names), order, rows)
-        if hot:
-            texts = ', '.join(repr(tables[0].names[key]) for key, first in numeric.items() if first is None)
-            notice(f'{self.path}: read as categories: {texts}.')
-        return {'x_train': x[:rows], 'x_test': x[rows:], 'feature_names': np.array(names)}
+    def _labels_as(self, fitted: _Fitted, tables: list[Table]) -> np.ndarray:
+        key = tables[0].find(self.options['label_column'], 'label_column')
+        if fitted.classes is None:
+            return numbers_of(tables, key, 'remove the row', _NO_LABEL)
+        text = text_of(tables, key, _NO_LABEL)
+        return known_classes(fitted.classes, text.values, self.options['spellings'], _where(tables[0], key))[text.codes]
 
 
-def _matrix(
-    numbers: dict[int, np.ndarray], hot: list[np.ndarray], width: int, order: np.ndarray, rows: int
-) -> np.ndarray:
-    """The features of the rows ``order``, of which the first ``rows`` are for training.
-
-    ``numbers`` are whole columns by their place. Each of ``hot`` gives the place of a one in each row, or -1.
-    """
-    x, scaled = np.zeros((len(order), width), np.float32), np.empty((len(numbers), len(order)), np.float32)
-    places = list(numbers)
-    unbroken = places and places[-1] - places[0] < len(places)
-    columns = slice(places[0], places[-1] + 1) if unbroken else places
-
-    def scale(column: int) -> None:
-        _standardize(numbers[places[column]].take(order), slice(rows), scaled[column])
-
-    def fill(start: int) -> None:  # Whole columns at once would miss the cache on every row.
-        part = slice(start, start + _ROWS_AT_ONCE)
-        x[part, columns] = scaled[:, part].T
-        for ones in hot:
-            filled = np.flatnonzero(ones[part] >= 0)
-            x[part][filled, ones[part][filled]] = 1
-
-    map_threaded(scale, range(len(places)), len(order) > MANY_ROWS)
-    map_threaded(fill, range(0, len(order), _ROWS_AT_ONCE), len(order) > MANY_ROWS)
-    return x
+def _where(table: Table, key: str) -> str:
+    return f'{table.path}: column {table.names[key]!r}'
 
 
-def _numbers(tables: list[Table], key: str, first: np.ndarray, way_out: str, refusal: str | None) -> np.ndarray:
-    """A numeric column of all the files, given the first's. ``refusal`` is what to say about a missing value."""
-    parts = [first, *(np.asarray(table.numbers(key, way_out, required=True)) for table in tables[1:])]
-    for table, part in zip(tables, parts, strict=True):
-        if refusal and np.isnan(part).any():
-            raise table.fault(key, np.isnan(part), refusal)
-    return np.concatenate(parts) if len(parts) > 1 else first
-
-
-def _text(tables: list[Table], key: str, refusal: str | None) -> Text:
-    """A text column of all the files. ``refusal`` is what to say about a missing value."""
-    parts = [table.text(key) for table in tables]
-    for table, part in zip(tables, parts, strict=True):
-        if refusal and part.values[0] == '':
-            raise table.fault(key, part.codes == 0, refusal)
-    text = parts[0]
-    for part in parts[1:]:
-        text = Text.of(np.concatenate([text.codes, part.codes + len(text.values)]), [*text.values, *part.values])
-    return _settle_spellings(text, tables[0], key)
-
-
-def _settle_spellings(text: Text, table: Table, key: str) -> Text:
-    """Deal with texts that are probably one value typed in two ways, as ``data.spellings`` says."""
-    if table.options['spellings'] == 'keep':
-        return text
-    commonest: dict[str, str] = {}
-    merged = text.values.copy()
-    for place in np.argsort(-np.bincount(text.codes), kind='stable'):
-        value = text.values[place]
-        spaced = ' '.join(unicodedata.normalize('NFKC', value).casefold().split())
-        plain = ''.join(filter(str.isprintable, spaced))
-        merged[place] = commonest.setdefault(plain.removesuffix('.') or plain, value)
-        if merged[place] != value and table.options['spellings'] == 'error':
-            raise DataError(
-                f'{table.path}: column {table.names[key]!r} has both {merged[place]!r:.60} and {value!r:.60}; '
-                "spell them alike, or set data.spellings to 'merge' or 'keep'"
-            )
-    return text if len(commonest) == len(merged) else Text.of(text.codes, merged)
-
-
-def _standardize(values: np.ndarray, training: np.ndarray | slice, out: np.ndarray) -> np.ndarray:
-    """``out`` with zero mean and unit variance over ``training``. NaN becomes that mean; a constant is only shifted.
-
-    ``values`` are overwritten.
-    """
-    gaps = np.isnan(values)
-    if gaps.any():
-        training = np.arange(len(values))[training][~gaps[training]]
-    known = values[training]
-    varies = known[0] != known[-1] or known.min() < known.max()
-    values -= known.sum() / len(known)
-    np.divide(values, math.sqrt(np.square(values[training]).sum() / len(known)) if varies else 1, out)
-    out[gaps] = 0
-    return out
+def _twins(text: Text, classes: np.ndarray) -> tuple[str, str] | None:
+    """Two labels that are one number but may be two codes, as 1.1 and 1.10 are, or 7 and 07."""
+    numbers = np.empty(len(text.values), np.int64)
+    numbers[text.codes] = classes
+    first: dict[int, str] = {}
+    for number, label in zip(numbers.tolist(), text.values, strict=True):
+        if plain_spelling(first.setdefault(number, label)) != plain_spelling(label):
+            return first[number], label
+    return None

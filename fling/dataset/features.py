@@ -1,0 +1,164 @@
+"""From a table's columns to a matrix of features, by way of a plain description of each column.
+
+A description is ``{'name', 'mean', 'std'}`` for numbers and ``{'name', 'categories'}`` for text.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fling.dataset.columns import MANY_ROWS, Table, Text
+from fling.dataset.csv_layout import fold
+from fling.dataset.labels import places_in
+from fling.dataset.threads import map_threaded
+from fling.utils.errors import DataError
+
+Column = dict[str, Any]
+Values = np.ndarray | Text
+
+NOT_A_FEATURE = 'list the column in data.ignore_columns or data.categorical_columns'
+_MAX_CATEGORIES = 1000
+_MAX_BYTES = 2**33
+_ROWS_AT_ONCE = 2**14
+_FEW_ROWS = 12
+_ID_NAME = re.compile(r'(.*\W)?(id|uuid|guid|identifier)|id\W.*|unnamed\W+\d+|row\W?(id|no|nr|num|number|names?)\.?')
+_COUNTER_NAME = re.compile(r'(.*\W)?(idx|no|nr|number|key|code|mrn)\.?|index|level 0|row|#|.{4,}id')
+
+
+def numbers_of(tables: Sequence[Table], key: str, way_out: str, refusal: str | None, first: Any = None) -> np.ndarray:
+    """A numeric column of all the files; the ``first`` one's may be given. ``refusal`` is said of a missing value."""
+    parts = [
+        np.asarray(table.numbers(key, way_out, required=True)) if place or first is None else first
+        for place, table in enumerate(tables)
+    ]
+    for table, part in zip(tables, parts, strict=True):
+        if refusal and np.isnan(part).any():
+            raise table.fault(key, np.isnan(part), refusal)
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def text_of(tables: Sequence[Table], key: str, refusal: str | None) -> Text:
+    """A text column of all the files. ``refusal`` is said of an empty cell."""
+    parts = [table.text(key) for table in tables]
+    for table, part in zip(tables, parts, strict=True):
+        if refusal and part.values[0] == '':
+            raise table.fault(key, part.codes == 0, refusal)
+    text = parts[0]
+    for part in parts[1:]:
+        text = Text.of(np.concatenate([text.codes, part.codes + len(text.values)]), [*text.values, *part.values])
+    return text
+
+
+def missing_refusal(options: Mapping[str, Any]) -> str | None:
+    return None if options['missing'] == 'fill' else "is a missing value; fill it in, or set data.missing='fill'"
+
+
+def is_identifier(name: str, values: Values) -> bool:
+    """Whether a column names or counts the rows. In a file that is or was sorted by label, it gives the label away."""
+    words = fold(re.sub(r'(?<=[a-z])(?=[A-Z])', ' ', name))
+    if isinstance(values, Text):
+        return bool(_ID_NAME.fullmatch(words)) and len(values.values) > 20
+    head = values[:64][~np.isnan(values[:64])]
+    if (head != np.rint(head)).any():
+        return False
+    if _ID_NAME.fullmatch(words):
+        return len(np.unique(values)) > 2
+    if _COUNTER_NAME.fullmatch(words) and 2 * len(np.unique(values)) >= len(values) >= _FEW_ROWS:
+        return True
+    if len(values) < _FEW_ROWS or len(np.unique(head)) < len(head) or (values != np.rint(values)).any():
+        return False
+    steps = np.diff(values)
+    if (steps > 0).all() or (steps < 0).all():
+        return True
+    return np.ptp(values) < 2 * len(values) and len(np.unique(values)) == len(values)
+
+
+def scaling(values: np.ndarray) -> dict[str, float]:
+    """The mean and deviation of the values that are there. A constant is only shifted."""
+    gaps = np.isnan(values)
+    known = values[~gaps] if gaps.any() else values
+    mean, varies = known.sum() / len(known), known[0] != known[-1] or known.min() < known.max()
+    return {'mean': float(mean), 'std': math.sqrt(np.square(known - mean).sum() / len(known)) if varies else 1.0}
+
+
+def fit(name: str, values: Values, rows: np.ndarray, where: str) -> Column:
+    """The description of a column by those of its ``rows``."""
+    if not isinstance(values, Text):
+        if np.isnan(values[rows[0]]) and np.isnan(values[rows]).all():
+            raise DataError(f'{where}: column {name!r} is empty; list it in data.ignore_columns')
+        return {'name': name, **scaling(values.take(rows))}
+    known = (np.bincount(values.codes[rows], minlength=len(values.values)) > 0) & (values.values != '')
+    count = np.count_nonzero(known)
+    if count > min(_MAX_CATEGORIES, max(20, len(rows) * 0.9)):
+        raise DataError(
+            f'{where}: column {name!r} has {count:,} different texts in {len(rows):,} training rows, too many '
+            'for categories; list it in data.ignore_columns'
+        )
+    return {'name': name, 'categories': values.values[known].tolist()}
+
+
+def read_as(columns: Sequence[Column], tables: Sequence[Table], options: Mapping[str, Any]) -> list[Values]:
+    """The described columns of all the files, wherever in them they stand."""
+    refusal, values = missing_refusal(options), list[Values]()
+    for column in columns:
+        key = fold(column['name'])
+        for table in tables:
+            if key not in table.names:
+                raise DataError(f'{table.path}: has no column {column["name"]!r}, which the model reads; add it')
+        is_text = 'categories' in column
+        values.append(text_of(tables, key, refusal) if is_text else numbers_of(tables, key, 'remove the row', refusal))
+    return values
+
+
+def feature_names(columns: Sequence[Column]) -> list[str]:
+    return [
+        name
+        for column in columns
+        for name in (
+            [f'{column["name"]}={x}' for x in column['categories']] if 'categories' in column else [column['name']]
+        )
+    ]
+
+
+def matrix(
+    columns: Sequence[Column], values: Sequence[Values], order: np.ndarray, spellings: str, where: str
+) -> np.ndarray:
+    """The features of the rows ``order``. A missing number is the mean, and an unknown category all zeros."""
+    width, numbers, hot = 0, dict[int, tuple[Column, np.ndarray]](), []
+    for column, own in zip(columns, values, strict=True):
+        if isinstance(own, Text):
+            found = places_in(column['categories'], own.values, spellings)
+            hot.append(np.where(found < 0, -1, width + found)[own.codes[order]])
+        else:
+            numbers[width] = column, own
+        width += len(column['categories']) if isinstance(own, Text) else 1
+    if len(order) * width * 4 > _MAX_BYTES:
+        raise DataError(
+            f'{where}: {len(order):,} rows x {width:,} features need more than {_MAX_BYTES >> 30} GiB; '
+            'list some columns in data.ignore_columns'
+        )
+    x, scaled = np.zeros((len(order), width), np.float32), np.empty((len(numbers), len(order)), np.float32)
+    places = list(numbers)
+    unbroken = places and places[-1] - places[0] < len(places)
+    targets = slice(places[0], places[-1] + 1) if unbroken else places
+
+    def scale(place: int) -> None:
+        column, own = numbers[places[place]]
+        taken = own.take(order)
+        taken -= column['mean']
+        np.divide(taken, column['std'], scaled[place])
+        scaled[place][np.isnan(taken)] = 0
+
+    def fill(start: int) -> None:  # Whole columns at once would miss the cache on every row.
+        part = slice(start, start + _ROWS_AT_ONCE)
+        x[part, targets] = scaled[:, part].T
+        for ones in hot:
+            filled = np.flatnonzero(ones[part] >= 0)
+            x[part][filled, ones[part][filled]] = 1
+
+    map_threaded(scale, range(len(places)), len(order) > MANY_ROWS)
+    map_threaded(fill, range(0, len(order), _ROWS_AT_ONCE), len(order) > MANY_ROWS)
+    return x

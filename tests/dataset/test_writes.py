@@ -1,0 +1,98 @@
+"""A write into a dataset stops the run, wherever the dataset keeps its samples."""
+
+import types
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import tiny
+
+from fling.component.guard import read_only
+from fling.dataset import loading, stores, subset
+from fling.dataset.batches import Feed
+from fling.pipeline import generic_model_pipeline
+from fling.utils.errors import FlingError
+
+SIZE = 200
+KEPT = {
+    'tensor': (lambda: torch.ones(SIZE, 2), lambda kept, row: kept[row]),
+    'list of arrays': (lambda: [np.ones(2) for _ in range(SIZE)], lambda kept, row: kept[row]),
+    'list of lists': (lambda: [[1.0, 1.0] for _ in range(SIZE)], lambda kept, row: kept[row]),
+    'records': (lambda: [{'x': torch.ones(2)} for _ in range(SIZE)], lambda kept, row: kept[row]['x']),
+    'columns': (lambda: {'x': np.ones((SIZE, 2))}, lambda kept, row: kept['x'][row]),
+    'inner object': (lambda: types.SimpleNamespace(x=np.ones((2 * SIZE, 2))), lambda kept, row: kept.x[2 * row]),
+}
+
+
+def dataset_of(kind, writes=()):
+    make, entry = KEPT[kind]
+
+    class Own(torch.utils.data.Dataset):
+        def __init__(self, cfg=None, train=True):
+            self.kept, self.cache, self.reads = make(), {}, 0
+
+        def __len__(self):
+            return SIZE
+
+        def __getitem__(self, row):
+            x = entry(self.kept, row)
+            if row in writes:
+                x[0] *= 2
+            self.reads += 1
+            self.cache[row] = row % 2
+            return torch.as_tensor(x).float().clone(), row % 2
+
+    return Own
+
+
+def guard(shard):
+    return read_only(dict, {}, types.SimpleNamespace(weights={}, message={}), [shard])
+
+
+@pytest.fixture(autouse=True)
+def every_store_is_large(monkeypatch):
+    monkeypatch.setattr(stores, '_SMALL_BYTES', 0)
+    monkeypatch.setattr(stores, '_SMALL_LIST', 0)
+
+
+@pytest.mark.parametrize('kind', KEPT)
+def test_a_datasets_own_write(monkeypatch, kind):
+    monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'own', dataset_of(kind, range(1, SIZE)))
+    with pytest.raises(FlingError, match='Own.__getitem__ writes into data that it keeps'):
+        loading.get_dataset({'data': {'dataset': 'own'}}, True)
+    monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'own', dataset_of(kind, [103]))
+    data = loading.get_dataset({'data': {'dataset': 'own'}}, False)
+    with pytest.raises(FlingError, match='Own.__getitem__ writes into data that it keeps'):
+        list(Feed(data, 50, 0, train=False))
+    shard = subset(torch.utils.data.Subset(data, range(100, 200)), range(5))
+    with pytest.raises(FlingError, match=r'wrote into Subset\.dataset\.kept'), guard(shard):
+        list(Feed(shard, 5, 0))
+
+
+@pytest.mark.parametrize('kind', KEPT)
+def test_a_clients_write_into_another_clients_sample(kind):
+    shard = subset(dataset_of(kind)(), range(10))
+    with guard(shard):
+        list(Feed(shard, 5, 0))
+    for _ in range(2):
+        with pytest.raises(FlingError, match=r'wrote into Own\.kept'), guard(shard):
+            KEPT[kind][1](shard.dataset.kept, 150)[0] += 1
+    with guard(shard):
+        assert len(list(Feed(shard, 5, 0))) == 2 and len(shard.dataset) == SIZE
+
+
+def test_images_and_settings_count_too():
+    data = dataset_of('tensor')()
+    data.images, data.gain = [Image.new('L', (2, 2)) for _ in range(SIZE)], 1
+    shard = subset(data, range(10))
+    with pytest.raises(FlingError, match=r'Own\.images'), guard(shard):
+        shard.dataset.images[99].putpixel((0, 0), 9)
+    with pytest.raises(FlingError, match=r'Own\.gain'), guard(shard):
+        shard.dataset.gain = 2
+
+
+def test_a_rare_write_stops_a_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'own', dataset_of('records', [103]))
+    with pytest.raises(FlingError, match="the dataset's __getitem__"):
+        generic_model_pipeline(tiny(tmp_path, data=dict(dataset='own', sample_method=dict(train_num=0))))
