@@ -183,6 +183,6 @@ def data_sampling(dataset: Any, args: Any, seed: int, train: bool = True) -> Par
         notice('This run was begun by fling 0.3.0, whose clients validate on samples that others train on.')
     elif repeats:
         method['validation'] = 'by sample'  # It is another split than 0.3.0's, so it has another fingerprint.
-    if method['name'] != 'natural' and _names_clients(args['data']):
+    if clients > 1 and method['name'] != 'natural' and _names_clients(args['data']):
         notice(f"{_WHERE}: {method['name']!r} mixes the samples of the data's own clients; 'natural' keeps them apart.")
     return Partition(pool, plan, method)
