@@ -6,7 +6,9 @@ import weakref
 
 import torch
 from torch import nn
-from torch.ao.quantization import FakeQuantize
+from torch.ao.nn import qat
+from torch.ao.quantization import FakeQuantize, get_default_qat_qconfig
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -189,6 +191,58 @@ class CompiledMethod(Net):
         self.first = torch.compile(self.first, backend='eager')
 
 
+class Lazy(Net):
+    def setup(self):
+        self.a, self.norm, self.aside = nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(8)
+        self.head_modules = ('b',)
+
+    def first(self, x):
+        return self.norm(self.a(x)) + (self.aside(x) if self.training else 0)
+
+
+class Described(Net):
+    def get_extra_state(self):
+        return {'version': 2}
+
+    def set_extra_state(self, state):
+        assert state == {'version': 2}
+
+
+class Counts(Net):
+    steps = 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.steps)
+
+    def set_extra_state(self, state):
+        self.steps = int(state)
+
+    def first(self, x):
+        self.steps += self.training
+        return self.a(x) * (1 + self.steps / 10)
+
+
+class Converts(Net):
+    def state_dict(self, *args, **kwargs):
+        return {name: tensor.detach().cpu() for name, tensor in super().state_dict(*args, **kwargs).items()}
+
+
+class Graph(Net):
+    def setup(self):
+        self.register_buffer('edges', torch.eye(8).roll(1, 0).to_sparse())
+
+    def first(self, x):
+        return (self.edges @ self.a(x).T).T
+
+
+class SparseEmbedding(Net):
+    def setup(self):
+        self.table = nn.Embedding(6, 8, sparse=True)
+
+    def first(self, x):
+        return self.a(x) + self.table(x.argmax(1))
+
+
 class Forwarding(nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -234,10 +288,19 @@ MODELS = {
     'parallel': lambda: nn.DataParallel(Net()),
     'forwarding': lambda: Forwarding(Net()),
     'fx': lambda: torch.fx.symbolic_trace(Net()),
+    'exported': exported,
+    'renamed': lambda: layers(checkpoint_wrapper),
+    'per_channel': lambda: layers(lambda layer: qat.Linear(6, 8, qconfig=get_default_qat_qconfig('fbgemm'))),
     'fake_quantized': lambda: layers(lambda layer: nn.Sequential(layer, FakeQuantize())),
 }
 
 
 def make(name):
     torch.manual_seed(0)
-    return MODELS[name]()
+    model = MODELS[name]()
+    if name == 'Lazy':
+        with torch.no_grad():
+            model.eval()(torch.ones(2, 6))
+            model.aside(torch.ones(2, 6))
+        model.train()
+    return model

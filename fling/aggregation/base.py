@@ -13,7 +13,8 @@ class Aggregator(ABC):
     """Combines named tensors: ``begin()``, ``add()`` once per client, ``finish()``.
 
     Results have the dtypes of the inputs. Integer and boolean tensors are counters, such as batch norm's
-    ``num_batches_tracked``: they are never averaged, and the result is the largest value.
+    ``num_batches_tracked``: they are never averaged, and the result is the largest value. A complex entry counts as two
+    real ones.
     """
 
     tolerates_bad_values: ClassVar[bool] = False

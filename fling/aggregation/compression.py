@@ -16,6 +16,7 @@ from torch import Tensor
 from fling.aggregation.flat import PIECE, Layout, counters, empty, pieces
 from fling.utils.options import Positive, PositiveInt
 from fling.utils.registry_utils import Registry
+from fling.utils.torch_internals import foreach_div_, foreach_sub
 from fling.utils.weights import Weights
 
 COMPRESSOR_REGISTRY = Registry('compressor', 'fling.aggregation.compression')
@@ -200,8 +201,8 @@ class Quantize(Compressor):
         scales = zip(vectors, ends[::2], ranges.diff(), strict=True)
         runs = []
         for parts, lows, spans in _runs((part, *scale) for vector, *scale in scales for (part,) in pieces(vector)):
-            shares = torch._foreach_sub(parts, lows)
-            torch._foreach_div_(shares, spans)
+            shares = foreach_sub(parts, lows)
+            foreach_div_(shares, spans)
             run = torch.cat(shares) if len(shares) > 1 else shares[0]
             draws = torch.rand(run.shape, generator=generator, device='cpu').to(run.device, non_blocking=True)
             # A constant tensor gives 0 / 0. One that was not finite stays so through its range.
@@ -221,4 +222,4 @@ class Quantize(Compressor):
             values, dtype = _look_up(next(levels), part) if part.numel() else part, layout.dtypes[name]
             values = values if values.dtype is dtype else values.to(dtype)
             tensors[name] = values if len(shape) == 1 else values.view(tuple(shape))
-        return Weights(tensors)
+        return layout.restored(tensors)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, as_real, is_inexact
 
 PIECE = 2**20
 """Entries whose temporaries stay in the processor's cache, and in memory that the allocator uses again."""
@@ -42,24 +42,26 @@ def empty_like(tensor: Tensor) -> Tensor:
 
 def counters(tensors: Mapping[str, Tensor]) -> Weights:
     """The integer and boolean tensors, which no rule does arithmetic on."""
-    return Weights((name, tensor) for name, tensor in tensors.items() if not tensor.is_floating_point())
+    return Weights((name, tensor) for name, tensor in tensors.items() if not is_inexact(tensor))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each floating-point tensor lies in a vector."""
+    """Where each floating-point tensor lies in a vector. A complex one lies there as pairs of real numbers."""
 
     shapes: dict[str, torch.Size]
     dtypes: dict[str, torch.dtype]
     device: torch.device
+    complex_names: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> 'Layout':
-        floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+        floats = {name: as_real(tensor) for name, tensor in tensors.items() if is_inexact(tensor)}
         return cls(
             {name: tensor.shape for name, tensor in floats.items()},
             {name: tensor.dtype for name, tensor in floats.items()},
             next((tensor.device for tensor in floats.values()), torch.device('cpu')),
+            frozenset(name for name in floats if tensors[name].is_complex()),
         )
 
     @functools.cached_property
@@ -79,7 +81,7 @@ class Layout:
         """Each tensor as a vector, which is a view where it can be."""
         parts = []
         for name, shape in self.shapes.items():
-            tensor = tensors[name]
+            tensor = as_real(tensors[name]) if name in self.complex_names else tensors[name]
             if tensor.shape != shape:
                 raise ValueError(f'{name} has shape {list(tensor.shape)}, not {list(shape)}')
             tensor = tensor.detach() if tensor.requires_grad else tensor
@@ -92,11 +94,15 @@ class Layout:
         return torch.cat(parts, out=out) if parts else out
 
     def views(self, vector: Tensor) -> Weights:
-        """The vector's parts, with the original shapes."""
+        """The vector's parts, with the original shapes; a complex tensor's has a last axis of 2."""
         parts = zip(self.shapes.items(), vector.split_with_sizes(self.sizes), strict=True)
         return Weights({name: part.view(tuple(shape)) for (name, shape), part in parts})  # Parsed faster than a Size.
 
     def unflatten(self, vector: Tensor) -> Weights:
         """New tensors with the original shapes, types and device."""
         parts = self.views(vector.to(self.device))
-        return Weights((name, parts[name].to(dtype, copy=True)) for name, dtype in self.dtypes.items())
+        return self.restored({name: parts[name].to(dtype, copy=True) for name, dtype in self.dtypes.items()})
+
+    def restored(self, parts: dict[str, Tensor]) -> Weights:
+        """With the pairs of real numbers made complex again."""
+        return Weights(parts | {name: torch.view_as_complex(parts[name]) for name in self.complex_names})

@@ -8,7 +8,8 @@ from torch import Tensor
 from fling.aggregation.base import Aggregator
 from fling.aggregation.flat import pieces
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.torch_internals import foreach_add_
+from fling.utils.weights import Weights, is_inexact
 
 _LARGE = 2**19
 """From this many entries in an update, a compiled loop is worth the compiler's memory."""
@@ -40,13 +41,11 @@ class Mean(Aggregator):
     def finish(self) -> Weights:
         if self._weight == 0:
             raise ValueError('cannot take a mean: the total weight is zero')
-        return Weights(
-            (name, self._mean(name) if total.is_floating_point() else total) for name, total in self._sums.items()
-        )
+        return Weights((name, self._mean(name) if is_inexact(total) else total) for name, total in self._sums.items())
 
     def _mean(self, name: str) -> Tensor:
         total, weight, dtype = self._sums[name], self._weights[name], self._dtypes[name]
-        if total.numel() < _LARGE:
+        if total.numel() < _LARGE or total.is_sparse:
             return (total / weight).to(dtype)
         mean = torch.empty_like(total, dtype=dtype)
         for part, sums in pieces(mean, total):
@@ -61,20 +60,24 @@ class Mean(Aggregator):
             self._weights[name] = self._weights.get(name, 0.0) + weight
             tensor = tensor.detach() if tensor.requires_grad else tensor
             total = self._sums.get(name)
-            if not tensor.is_floating_point():
+            if not is_inexact(tensor):
                 self._sums[name] = tensor.clone() if total is None else torch.maximum(total, tensor)
             elif total is None:
                 self._dtypes[name] = tensor.dtype
-                self._sums[name] = total = tensor.to(torch.float64, copy=True)
+                self._sums[name] = total = tensor.to(
+                    torch.complex128 if tensor.is_complex() else torch.float64, copy=True
+                )
                 if factor != 1:
                     total.mul_(factor)
+            elif tensor.is_sparse or tensor.is_complex():
+                total.add_(tensor.to(total.dtype), alpha=factor)
             else:
                 pairs.append((total, tensor))
                 entries += total.numel()
         if entries >= _LARGE:
             _add_large(pairs, factor)
         elif pairs:
-            torch._foreach_add_(*zip(*pairs, strict=True), alpha=factor)
+            foreach_add_(*zip(*pairs, strict=True), alpha=factor)
 
 
 def _add_large(pairs: list[tuple[Tensor, Tensor]], factor: float) -> None:

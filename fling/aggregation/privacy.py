@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fling.aggregation.flat import empty_like
 from fling.utils.errors import ConfigError, need
-from fling.utils.weights import Weights
+from fling.utils.torch_internals import foreach_norm
+from fling.utils.weights import Weights, as_real, is_inexact
 
 Accountant = Literal['rdp', 'pld']
 _PIECE = 2**20
@@ -25,7 +26,7 @@ _LOST_EACH_ROUND = 1e-15
 def _norm(tensors: list[Tensor]) -> Tensor:
     """In float64. In float32, torch's norm of ten million entries is 0.05% too small, and a square can overflow."""
     short = [tensor for tensor in tensors if tensor.numel() <= _PIECE]
-    norms = list(torch._foreach_norm(short, 2, torch.float64)) if short else []
+    norms = list(foreach_norm(short, 2, torch.float64)) if short else []
     if len(short) < len(tensors):
         room = tensors[0].new_empty(_PIECE, dtype=torch.float64)
         for piece in (piece for x in tensors if x.numel() > _PIECE for piece in x.detach().flatten().split(_PIECE)):
@@ -39,10 +40,10 @@ def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
     """``update * min(1, bound / ||update||)``, the norm being over all floating-point tensors as one vector."""
     if not bound >= 0:
         raise ConfigError(f'the bound for clipping must be 0 or more, not {bound}')
-    floats = {name: tensor for name, tensor in update.items() if tensor.is_floating_point()}
+    floats = {name: tensor for name, tensor in update.items() if is_inexact(tensor)}
     if not floats:
         return Weights(update)
-    norm = _norm(list(floats.values()))
+    norm = _norm(list(map(as_real, floats.values())))
     factor = (bound / norm).masked_fill_(norm <= bound, 1)
     single = factor.float()  # Else torch converts it for each tensor.
     clipped = dict(update)
@@ -58,6 +59,8 @@ def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Genera
 
     def noised(tensor: Tensor) -> Tensor:
         if tensor.dtype not in (torch.float32, torch.float64):
+            if tensor.is_complex():  # clipping bounds the real and imaginary parts, so each gets the whole noise
+                return torch.view_as_complex(noised(as_real(tensor)))
             return noised(tensor.float()).to(tensor.dtype) if tensor.is_floating_point() else tensor
         if tensor.is_cpu and tensor.is_contiguous():
             noise = empty_like(tensor).normal_(generator=generator)

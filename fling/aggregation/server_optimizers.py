@@ -15,7 +15,7 @@ from torch import Tensor
 from fling.aggregation.flat import PIECE, pieces
 from fling.utils.options import Fraction, NonNegative, Positive
 from fling.utils.registry_utils import SERVER_OPTIMIZER_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, as_real
 
 Momentum = Annotated[NonNegative, Field(lt=1)]
 Tau = Annotated[Positive, Field(ge=1e-30, le=1e15)]
@@ -43,6 +43,8 @@ class ServerOptimizer(ABC):
                 change[name] = self._change(name, tensor.detach() if tensor.requires_grad else tensor)
             elif tensor.is_floating_point():
                 change[name] = self._change(name, tensor.detach().float()).to(tensor.dtype)
+            elif tensor.is_complex():  # as in torch's optimizers, the two parts are separate entries
+                change[name] = torch.view_as_complex(self.step({name: as_real(tensor).contiguous()})[name])
         return Weights(change)
 
     def state_dict(self) -> dict[str, Tensor]:

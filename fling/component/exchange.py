@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fling.aggregation import Aggregator, Mean
 from fling.component.channel import transmit
+from fling.component.lending import tensors_named
 from fling.engine.job import Row
 from fling.engine.readings import Backlog
 from fling.utils.errors import DivergedError
 from fling.utils.options import build_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, as_real, is_inexact, nbytes_of_tensor
 
 if TYPE_CHECKING:
     from fling.component.client import BaseClient
@@ -81,25 +83,39 @@ def nbytes_of(value: Any) -> int:
     """The size of the tensors and numbers in a message."""
     if isinstance(value, Mapping | list | tuple):
         return sum(map(nbytes_of, value.values() if isinstance(value, Mapping) else value))
-    return value.nbytes if isinstance(value, Tensor) else 8 * isinstance(value, int | float)
+    return nbytes_of_tensor(value) if isinstance(value, Tensor) else 8 * isinstance(value, int | float)
 
 
 def _wrap(value: Any) -> Weights:
     if isinstance(value, Mapping):
         return value if isinstance(value, Weights) else Weights(value)
-    return Weights({_BARE: value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)})
+    return Weights({_BARE: value if isinstance(value, Tensor) else _number(value)})
+
+
+def _number(value: Any) -> Tensor:
+    return torch.tensor(value, dtype=torch.complex128 if np.iscomplexobj(value) else torch.float64)
 
 
 def _unwrap(tensors: Weights) -> Any:
     return tensors[_BARE] if len(tensors) == 1 and _BARE in tensors else tensors
 
 
-def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
-    """The name of a tensor that holds NaN or infinity. A sum is a cheap first look, with one wait for the device."""
-    sums = [tensor.sum().double() for tensor in tensors.values() if tensor.is_floating_point()]
+def first_non_finite(tensors: Mapping[str, Tensor], initial: Mapping[str, Tensor] | None = None) -> str | None:
+    """The name of a tensor that holds NaN or infinity. A sum is a cheap first look, with one wait for the device.
+
+    An entry that was the same infinity in ``initial``, as in an attention mask, does not count.
+    """
+    sums = [as_real(tensor).sum().double() for tensor in tensors.values() if is_inexact(tensor)]
     if not sums or torch.stack(sums).isfinite().all():
         return None
-    return next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None)
+    for name, tensor in tensors.items():
+        values, start = tensor.to_dense(), (initial or {}).get(name)
+        good = values.isfinite()
+        if start is not None and start.shape == values.shape:
+            good |= values == start.to_dense()
+        if not good.all():
+            return name
+    return None
 
 
 def diverged(train_round: int, client_id: int, what: str) -> DivergedError:
@@ -126,8 +142,9 @@ class Folder:
         self._bundle.client_ids += [upload.client_id for upload in uploads]
         self._bundle.nbytes += (nbytes := sum(upload.nbytes for upload in uploads))
         parts = [] if self._rules.keep_uploads else self._parts(uploads)
-        if not self.tolerant:
-            self._backlog.add(functools.partial(self._check_finite, uploads, parts), nbytes)
+        if uploads and not self.tolerant:
+            initial = clients[0]._shared.blueprint.initial
+            self._backlog.add(functools.partial(self._check_finite, uploads, parts, initial), nbytes)
         if self._rules.keep_uploads:
             self._bundle.uploads += uploads
         elif self._folds:
@@ -141,7 +158,12 @@ class Folder:
         return self._bundle
 
     def _pack(self, client: 'BaseClient') -> Upload:
-        fields = {name: _wrap(value) for name, value in client._upload().items() if value is not None}
+        try:
+            fields = {name: _wrap(value) for name, value in client._upload().items() if value is not None}
+        except KeyError:
+            if client._model is not None:
+                tensors_named(client._model, client.fed_keys)  # says so if the client has renamed one
+            raise
         fields = {name: tensors for name, tensors in fields.items() if len(tensors)}
         vars(client).pop('_outbox', None)
         sizes = {name: self._nbytes(tensors, client._shared.weights) for name, tensors in fields.items()}
@@ -169,12 +191,12 @@ class Folder:
                     parts.append(Part(name, tensors, weight))
         return parts + [_mean_of_rows(key[0], rows) for key, rows in stacked.items()]
 
-    def _check_finite(self, uploads: Sequence[Upload], parts: Sequence[Part]) -> None:
-        if parts and not any(first_non_finite(part.tensors) for part in parts):
+    def _check_finite(self, uploads: Sequence[Upload], parts: Sequence[Part], initial: Weights) -> None:
+        if parts and not any(first_non_finite(part.tensors, initial) for part in parts):
             return
         for upload in uploads:
             for name, tensors in upload.fields.items():
-                bad = first_non_finite(tensors)
+                bad = first_non_finite(tensors, initial)
                 if bad is not None:
                     raise diverged(self._round, upload.client_id, bad or name)
 
@@ -215,9 +237,10 @@ def _mean_of_rows(name: str, rows: Sequence[tuple[Row, float]]) -> Part:
             return stack.weighted_sum(key, factors, first.base[key])
         values = stack.tensor(key)
         values = values.index_select(0, places.to(values.device, non_blocking=True))
-        if not values.is_floating_point():
+        if not is_inexact(values):
             return values.amax(0)
-        return torch.tensordot(shares.to(values.device, non_blocking=True), values.double(), dims=1).to(values.dtype)
+        wide = values.to(torch.promote_types(values.dtype, torch.float64))
+        return torch.tensordot(shares.to(wide, non_blocking=True), wide, dims=1).to(values.dtype)
 
     return Part(name, Weights((key, mean(key).contiguous()) for key in first.names), total, len(rows))
 

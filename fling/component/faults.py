@@ -15,7 +15,7 @@ from fling.dataset.base import reads_in_blocks
 from fling.dataset.samples import as_sample
 from fling.utils.errors import ConfigError
 from fling.utils.streams import numpy_stream, torch_stream
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, is_inexact
 
 
 @functools.lru_cache(maxsize=4)
@@ -34,7 +34,7 @@ def corrupt(args: Any, client_id: int, moment: tuple[int, int], name: str, tenso
     """The field ``name`` of an upload as this client sends it."""
     fault = fault_of(args, client_id)
     if fault == 'sign_flip':
-        return tensors.map(lambda x: x * -args.client.faults.scale if x.is_floating_point() else x)
+        return tensors.map(lambda x: x * -args.client.faults.scale if is_inexact(x) else x)
     if fault == 'noise':
         return add_noise(tensors, args.client.faults.scale, torch_stream(args.seed, 'fault', client_id, *moment, name))
     return tensors

@@ -1,12 +1,14 @@
 """What algorithms for label skew need to know of a client's classes."""
 
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fling.component.client import BaseClient
 from fling.dataset import labels_of
 from fling.engine.process import dtype_of
-from fling.model.features import head_of
+from fling.model.features import head_of, linear_layers
 from fling.utils.errors import ConfigError
 
 
@@ -14,10 +16,15 @@ def head_shape(client: BaseClient) -> tuple[int, int]:
     """The number of classes, and the width of the features that the head reads."""
     model = client._architecture()
     name = head_of(model)
-    layers = [layer for layer in model.get_submodule(name).modules() if isinstance(layer, nn.Linear)]
+    layers = linear_layers(model, name)
     if not layers:
         raise ConfigError(f'model: {client.args.client.name} needs a linear head, which {name!r} is not')
-    return layers[-1].out_features, layers[0].in_features
+    return _sizes(layers[-1])[0], _sizes(layers[0])[1]
+
+
+def _sizes(layer: Any) -> tuple[int, int]:
+    """A traced layer has only its tensors. Reading the weight of a parametrized one may change its state."""
+    return (layer.out_features, layer.in_features) if hasattr(layer, 'in_features') else layer.weight.shape
 
 
 def class_counts(client: BaseClient, device: str | None = None) -> Tensor:

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.engine.modules import live_tensors, weights_of
+from fling.dataset import get_dataset
+from fling.dataset.batches import Feed
+from fling.engine.modules import heed_state_dict_hooks, is_placeholder, live_tensors, weights_of
 from fling.engine.process import device_of, dtype_of
 from fling.model import get_model
+from fling.model.preparing import DRY_RUN, allow_modes, lazy_names, materialize, placed, refuse_lazy
 from fling.utils.copying import adopt_hook_owners
 from fling.utils.errors import ConfigError, DataError, FlingError
-from fling.utils.selectors import BATCH_NORM, select
+from fling.utils.selectors import modules_in_role, select
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
@@ -23,14 +26,17 @@ class Blueprint:
     """The initial model, which is never trained, and what its tensors are."""
 
     def __init__(self, model: nn.Module) -> None:
+        refuse_lazy(model, 'no sample has passed through it')
+        heed_state_dict_hooks(model)
         self.model = model
         self.initial = weights_of(model).clone()
         self.parameters = tuple(name for name, _ in model.named_parameters())
         self.trainable = tuple(name for name, tensor in model.named_parameters() if tensor.requires_grad)
-        self.has_batch_norm = any(isinstance(module, BATCH_NORM) for module in model.modules())
-        first_names = {id(tensor): name for name, tensor in live_tensors(model).items()}
+        self.has_batch_norm = bool(modules_in_role(model, 'batch_norm'))
+        tensors = live_tensors(model)
+        first_names = {id(tensor): name for name, tensor in tensors.items()}
         entries = model.state_dict(keep_vars=True).items()
-        self.first_name = {name: first_names[id(tensor)] for name, tensor in entries if isinstance(tensor, Tensor)}
+        self.first_name = {name: first_names.get(id(x), name) for name, x in entries if isinstance(x, Tensor)}
         """For each name in the state dict, the one it goes by in ``Weights``; they differ for tied tensors."""
 
     def select(self, selector: Mapping[str, Any], where: str = 'selector') -> tuple[str, ...]:
@@ -42,11 +48,15 @@ class Blueprint:
         """Copies of a state dict's entries, in the model's types and on its device, like ``load_state_dict``."""
         fitted = {}
         for name, tensor in tensors.items():
-            like = self.initial.get(self.first_name.get(name, ''))
-            if like is None or not isinstance(tensor, Tensor) or tensor.shape != like.shape:
+            first = self.first_name.get(name, name)
+            like = self.initial.get(first)
+            if like is None or not isinstance(tensor, Tensor) or (tensor.shape != like.shape and self._is_sized(first)):
                 raise FlingError(f'{source}: {name!r} is not a tensor of the model, by its name or by its shape')
-            fitted[self.first_name[name]] = tensor.detach().to(like, copy=True)
+            fitted[first] = tensor.detach().to(like, copy=True)
         return Weights(fitted)
+
+    def _is_sized(self, name: str) -> bool:
+        return name in self.parameters or not is_placeholder(self.initial[name])
 
     def state_dict(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """``weights`` as ``load_state_dict`` takes them: on the CPU, with tied tensors under all their names."""
@@ -56,22 +66,28 @@ class Blueprint:
 _blueprints: dict[int, tuple[str, Blueprint]] = {}
 
 
-def blueprint_of(args: Any) -> Blueprint:
-    """The run's initial model, built once for each config object."""
+def blueprint_of(args: Any, dataset: Any = None) -> Blueprint:
+    """The run's initial model, built once for each config object. See ``initial_model`` for ``dataset``."""
     recipe = repr((args.model, args.seed, args.learn.precision, args.other.resume_path))
     if id(args) not in _blueprints:
         weakref.finalize(args, _blueprints.pop, id(args), None)
     elif _blueprints[id(args)][0] == recipe:
         return _blueprints[id(args)][1]
-    blueprint = Blueprint(initial_model(args))
+    blueprint = Blueprint(initial_model(args, dataset=dataset))
     _blueprints[id(args)] = recipe, blueprint
     return blueprint
 
 
-def initial_model(args: Any, *stream: int | str) -> nn.Module:
-    """The config's model, drawn from the run's seed; each ``stream`` gives an independent draw."""
+def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Module:
+    """The config's model, drawn from the run's seed; each ``stream`` gives an independent draw.
+
+    Lazy layers take their sizes from ``dataset``, by default the config's. If there is neither, they stay lazy.
+    """
     with seeded(args.seed, 'model', *stream):
-        model = get_model(args).to(device_of(args), dtype_of(args))
+        model = placed(get_model(args), device_of(args), dtype_of(args))
+        allow_modes(model)
+        if lazy_names(model) and (dataset is not None or 'data' in args):
+            materialize(model, _sample(args, dataset))
     adopt_hook_owners(model)
     if args.other.resume_path and not Path(args.other.resume_path).is_dir():
         path, key = Path(args.other.resume_path), 'other.resume_path'
@@ -79,6 +95,17 @@ def initial_model(args: Any, *stream: int | str) -> nn.Module:
         if lacking := [name for name in missing if name in needed]:
             raise ConfigError(f'{key}: {path} lacks the shared tensors {", ".join(lacking[:4])}')
     return model
+
+
+def _sample(args: Any, dataset: Any) -> Tensor:
+    """A batch of two inputs, as a client would get them."""
+    with seeded(args.seed, 'data'):
+        try:
+            dataset = get_dataset(args, train=True) if dataset is None or not len(dataset) else dataset
+        except FlingError as error:
+            raise ConfigError(f'model: its lazy layers need a sample, and there is none ({error}); {DRY_RUN}') from None
+        feed = Feed(dataset, 2, seed=0, train=False, device=device_of(args), dtype=dtype_of(args))
+        return next(iter(feed))['input']
 
 
 def shared_names(blueprint: Blueprint, args: Any) -> tuple[str, ...]:
@@ -95,12 +122,22 @@ def load_weights(model: nn.Module, path: Path, key: str) -> list[str]:
         weights = dict(torch.load(path, map_location='cpu', weights_only=True))
     except Exception as error:  # torch.load reports a damaged file in many ways
         raise DataError(f'{key}: {path} is not a file of weights ({type(error).__name__})') from None
-    own = model.state_dict()
-    misfits = [name for name, x in weights.items() if name not in own or getattr(x, 'shape', None) != own[name].shape]
+    own = model.state_dict(keep_vars=True)
+    misfits = [name for name, x in weights.items() if name not in own or not _fits(x, own[name])]
     if misfits or not weights:
         shown = ', '.join(map(str, misfits[:4])) or 'it is empty'
         raise ConfigError(f'{key}: {path} does not fit this model ({shown})')
-    return model.load_state_dict(weights, strict=False).missing_keys
+    try:
+        missing = model.load_state_dict(weights, strict=False).missing_keys
+    except RuntimeError as error:  # a placeholder that its module does not resize
+        raise ConfigError(f'{key}: {path} does not fit this model ({" ".join(str(error).split()):.200})') from None
+    return [name for name in missing if isinstance(own.get(name), Tensor)]
+
+
+def _fits(value: Any, own: Any) -> bool:
+    if not isinstance(own, Tensor):  # it is what ``get_extra_state`` gives
+        return True
+    return isinstance(value, Tensor) and (nn.parameter.is_lazy(own) or is_placeholder(own) or value.shape == own.shape)
 
 
 @dataclass

@@ -44,7 +44,11 @@ def dump_state(codec: Codec, client: ClientTemplate) -> bytes:
 
 
 def revive(codec: Codec, kind: type[Client], state: bytes) -> Client:
-    client = kind.__new__(kind)
+    return restore(codec, kind.__new__(kind), state)
+
+
+def restore(codec: Codec, client: Client, state: bytes) -> Client:
+    """Replace the client's attributes by the stored ones."""
     client.__dict__ = codec.knowing({_ITSELF: client}).loads(state)
     return client
 

@@ -12,6 +12,8 @@ from fling.utils.origin import is_defined_in
 from fling.utils.torch_internals import has_hooks, own_parameters, tensor_hooks
 from fling.utils.weights import Weights
 
+_OWN_NAMES = '_has_own_state_names'
+
 
 def live_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The module's own parameters and persistent buffers. A tied tensor appears once, under its first name."""
@@ -19,7 +21,31 @@ def live_tensors(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
             names.setdefault(id(tensor), (name, tensor))
+    if _OWN_NAMES in vars(model):
+        stated = {name for name, _ in names.values()}
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if id(tensor) in names or name in stated or tensor.requires_grad:
+                names[id(tensor)] = name, tensor
     return dict(names.values())
+
+
+def heed_state_dict_hooks(model: nn.Module) -> None:
+    """If the state dict renames, converts or hides parameters, have ``live_tensors`` give the real ones from now on."""
+    tensors = live_tensors(model)
+    if any(tensors.get(name) is not x for name, x in model.named_parameters() if x.requires_grad or name in tensors):
+        vars(model)[_OWN_NAMES] = True
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """Whether it may be a buffer that the first forward pass resizes, as those of a per-channel observer are."""
+    return tensor.shape in ((0,), (1,)) and not isinstance(tensor, nn.Parameter)
+
+
+def set_extra_states(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """A tensor from ``get_extra_state`` counts as a buffer. It may be made anew for each call."""
+    for name in weights:
+        if name.endswith('_extra_state') and (parts := name.rpartition('.'))[2] == '_extra_state':
+            model.get_submodule(parts[0]).set_extra_state(weights[name].clone())
 
 
 def weights_of(model: nn.Module) -> Weights:
@@ -29,7 +55,9 @@ def weights_of(model: nn.Module) -> Weights:
 
 def instantiate(template: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """A new module like ``template`` that holds copies of ``weights``. Its hooks and closures refer to itself."""
-    return copy_model(template, ((x, weights[name].detach().clone()) for name, x in live_tensors(template).items()))
+    model = copy_model(template, ((x, weights[name].detach().clone()) for name, x in live_tensors(template).items()))
+    set_extra_states(model, weights)
+    return model
 
 
 def set_mode(model: nn.Module, training: bool) -> None:
@@ -54,7 +82,8 @@ def is_sealed(model: nn.Module) -> bool:
 
 
 def _is_sealed_layer(module: nn.Module) -> bool:
-    kind, state = type(module), vars(module)
+    kind: Any = type(module)
+    state = vars(module)
     if not _is_sealed_class(kind, kind.forward, kind.__call__) or has_hooks(module):
         return False
     if any(map(callable, state.values())) and not all(  # such as a transformer's activation

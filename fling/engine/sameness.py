@@ -70,7 +70,8 @@ class Comparison:
         return len(ours) == len(theirs) and all(map(self.same, ours, theirs))
 
     def _modules(self, ours: Any, theirs: Any) -> bool:
-        if type(ours) is type(theirs) and is_ordinary(type(ours)):
+        kind: Any = type(ours)
+        if kind is type(theirs) and is_ordinary(kind):
             return self._attributes(ours, theirs)
         if isinstance(ours, torch.jit.ScriptModule) or isinstance(theirs, torch.jit.ScriptModule):
             return False  # TorchScript keeps state where Python cannot list it

@@ -181,7 +181,8 @@ class _Copier:
         return target
 
     def _by_attributes(self, module: Any) -> Any:
-        twin = self._memo[id(module)] = type(module).__new__(type(module))
+        kind: Any = type(module)
+        twin = self._memo[id(module)] = kind.__new__(kind)
         self._fill(vars(twin), recipes.state_of(module) if COMPILED_CALL in vars(module) else vars(module))
         return twin
 
@@ -226,7 +227,8 @@ class _Copier:
         if recipe := self._views.recipe(tensor):
             twin = self._follow(tensor, *recipe)
         elif nn.parameter.is_lazy(tensor):
-            twin = self._note(tensor, type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype))  # type: ignore[call-overload]
+            kind: Any = type(tensor)
+            twin = self._note(tensor, kind(tensor.requires_grad, tensor.device, tensor.dtype))
         else:
             trains = tensor.requires_grad and tensor.is_leaf
             twin = self._note(tensor, recipes.as_kind(tensor.detach().clone(), type(tensor), trains))

@@ -3,7 +3,7 @@
 Classes from a script or a notebook travel by value. Large objects that the other side already has (config, datasets,
 the architecture) travel by name. A tensor travels as its own elements, so a row never drags its stack along.
 Two tensors that are the same elements, as a parameter and its entry in ``state_dict()`` are, come back so; and so does
-a view of a tensor that came before it. Tensors keep their hooks and attributes, but not their gradients or history.
+a view of a module's tensor. Tensors keep their hooks and attributes, but not their gradients or history.
 """
 
 import io
@@ -33,7 +33,7 @@ def _tensor(
     data = torch.from_numpy(raw).view(dtype) if raw.size else torch.empty(0, dtype=dtype)
     if cuda and torch.cuda.is_available():
         data = data.cuda(non_blocking=True)
-    elif data.data_ptr() % ALIGNMENT:
+    elif data.data_ptr() % ALIGNMENT or len(data) == 1:  # an observer resizes those, and NumPy's memory cannot grow
         data = data.clone()
     return _view(data.as_strided(shape, strides), kind, requires_grad)
 
@@ -62,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):
         self._names = names
         self._seen: dict[tuple, Tensor] = {}
         self._cells: dict[int, tuple[CellType, CellType]] = {}
-        self._views = recipes.Views()
+        self._views: recipes.Views | None = None
 
     def persistent_id(self, value: Any) -> str | None:
         return self._names.get(id(value))
@@ -80,8 +80,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, Tensor) and (recipe := self._tensor_recipe(value)):
             extras = value.is_leaf and recipes.extras_of(value)
             return recipes.with_state(recipe[0], recipe[1], extras, recipes.set_extras) if extras else recipe
-        if isinstance(value, nn.Module) and (recipe := recipes.module_recipe(value)):
-            return recipe
+        if isinstance(value, nn.Module):
+            self._views = self._views or recipes.Views()
+            return recipes.module_recipe(value) or NotImplemented
         if type(value) is FunctionType:
             return recipes.compiled_function_recipe(value) or self._function_recipe(value)
         return super().reducer_override(value)
@@ -99,7 +100,7 @@ class _Pickler(cloudpickle.Pickler):
         if not recipes.is_dense(value):
             resolves = type(value) is Tensor and (value.is_conj() or value.is_neg())
             return self._reduce_tensor(value.resolve_conj().resolve_neg()) if resolves else None
-        if view := self._views.recipe(value):
+        if self._views and (view := self._views.recipe(value)):
             return view
         first = self._seen.setdefault((value.data_ptr(), value.dtype, value.shape, value.stride()), value)
         if first is not value and value.data_ptr():

@@ -13,7 +13,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
@@ -23,6 +23,7 @@ Recipe = tuple[Any, ...]
 
 _GRADIENT_HOOKS = ('_backward_hooks', '_post_accumulate_grad_hooks')
 _DYNAMO = 'torch._dynamo.eval_frame'
+_ORIGINAL = '_torchdynamo_orig_callable'
 _MADE_BY_COMPILE = ('forward', '_forward', 'dynamo_ctx', 'get_compiler_config')
 
 
@@ -105,6 +106,15 @@ def is_compiled(module: Any) -> bool:
     return isinstance(module, getattr(sys.modules.get(_DYNAMO), 'OptimizedModule', ()))
 
 
+def uncompiled(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """A context in which the model runs its Python. Compiled code would pass over a hook that was added later."""
+    if _DYNAMO in sys.modules:
+        for module in model.modules():
+            if COMPILED_CALL in vars(module) or hasattr(getattr(module, 'forward', None), _ORIGINAL):
+                return torch.compiler.set_stance('force_eager')
+    return contextlib.nullcontext()
+
+
 def is_parametrized(module: nn.Module) -> bool:
     return 'parametrizations' in vars(module).get(CHILDREN, ()) and parametrize.is_parametrized(module)
 
@@ -156,7 +166,7 @@ def compiled_recipe(module: Any) -> Recipe:
 
 def compiled_function_recipe(function: FunctionType) -> Recipe | None:
     """For the result of ``torch.compile(function)``, unless it can be imported by its name."""
-    original = vars(function).get('_torchdynamo_orig_callable')
+    original = vars(function).get(_ORIGINAL)
     if original is None or function.__globals__.get('__name__') != _DYNAMO:
         return None
     with contextlib.suppress(KeyError, AttributeError):
@@ -170,6 +180,16 @@ def compiled_function_recipe(function: FunctionType) -> Recipe | None:
 def is_compiler(value: Any) -> bool:
     """Whether it holds the settings of a ``torch.compile``. Copies share it, and with it the compiled code."""
     return type(value).__module__ == _DYNAMO and not isinstance(value, nn.Module)
+
+
+def strip_export(module: fx.GraphModule) -> None:
+    """Take from an exported module what cannot be pickled. Without its guards, a hook checks the inputs."""
+    for node in module.graph.find_nodes(op='call_module'):
+        if node.target == '_guards_fn':
+            module.graph.erase_node(node)
+            module.delete_submodule(node.target)
+    vars(module)['_tracer_cls'] = None
+    module.recompile()
 
 
 def script_state(module: torch.jit.ScriptModule) -> dict[tuple[str, str], Any]:

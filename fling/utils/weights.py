@@ -8,6 +8,24 @@ import torch
 from torch import Tensor
 
 
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether it is floating-point, real or complex."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers, along a new last axis. Any other stays as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def nbytes_of_tensor(tensor: Tensor) -> int:
+    """Of a sparse tensor, those of its indices and values."""
+    if not tensor.is_sparse:
+        return tensor.nbytes
+    tensor = tensor.coalesce()
+    return tensor.indices().nbytes + tensor.values().nbytes
+
+
 class Weights(Mapping[str, Tensor]):
     """A read-only mapping from names to tensors.
 
@@ -63,7 +81,9 @@ class Weights(Mapping[str, Tensor]):
         return self.map(lambda tensor: tensor.detach().clone())
 
     def dot(self, other: Mapping[str, Tensor]) -> Tensor:
-        return torch.stack([(tensor * other[name]).sum() for name, tensor in self._tensors.items()]).sum()
+        """The inner product of all entries taken as one real vector, so that ``w.dot(w)`` is ``w.norm() ** 2``."""
+        products = ((x.conj() * other[name]).real if x.is_complex() else x * other[name] for name, x in self.items())
+        return torch.stack([product.sum() for product in products]).sum()
 
     def norm(self) -> Tensor:
         """The Euclidean norm of all entries taken as one vector."""
@@ -71,7 +91,7 @@ class Weights(Mapping[str, Tensor]):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.values())
+        return sum(map(nbytes_of_tensor, self.values()))
 
     def __or__(self, other: Mapping[str, Tensor]) -> 'Weights':
         return Weights({**self._tensors, **other})

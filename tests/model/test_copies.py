@@ -4,9 +4,10 @@ import functools
 import types
 
 import numpy as np
+import ordinary
 import pytest
 import torch
-from ordinary import MODELS, Closure, Flags, Gate, Listed, Net, make
+from ordinary import MODELS, Closure, Flags, Gate, Listed, Net
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
@@ -14,7 +15,9 @@ from torch.utils.hooks import RemovableHandle
 import fling.pipeline.generic  # noqa: F401
 from fling.component.client import BaseClient
 from fling.component.lending import differs_in_weights_only
+from fling.component.shared import Blueprint
 from fling.engine.modules import instantiate, is_sealed, live_tensors, same_structure, set_mode, weights_of
+from fling.model.preparing import allow_modes
 from fling.utils.copying import adopt_hook_owners
 from fling.utils.errors import FlingError
 from fling.utils.pickling import Codec
@@ -23,6 +26,12 @@ from fling.utils.registry_utils import REGISTRIES, is_builtin
 pytestmark = pytest.mark.filterwarnings('ignore::FutureWarning', 'ignore::DeprecationWarning')
 
 X = torch.randn(5, 6, generator=torch.Generator().manual_seed(0))
+
+
+def make(name):
+    model = ordinary.make(name)
+    allow_modes(model)
+    return Blueprint(model).model
 
 
 def copied(model):
@@ -143,8 +152,9 @@ def test_what_cannot_be_copied_is_named():
         copied(model)
 
 
-RECOMPUTED = {'Remembers', 'old_weight_norm', 'old_spectral_norm', 'pruned'}  # a forward pass changes an attribute
-OPAQUE = {'scripted', 'scripted_layer', 'traced', 'traced_layer', 'Forgets', 'CompiledMethod'}
+# A forward pass changes an attribute of these, or the shape of a buffer.
+RECOMPUTED = {'Remembers', 'old_weight_norm', 'old_spectral_norm', 'pruned', 'per_channel'}
+OPAQUE = {'scripted', 'scripted_layer', 'traced', 'traced_layer', 'Forgets', 'Counts', 'exported', 'CompiledMethod'}
 
 
 @pytest.mark.parametrize('name', sorted(MODELS.keys() - OPAQUE))
