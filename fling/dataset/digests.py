@@ -100,8 +100,8 @@ def _lists(dataset: Any) -> Iterator[Any]:
     """The lists, and columns of text or objects, that have an entry for each sample."""
     for value, length in _steady(dataset):
         for column in _columns(value, length):
-            plain = isinstance(column, list | tuple) or (isinstance(column, np.ndarray) and not _is_numeric(column))
-            if plain and getattr(column, 'ndim', 1) and len(column) == length > 0:
+            plain = isinstance(column, list | tuple) or (isinstance(column, np.ndarray) and column.ndim > 0)
+            if plain and not _is_numeric(column) and len(column) == length > 0:
                 yield column
 
 

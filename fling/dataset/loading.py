@@ -110,7 +110,9 @@ def _like(args: Any, train: bool, record: Mapping[str, Any]) -> Any:
     dataset = get_dataset(EasyDict({**args, 'data': data}), train)
     for key in ('class_names', 'preprocessing'):
         ours = getattr(dataset, key, None)
-        if None not in (ours, record[key]) and (list(map(str, ours)) if key == 'class_names' else ours) != record[key]:
+        if ours is not None and key == 'class_names':
+            ours = list(map(str, ours))
+        if ours is not None and record[key] is not None and ours != record[key]:
             raise DataError(f"data.dataset: {data['dataset']!r} has other {key} than the model's data; use that data")
     return dataset
 

@@ -24,7 +24,8 @@ def test_defaults():
     assert args.learn.test_place == ['after_aggregation']
     assert (args.client.name, args.client.client_num, args.client.sample_rate) == ('base_client', 30, 1)
     assert (args.group.aggregation_method, args.group.include_non_param, args.other.test_freq) == ('avg', True, 3)
-    assert (args.data.sample_method.name, args.data.sample_method.train_num, args.launcher.name) == ('iid', None, 'auto')
+    method = args.data.sample_method
+    assert (method.name, method.train_num, args.launcher.name) == ('iid', None, 'auto')
 
 
 def test_resolving_leaves_the_input_alone_and_is_idempotent(tmp_path):

@@ -23,7 +23,9 @@ _AT_ONCE = 4096
 
 
 class _Leaf(SplitSource):
-    Options = PublicOptions
+    class Options(PublicOptions):
+        """A private run has to declare the test split public, as it is cut from each owner's samples."""
+
     repository: str
     columns: tuple[str, str, str]
     """The Hub's names of the input, the label and the owner."""

@@ -108,7 +108,7 @@ class TableSource(SplitSource):
         if len(tables) > 1:
             test = np.arange(len(y)) >= tables[0].rows
         else:
-            test = choose_test(self, len(y), None if classes is None else y, owners and owners.codes)
+            test = choose_test(self, len(y), None if classes is None else y, owners.codes if owners else None)
         training = np.flatnonzero(~test)
         fitted = fitted or self._fit(tables[0], named, y, classes, training)
         order = np.concatenate([training, np.flatnonzero(test)])
