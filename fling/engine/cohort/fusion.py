@@ -19,14 +19,21 @@ from fling.engine.cohort.narrow import (
 from fling.engine.cohort.rewrite import Editor
 from fling.engine.cohort.rules import MEAN, aten
 from fling.engine.kernels.pooling import Window
+from fling.utils.torch_internals import aten_op
 
 _HALVING = Window((2, 2), (2, 2), (0, 0))
+_SOFTMAX, _SOFTMAX_BACKWARD = aten_op('_log_softmax.default'), aten_op('_log_softmax_backward_data.default')
+_CONVERT = aten_op('_to_copy.default')
 _Changes = dict[int, Node | None]
 """What takes the place of the node of each ``id``, if anything."""
 
 
 def use_narrow_kernels(graph: Graph) -> None:
-    """Give small convolutions to the kernels for them, together with the max-pool and the ReLU after them."""
+    """Give small convolutions to the kernels for them, together with the max-pool and the ReLU after them.
+
+    A convolution is fused with a 2x2 pool, and its backward pass with any pool's, only if the tensor between the two
+    has no other reader. ``widen_indices`` must have run, so that all indices left are those of the pool itself.
+    """
     editor = Editor(graph)
     graph.nodes = [_narrow(editor, node) or node for node in graph.nodes]
     editor = Editor(graph)
@@ -63,7 +70,10 @@ def _narrow(editor: Editor, node: Node) -> Node | None:
 
 
 def _with_relu(editor: Editor, pool: Node) -> _Changes:
-    """The winners then tell which cells the ReLU has zeroed, so all their readers must be kernels that know this."""
+    """The winners then tell which cells the ReLU has zeroed, so all their readers must be kernels that know this.
+
+    Each must also get its gradient through that same ReLU, and the pool's result may have no reader but the ReLU.
+    """
     raw, winners = pool.outs
     relu, *others = editor.users[raw] or [None]  # type: ignore[index]
     if others or not relu or relu.op is not aten.relu.default:
@@ -99,9 +109,13 @@ def _are_few_classes(logits: Value, dim: int | None, targets: Value) -> bool:
 
 
 def _cross_entropy(editor: Editor, loss: Node) -> _Changes:
-    """The gradient is computed along with the loss, so the factor that comes back to the loss must be a constant."""
+    """The gradient is computed along with the loss, so the factor that comes back to the loss must be a constant.
+
+    The count of targets may have no reader but the loss's backward pass, and that none but the softmax's. The
+    log-probabilities stay for whoever else reads them.
+    """
     logs, targets, weight, reduction, ignored = loss.args
-    softmax = editor.source(logs, aten._log_softmax.default)
+    softmax = editor.source(logs, _SOFTMAX)
     if (
         not softmax
         or weight is not None
@@ -118,17 +132,19 @@ def _cross_entropy(editor: Editor, loss: Node) -> _Changes:
         or not back
         or back.op is not aten.nll_loss_backward.default
         or back.args[0] not in editor.graph.constants
+        or back.args[1:] != (*loss.args, loss.outs[1])
     ):
         return {}
     last, *others = editor.users[back.outs[0]]  # type: ignore[index]
-    if others or not last or last.op is not aten._log_softmax_backward_data.default or last.args[1] != logs:
+    if others or not last or last.op is not _SOFTMAX_BACKWARD or last.args[:3] != (back.outs[0], logs, softmax.args[1]):
         return {}
     args = softmax.args[0], targets, ignored, float(editor.graph.constants[back.args[0]])
     return {id(loss): Node(scores.cross_entropy, args, (loss.outs[0], last.outs[0])), id(back): None, id(last): None}
 
 
 def _accuracy(editor: Editor, mean: Node) -> _Changes:
-    result, converted = mean.outs[0], editor.source(mean.args[0], aten._to_copy.default)
+    """Only the mean is replaced. The kernel breaks ties as ``argmax`` does, and the targets must not be broadcast."""
+    result, converted = mean.outs[0], editor.source(mean.args[0], _CONVERT)
     equal = converted and editor.source(converted.args[0], aten.eq.Tensor)
     best = equal and editor.source(equal.args[0], aten.argmax.default)
     if not (result and equal and best) or best.args[2] or not jit.supports(result.dtype, result.device):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fling.utils.torch_internals import OpOverload, op_function, op_schema
+
 Path = tuple[Any, ...]
 """Names an input or output of a step, such as ``('weights', 'fc.bias')`` or ``('batch', 'x')``."""
 
@@ -30,6 +32,8 @@ class Node(NamedTuple):
     args: tuple[Any, ...]
     """Every argument, in the order of the operator's schema. Lists are tuples, and tensors are ``Value``s."""
     outs: tuple[Value | None, ...]
+    strides: tuple[tuple[int, ...], ...] = ()
+    """Those that each tensor in ``args`` had when it was recorded. A node made by a rewrite has none."""
 
 
 @dataclass
@@ -46,21 +50,36 @@ class Graph:
         return Value(self.count - 1, tuple(shape), dtype, device)
 
     def same_as(self, other: 'Graph') -> bool:
+        """Bit for bit: NaN is the same as NaN, but 0.0 is not -0.0, and 1 is neither 1.0 nor ``True``."""
         return (
-            (self.nodes, self.inputs, self.outputs) == (other.nodes, other.inputs, other.outputs)
+            (self.inputs, self.outputs) == (other.inputs, other.outputs)
+            and _same(tuple(self.nodes), tuple(other.nodes))
             and self.constants.keys() == other.constants.keys()
-            and all(ours.is_meta or torch.equal(ours, other.constants[key]) for key, ours in self.constants.items())
+            and all(_same_bits(ours, other.constants[key]) for key, ours in self.constants.items())
         )
 
     def prune(self) -> None:
-        """Drop what no output needs. Random draws stay, because later draws depend on them."""
+        """Drop what no output needs. Random draws stay, because later draws depend on them, and so do assertions."""
         needed, kept = set(self.outputs.values()), []
         for node in reversed(self.nodes):
-            if is_random(node.op) or not needed.isdisjoint(node.outs):
+            if is_random(node.op) or not any(node.outs) or not needed.isdisjoint(node.outs):
                 kept.append(node)
                 needed.update(values_in(node.args))
         self.nodes = kept[::-1]
         self.constants = {value: tensor for value, tensor in self.constants.items() if value in needed}
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if type(ours) is not type(theirs):
+        return False
+    if type(ours) in (tuple, Node):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    return repr(ours) == repr(theirs) if isinstance(ours, float | complex) else ours == theirs
+
+
+def _same_bits(ours: Tensor, theirs: Tensor) -> bool:
+    flat = [each.clone(memory_format=torch.contiguous_format).view(-1) for each in (ours, theirs)]
+    return ours.is_meta or torch.equal(flat[0].view(torch.uint8), flat[1].view(torch.uint8))
 
 
 def values_in(args: tuple[Any, ...]) -> Iterator[Value]:
@@ -96,7 +115,7 @@ class Schema(NamedTuple):
 
 @functools.cache
 def schema_of(op: Any) -> Schema:
-    arguments = op._schema.arguments
+    arguments = op_schema(op).arguments
     return Schema(
         tuple(argument.name for argument in arguments),
         tuple(argument.default_value for argument in arguments),
@@ -107,7 +126,7 @@ def schema_of(op: Any) -> Schema:
 
 
 def is_aten(op: Any) -> bool:
-    return isinstance(op, torch._ops.OpOverload)
+    return isinstance(op, OpOverload)
 
 
 def is_random(op: Any) -> bool:
@@ -121,7 +140,7 @@ def by_position(op: Any) -> Callable[..., Any]:
     if not is_aten(op):
         return op
     names, _, positional, _, _ = schema_of(op)
-    function, keywords = op._op, names[positional:]
+    function, keywords = op_function(op), names[positional:]
     if not keywords:
         return function
     return lambda *args: function(*args[:positional], **dict(zip(keywords, args[positional:], strict=True)))
@@ -129,15 +148,9 @@ def by_position(op: Any) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class OnCopies:
-    """An operator that writes to its arguments, made into one that returns what it would have written."""
+    """Stands for an operator that writes to its arguments. It is run on copies of them, which are its results."""
 
     op: Any
-
-    def __call__(self, *args: Any) -> list[Tensor]:
-        written = schema_of(self.op).written
-        copies = dict(zip(written, substitute([args[index] for index in written], Tensor, torch.clone), strict=True))
-        by_position(self.op)(*(copies.get(index, arg) for index, arg in enumerate(args)))
-        return [tensor for tensor in flat_results(tuple(copies.values())) if tensor is not None]
 
 
 def flat_results(result: Any) -> list[Any]:

@@ -3,6 +3,9 @@
 ``[clients, batch, C, *sides]`` becomes an ordinary batch of images in one of two ways. With weights of their own, the
 clients join the channels, and a convolution has one group for each. With shared weights they join the batch. Either
 way the channels are last in memory, and results are handed on as views, so a chain of such layers copies nothing.
+
+torch's CPU kernels for normalising channels-last images lose digits when the mean is large beside the spread. So a norm
+is computed by a kernel of our own, or on contiguous images.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +16,10 @@ from torch import Tensor
 
 from fling import jit
 from fling.engine.cohort.graph import Node, by_position
-from fling.engine.cohort.rules import aten, clients_in, rule, spread
-from fling.engine.kernels import norms, pooling
+from fling.engine.cohort.rules import aten, clients_in, one_by_one, rule, spread
+from fling.engine.kernels import group_norm, norms, pooling
 from fling.engine.kernels.pooling import Window
+from fling.utils.torch_internals import aten_op
 
 _MAX_REPEATED_WEIGHTS = 2**12
 _MIN_KERNEL_ENTRIES = 2**14
@@ -100,7 +104,7 @@ def convolution_backward(node: Node, g: Tensor, x: Tensor, weight: Tensor, _: An
 
 
 @rule(aten.avg_pool2d.default, aten.avg_pool2d_backward.default)
-@rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d_backward.default)
+@rule(aten_op('_adaptive_avg_pool2d.default'), aten_op('_adaptive_avg_pool2d_backward.default'))
 @rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool2d_backward.default)
 def _plane_by_plane(node: Node, *args: Any) -> Any:
     """Pooling takes either form, so it keeps the one that its image is in."""
@@ -151,9 +155,17 @@ def _rows(x: Tensor) -> Tensor:
     return x.movedim(1, -1).flatten(0, -2)
 
 
-def _suits_norm_kernel(x: Tensor, training: bool, *vectors: Tensor | None) -> bool:
-    typed = all(each is not None and each.dtype is x.dtype for each in vectors)
-    return training and typed and x.stride(1) == 1 and _worth_a_kernel(x)
+def _suits_norm_kernel(x: Tensor, *vectors: Tensor | None) -> bool:
+    return x.stride(1) == 1 and _worth_a_kernel(x) and all(each is None or each.dtype is x.dtype for each in vectors)
+
+
+def _for_batch_norm(x: Tensor) -> Tensor:
+    """For torch's kernel. The view sets the strides of axes of length 1, by which it would choose a layout too."""
+    return x.contiguous().view(-1).view(x.shape) if x.is_cpu else x
+
+
+def _or_filled(vector: Tensor | None, x: Tensor, value: float) -> Tensor:
+    return x.new_full(x.shape[1:2], value) if vector is None else vector
 
 
 @rule(aten.native_batch_norm.default)
@@ -167,11 +179,14 @@ def _batch_norm(node: Node, x: Tensor, *args: Any) -> Sequence[Tensor | None]:
     weight, bias, *running = (_vector(each, clients) for each in per_channel)
     updated = [each.clone() for each in running] if len(node.outs) > 3 else []
     x = join_channels(x, clients)
-    if _suits_norm_kernel(x, training, weight, bias):
+    if training and _suits_norm_kernel(x, weight, bias, *running):
+        weight, bias = _or_filled(weight, x, 1), _or_filled(bias, x, 0)
         y, *saved = norms.batch_norm(_rows(x), weight, bias, updated, momentum, eps)
         y = y.as_strided(x.shape, x.stride())
     else:
-        y, *saved = node.op(x, weight, bias, *(updated or running), training, momentum, eps)
+        y, *saved = node.op(
+            _for_batch_norm(x) if training else x, weight, bias, *(updated or running), training, momentum, eps
+        )
     return split_channels(y, clients), *(each.view(clients, len(each) // clients) for each in (*saved, *updated))
 
 
@@ -181,36 +196,54 @@ def _batch_norm_backward(node: Node, g: Tensor, x: Tensor, *args: Any) -> tuple[
     clients = clients_in(g, x, *per_channel)
     vectors = weight, _, _, mean, inverse = [_vector(each, clients) for each in per_channel]
     g, x = join_channels(g, clients), join_channels(x, clients)
-    if _suits_norm_kernel(x, training, weight, mean):
-        dx, dw, db = norms.batch_norm_backward(_rows(g), _rows(x), weight, mean, inverse)
+    if training and _suits_norm_kernel(x, g, weight, mean):
+        dx, dw, db = norms.batch_norm_backward(_rows(g), _rows(x), _or_filled(weight, x, 1), mean, inverse)
         dx = dx.as_strided(x.shape, x.stride())
     else:
+        g, x = (_for_batch_norm(g), _for_batch_norm(x)) if training else (g, x)
         dx, dw, db = node.op(g, x, *vectors, training, eps, wanted)
     return split_channels(dx, clients) if wanted[0] else None, _split(dw, clients), _split(db, clients)
 
 
-def _for_group_norm(x: Tensor, clients: int) -> Tensor:
-    """Only the CPU's kernel reads channels last."""
-    return join_channels(x, clients) if x.is_cpu else spread(x, clients).transpose(0, 1).contiguous().flatten(1, 2)
+def _join_planes(x: Tensor, clients: int) -> Tensor:
+    """As ``join_channels``, but contiguous."""
+    x = spread(x, clients).transpose(0, 1).contiguous()
+    return x.view(-1).view(x.shape).flatten(1, 2)
+
+
+def _suits_group_kernel(x: Tensor, *others: Tensor | None) -> bool:
+    typed = all(each is None or each.dtype is x.dtype for each in others)
+    return typed and x.dim() > 4 and _worth_a_kernel(x)
 
 
 @rule(aten.native_group_norm.default)
 def _group_norm(node: Node, x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any) -> list[Tensor]:
     batch, channels, area, groups, eps = sizes
     clients = clients_in(x, weight, bias)
-    x, weight, bias = _for_group_norm(x, clients), _vector(weight, clients), _vector(bias, clients)
-    results = node.op(x, weight, bias, batch, channels * clients, area, groups * clients, eps)
+    if x.shape[1:3] != (batch, channels):
+        return one_by_one(node, x, weight, bias, *sizes)
+    weight, bias = _vector(weight, clients), _vector(bias, clients)
+    if _suits_group_kernel(x, weight, bias):
+        results = group_norm.forward(join_channels(x, clients), groups * clients, weight, bias, eps)
+    else:
+        results = node.op(
+            _join_planes(x, clients), weight, bias, batch, channels * clients, area, groups * clients, eps
+        )
     return [split_channels(each, clients) for each in results]
 
 
 @rule(aten.native_group_norm_backward.default)
 def _group_norm_backward(
     node: Node, g: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *sizes: Any
-) -> tuple[Tensor | None, ...]:
+) -> Sequence[Tensor | None]:
     batch, channels, area, groups, wanted = sizes
-    clients = clients_in(g, mean)
+    clients = clients_in(g, x, mean, rstd, weight)
+    if x.shape[1:3] != (batch, channels) or g.shape[1:] != x.shape[1:] or mean.shape[1:] != (batch, groups):
+        return one_by_one(node, g, x, mean, rstd, weight, *sizes)
     saved = join_channels(mean, clients), join_channels(rstd, clients), _vector(weight, clients)
-    g, x = _for_group_norm(g, clients), _for_group_norm(x, clients)
-    # The channels-last kernel reads the input's gradient whether or not it was asked for.
-    dx, dw, db = node.op(g, x, *saved, batch, channels * clients, area, groups * clients, (True, *wanted[1:]))
-    return split_channels(dx, clients), _split(dw, clients), _split(db, clients)
+    if _suits_group_kernel(x, g, *saved):
+        dx, dw, db = group_norm.backward(join_channels(g, clients), join_channels(x, clients), *saved)
+    else:
+        g, x = _join_planes(g, clients), _join_planes(x, clients)
+        dx, dw, db = node.op(g, x, *saved, batch, channels * clients, area, groups * clients, wanted)
+    return split_channels(dx, clients) if wanted[0] else None, _split(dw, clients), _split(db, clients)

@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from fling.engine.cohort.graph import Unsupported
 from fling.engine.cohort.linear import Implicit, add_each_matmul, add_to_rows, each_matmul
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rules import spread
@@ -113,6 +114,8 @@ class History(LowRank):
         stop = self._rank()
         for factor, left, right in products:
             start, stop = stop, stop + left.shape[1]
+            if stop > self._left.shape[1]:
+                raise Unsupported('the step adds more products to a weight than its first batch did for each sample')
             self._left[self.rows, start:stop], self._right[self.rows, start:stop] = left, right
             coefficients[:, 1 + start : 1 + stop] = factor  # these were 0
         self._filled[self.rows] = [stop] * self.coefficients.shape[0]

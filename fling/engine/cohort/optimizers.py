@@ -13,6 +13,7 @@ from fling.engine.cohort.program import Program
 from fling.engine.cohort.rewrite import Terms
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import equal_runs
+from fling.utils.torch_internals import fused_adam_, fused_adamw_
 
 _HOW_TORCH_RUNS_IT = ('foreach', 'fused', 'capturable', 'differentiable')
 
@@ -104,9 +105,9 @@ class Adam(NamedTuple):
                 tensors = values['weights', name], gradient, *(values[buffer, name] for buffer in self.buffers)
                 for column, tensor in zip(columns, tensors, strict=False):
                     column.append(tensor[rows])
-        kernel = torch._fused_adamw_ if self.decoupled_weight_decay else torch._fused_adam_
+        kernel = fused_adamw_ if self.decoupled_weight_decay else fused_adam_
         options = {'eps': self.eps, 'weight_decay': self.weight_decay, 'amsgrad': self.amsgrad, 'maximize': False}
-        kernel(*columns, counts, lr=self.lr, beta1=self.betas[0], beta2=self.betas[1], **options)  # type: ignore[call-overload]
+        kernel(*columns, counts, lr=self.lr, beta1=self.betas[0], beta2=self.betas[1], **options)
 
 
 def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:

@@ -108,7 +108,10 @@ class Program:
         return peak
 
     def __call__(self, inputs: Mapping[Path, Any], streams: Sequence[Stream]) -> dict[Path, Tensor]:
-        """The step's outputs. They may be views of the inputs, which are left unchanged."""
+        """The step's outputs. The inputs are left unchanged.
+
+        An output may be a view of an input. The caller must copy such a one before it, or the optimizer, writes there.
+        """
         slots = self._slots.copy()
         slots[_STREAMS] = streams
         for path, slot in self._inputs:

@@ -3,18 +3,22 @@
 Tensors are told apart by memory and geometry rather than by identity, since autograd hands back saved tensors as new
 objects. A write gives its memory a new value, and the other views of that memory are read from it anew. Whatever does
 not depend on an input or on chance is not recorded: it enters the graph as a constant.
+
+A value has no layout, so a copy is no node. Each node keeps the strides that its arguments had instead.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tag, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fling.engine.cohort.admission import unmodelled, unrecordable
 from fling.engine.cohort.graph import (
     Graph,
     Node,
@@ -27,6 +31,10 @@ from fling.engine.cohort.graph import (
     schema_of,
     substitute,
 )
+from fling.engine.cohort.memory import Geometry, copy_with_strides, fills_memory, length_of, read_window, write_window
+from fling.engine.cohort.rules import is_stacked
+from fling.utils.torch_internals import TorchDispatchMode, op_schema
+from fling.utils.torch_internals import storage_id as memory_of
 
 aten = torch.ops.aten
 
@@ -38,29 +46,9 @@ _READS_SHAPE_ONLY = _EMPTY | {
 _DRAWS_LIKE = {aten.rand_like, aten.randn_like, aten.randint_like}
 _SAME_VALUE = {aten.detach.default, aten.alias.default, aten.clone.default}
 _FILLS = {aten.zero_.default, aten.fill_.Scalar}
+_COPIES = {aten.copy_.default, aten.fill_.Tensor}
+_STRIDED = {aten.as_strided.default, aten.as_strided_.default}
 _SEPARATE_PARTS = {aten.unsafe_split.Tensor: aten.split.Tensor}
-
-
-class Geometry(NamedTuple):
-    """Where a tensor's entries lie in its memory."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> 'Geometry':
-        shape, stride = tuple(tensor.shape), tensor.stride()
-        if 1 in shape:
-            stride = tuple([0 if size == 1 else step for size, step in zip(shape, stride, strict=True)])
-        return cls(shape, stride, int(tensor.storage_offset()), tensor.dtype)
-
-    def is_packed(self, in_order: bool) -> bool:
-        """Whether the entries fill the start of the memory without gaps; with ``in_order``, last axis first."""
-        axes = [(step, size) for size, step in zip(self.shape, self.stride, strict=True) if size != 1][::-1]
-        axes = axes if in_order else sorted(axes)
-        return not self.offset and all(step == math.prod(n for _, n in axes[:i]) for i, (step, _) in enumerate(axes))
 
 
 @dataclass
@@ -71,57 +59,27 @@ class _Memory:
     """The current value of ``whole``, and of the views taken since the last write."""
 
 
-def read_window(whole: Tensor, length: int, layout: Geometry, window: Geometry) -> Tensor:
-    """For each client, the entries at ``window`` of a memory that holds ``whole`` at ``layout``."""
-    return _view(_lay_out(whole, len(whole), length, layout), window)
-
-
-def write_window(whole: Tensor, length: int, layout: Geometry, window: Geometry, part: Tensor) -> Tensor:
-    """``whole`` after ``part`` is written to ``window``."""
-    memory = _lay_out(whole, max(len(whole), len(part)), length, layout)
-    _view(memory, window).copy_(part)
-    return _view(memory, layout)
-
-
-def _lay_out(whole: Tensor, clients: int, length: int, layout: Geometry) -> Tensor:
-    memory = whole.new_empty(clients, length)
-    _view(memory, layout).copy_(whole)
-    return memory
-
-
-def _view(memory: Tensor, where: Geometry) -> Tensor:
-    return memory.as_strided((len(memory), *where.shape), (memory.shape[1], *where.stride), where.offset)
-
-
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def global_generator(device: torch.device) -> torch.Generator:
     if device.type != 'cuda':
         return torch.default_generator
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
-def _length(tensor: Tensor) -> int:
-    return tensor.untyped_storage().nbytes() // tensor.element_size()
-
-
-def _fills_memory(tensor: Tensor) -> bool:
-    return tensor.numel() == _length(tensor) and Geometry.of(tensor).is_packed(False)
-
-
 @functools.cache
 def _functional_twin(op: Any) -> Any:
-    """``add`` for ``add_``, if there is such an operator with the same arguments."""
+    """``add`` for ``add_``, if there is such an operator with the same arguments, and it is stacked."""
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix('_'), None)
-    if op.namespace != 'aten' or packet is None or packet is op.overloadpacket or schema_of(op).written != (0,):
+    if packet is None or packet is op.overloadpacket or schema_of(op).written != (0,):
         return None
-    kinds = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    kinds = [(argument.name, str(argument.type)) for argument in op_schema(op).arguments]
     for twin in (getattr(packet, overload) for overload in packet.overloads()):
-        if [(argument.name, str(argument.type)) for argument in twin._schema.arguments] == kinds:
-            return twin
+        if [(argument.name, str(argument.type)) for argument in op_schema(twin).arguments] == kinds:
+            return twin if is_stacked(twin) else None
     return None
+
+
+def _tensors_in(things: Any) -> list[Tensor]:
+    return [leaf for leaf in flat_results(things) if isinstance(leaf, Tensor)]
 
 
 class Recorder(TorchDispatchMode):
@@ -130,6 +88,10 @@ class Recorder(TorchDispatchMode):
         self.graph = Graph()
         self.refusal: Unsupported | None = None
         """Kept in case the recorded code catches the exception."""
+        self.operands: list[int] = []
+        """The ``id`` of each tensor that an operator has been given, in order."""
+        self.busy = False
+        """Whether the calls of torch that are being made are the recorder's own."""
         self._memories: dict[int, _Memory] = {}
         self._made_here: set[int] = set()
         self._alive: list[Any] = []  # so that no address is used twice
@@ -144,6 +106,14 @@ class Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
 
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        before, self.busy = self.busy, True
+        try:
+            yield
+        finally:
+            self.busy = before
+
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or Unsupported(reason)
         raise self.refusal
@@ -154,18 +124,44 @@ class Recorder(TorchDispatchMode):
             self.refuse("the step seeds or rewinds torch's generator")
 
     def _generator_state(self) -> np.ndarray:
-        return global_generator(self._device).get_state().numpy()
+        with self._working():
+            return global_generator(self._device).get_state().numpy()
 
     def add_input(self, path: Path, example: Tensor) -> Tensor:
-        tensor = example.detach().clone(memory_format=torch.contiguous_format)
-        self.graph.inputs[path] = self._bind(tensor, self._value_like(tensor))
+        """A copy of ``example``, with its strides, that stands for each client's tensor at ``path``."""
+        with self._working():
+            self.admit(example)
+            tensor = copy_with_strides(example.detach(), example.stride())
+            self.graph.inputs[path] = self._bind(tensor, self._value_like(tensor))
         return tensor
+
+    def admit(self, tensor: Tensor) -> None:
+        """Refuse a tensor of a kind that a graph cannot describe."""
+        if kind := unmodelled(tensor):
+            self.refuse(f'the step uses {kind}')
 
     def varies(self, tensor: Tensor) -> bool:
         """Whether ``tensor`` depends on an input or on chance."""
-        return memory_of(tensor) in self._memories
+        with self._working():
+            return tensor.layout is torch.strided and memory_of(tensor) in self._memories
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether nothing outside the step can see a write to ``tensor``. Memory that NumPy holds is not resizable."""
+        with self._working():
+            key = memory_of(tensor)
+            return key in self._memories or key in self._made_here and tensor.untyped_storage().resizable()
 
     def value_of(self, tensor: Tensor) -> Value:
+        with self._working():
+            self._admit_operand(tensor)
+            return self._value_of(tensor)
+
+    def _admit_operand(self, tensor: Tensor) -> None:
+        self.admit(tensor)
+        if tensor.requires_grad and not (memory_of(tensor) in self._memories or memory_of(tensor) in self._made_here):
+            self.refuse("the step uses a tensor that requires a gradient and is not one of the model's parameters")
+
+    def _value_of(self, tensor: Tensor) -> Value:
         memory = self._memories.get(memory_of(tensor))
         if memory is None:
             return self._constant(tensor)
@@ -181,40 +177,60 @@ class Recorder(TorchDispatchMode):
         return memory.views[window]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if self.busy:
+            return op(*args, **(kwargs or {}))
+        with self._working():
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.namespace != 'aten':
+            self.refuse(f"the step calls {op}, which is not one of ATen's operators and may do anything")
         schema, packet = schema_of(op), op.overloadpacket
-        if packet in _READS_SHAPE_ONLY:
-            return self._run_unrecorded(op, args, kwargs, [])
         given = [*args, *map(kwargs.get, schema.names[len(args) :], schema.defaults[len(args) :])]
-        tensors = [leaf for leaf in flat_results(given) if isinstance(leaf, Tensor)]
-        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-            self.refuse(f'{op} works on a sparse or nested tensor')
-        written = [leaf for index in schema.written for leaf in flat_results(given[index]) if leaf is not None]
-        if op is aten.native_batch_norm.default and given[5] and given[3] is not None:
-            written = given[3:5]  # its schema does not say so
+        tensors = _tensors_in(given)
+        self.operands += map(id, tensors)
+        if packet in _READS_SHAPE_ONLY and not schema.written:
+            return self._run_unrecorded(op, args, kwargs, [])
+        for tensor in tensors:
+            self._admit_operand(tensor)
+        written = _tensors_in([given[index] for index in schema.written])
+        if op is aten.native_batch_norm.default and given[5]:
+            written = _tensors_in(given[3:5])  # its schema does not say so
+        if not all(map(self.owns, written)):
+            self.refuse('the step writes to a tensor that is neither in the state dict nor in the context')
+        if not is_random(op) and not any(memory_of(tensor) in self._memories for tensor in tensors):
+            return self._run_unrecorded(op, args, kwargs, tensors)
+        if reason := unrecordable(op, given, self.varies):
+            self.refuse(reason)
+        if packet in _DRAWS_LIKE and not written:
+            given[0] = torch.zeros_like(given[0])
+        strides = tuple([tensor.stride() for tensor in _tensors_in(given)])
+        node = Node(op, substitute(given, Tensor, self._value_of), (), strides)
         if Tag.inplace_view not in schema.tags:
             for tensor in written:
-                if not self.varies(tensor) and memory_of(tensor) not in self._made_here:
-                    self.refuse('the step writes to a tensor that is neither in the state dict nor in the context')
-        if not is_random(op) and not any(map(self.varies, tensors)):
-            return self._run_unrecorded(op, args, kwargs, tensors)
-        self._check(op, given)
-        if packet in _DRAWS_LIKE:
-            given[0] = torch.zeros_like(given[0])
-        values = substitute(given, Tensor, self.value_of)
-        for tensor in written:
-            if not self.varies(tensor) and not _fills_memory(tensor):
-                around = tensor.as_strided((_length(tensor),), (1,), 0)
-                self._bind(around, self._constant(around))
-        result = self._draw(op, args, kwargs) if is_random(op) else op(*args, **kwargs)
+                self._prepare_write(tensor, tensors)
+        twin = _functional_twin(op) if written else None
+        if twin is not None:  # It may give another type: ``lt`` returns booleans, and ``lt_`` keeps its argument's.
+            node = node._replace(op=twin, outs=(self._value_like(self._run(twin, args, kwargs)),))
+        result = self._draw(op, args, kwargs) if is_random(op) else self._run(op, args, kwargs)
         if op in _SEPARATE_PARTS:  # autograd treats the parts as unrelated tensors, and so may we
-            op, result = _SEPARATE_PARTS[op], [part.clone() for part in result]
-        self._record(op, values, written, result)
+            node, result = node._replace(op=_SEPARATE_PARTS[op]), [part.clone() for part in result]
+        self._record(op, node, written, result)
         return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """An error may be due to this client's values, so a step that catches it cannot stand for other clients."""
+        try:
+            return op(*args, **kwargs)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            self.refusal = self.refusal or Unsupported(f'the step raised {type(error).__name__}: {error}')
+            raise
 
     def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
         self.check_chance()
-        result = op(*args, **kwargs)
+        result = self._run(op, args, kwargs)
         if flat_results(result)[0].device.type != self._device.type:
             self.refuse('the step draws random numbers on another device')
         self._chance = self._generator_state()
@@ -223,73 +239,81 @@ class Recorder(TorchDispatchMode):
     def _run_unrecorded(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         result = op(*args, **kwargs)
         borrowed = set() if op is aten.lift_fresh.default else set(map(memory_of, tensors))
-        for tensor in flat_results(result):
-            if isinstance(tensor, Tensor) and memory_of(tensor) not in borrowed:
+        for tensor in _tensors_in(result):
+            self.admit(tensor)
+            if memory_of(tensor) not in borrowed:
                 self._made_here.add(memory_of(tensor))
                 self._alive.append(tensor.untyped_storage())
         return result.zero_() if op.overloadpacket in _EMPTY else result
 
-    def _check(self, op: Any, given: list[Any]) -> None:
-        tags = schema_of(op).tags
-        if Tag.data_dependent_output in tags:
-            self.refuse("the step turns a tensor into a Python value, as .item() and 'if tensor:' do")
-        if op is aten.index.Tensor:
-            varying_shape = any(
-                i is not None and i.dtype in (torch.bool, torch.uint8) and self.varies(i) for i in given[1]
-            )
-        else:
-            varying_shape = Tag.dynamic_output_shape in tags or op is aten._pack_padded_sequence.default
-        if varying_shape:
-            self.refuse(f'the shape that {op} returns depends on the data, as with a boolean mask')
-        if any(isinstance(arg, torch.Generator) for arg in given):
-            self.refuse('the step draws from a generator of its own')
+    def _prepare_write(self, tensor: Tensor, operands: list[Tensor]) -> None:
+        """A replay reads all operands before it writes. torch does not, so the two agree only without overlap."""
+        key, window = memory_of(tensor), Geometry.of(tensor)
+        neighbours = {Geometry.of(other) for other in operands if memory_of(other) == key} - {window}
+        whole = self._memories[key].whole if key in self._memories else window
+        if window.may_overlap_itself() or whole.may_overlap_itself() or any(map(window.overlaps, neighbours)):
+            self.refuse('the step writes to a tensor whose entries overlap each other or those of another operand')
+        if window.dtype != whole.dtype:
+            self.refuse('the step writes to one memory as two types')
+        if key not in self._memories and not fills_memory(tensor):
+            around = tensor.as_strided((length_of(tensor),), (1,), 0)
+            self._bind(around, self._constant(around))
 
-    def _record(self, op: Any, values: tuple[Any, ...], written: list[Tensor], result: Any) -> None:
-        results = flat_results(result)
+    def _record(self, op: Any, node: Node, written: list[Tensor], result: Any) -> None:
+        """``node`` has its result already if it holds the functional twin of ``op``."""
         if op in _SAME_VALUE:
-            self._bind(result, values[0])
-        elif op is aten.as_strided.default or op is aten.as_strided_.default:
-            pass  # read from the memory when it is needed
+            self._bind(result, node.args[0])
+        elif op in _STRIDED:  # read from the memory when it is needed
+            memory = self._memories[memory_of(result)]
+            if not memory.whole.is_packed(False) or math.prod(memory.whole.shape) != memory.length:
+                self.refuse('the step calls as_strided on a tensor that does not fill its memory')
         elif Tag.inplace_view in schema_of(op).tags:
-            if _functional_twin(op) is None or op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
-                self.refuse(f'{op} changes the memory of a tensor')
-            self._bind(result, self._emit(_functional_twin(op), values, result))
+            if not node.outs:
+                self.refuse(f'the step calls {op}, which changes the memory of a tensor')
+            self._bind(result, self._append(node))
         elif op in _FILLS:
             self._write(result, self._constant(result))
-        elif op is aten.copy_.default:
-            self._write(result, self._broadcast(values[1], result))
+        elif op in _COPIES:
+            converted = self._converted(node.args[1], result)
+            self._write(result, self._emit(aten.expand.default, (converted, tuple(result.shape), False), result))
         elif written and op is not aten.native_batch_norm.default:
-            self._record_write(op, values, written, results)
+            self._record_write(op, node, written, flat_results(result))
         else:
-            if not all(leaf is None or isinstance(leaf, Tensor) and leaf.layout == torch.strided for leaf in results):
-                self.refuse(f'{op} returns something other than dense tensors')
+            results = flat_results(result)
+            if not all(leaf is None or isinstance(leaf, Tensor) for leaf in results):
+                self.refuse(f'the step calls {op}, which returns something other than tensors')
+            for tensor in _tensors_in(results):
+                self.admit(tensor)
             outs = tuple(None if tensor is None else self._bind(tensor, self._value_like(tensor)) for tensor in results)
             statistics = tuple(map(self._value_like, written))
-            self.graph.nodes.append(Node(op, values, outs + statistics))
+            self.graph.nodes.append(node._replace(outs=outs + statistics))
             for tensor, value in zip(written, statistics, strict=True):
                 self._write(tensor, value)
 
-    def _record_write(self, op: Any, values: tuple[Any, ...], written: list[Tensor], results: list[Any]) -> None:
-        before = [values[index] for index in schema_of(op).written]
+    def _record_write(self, op: Any, node: Node, written: list[Tensor], results: list[Any]) -> None:
         if any(result is not None and all(result is not tensor for tensor in written) for result in results):
-            self.refuse(f'{op} both writes to its arguments and returns new tensors')
-        if isinstance(before[0], Value) and before[0].shape != written[0].shape:
-            self.refuse(f'{op} resizes its output')
-        twin = None if is_random(op) else _functional_twin(op)
+            self.refuse(f'the step calls {op}, which both writes to its arguments and returns new tensors')
+        before = [node.args[index] for index in schema_of(op).written]
+        if any(type(old) is Value and old.shape != new.shape for old, new in zip(before, written, strict=False)):
+            self.refuse(f'the step calls {op}, which resizes its output')
+        if node.outs:
+            self._write(written[0], self._converted(self._append(node), written[0]))
+            return
         outs = tuple(map(self._value_like, written))
-        self.graph.nodes.append(Node(twin or OnCopies(op), values, outs))
+        self.graph.nodes.append(node._replace(op=OnCopies(op), outs=outs))
         for tensor, value in zip(written, outs, strict=True):
             self._write(tensor, value)
 
-    def _broadcast(self, source: Value, target: Tensor) -> Value:
-        converted = self.graph.new_value(source.shape, target.dtype, target.device)
-        self.graph.nodes.append(Node(Tensor.to, (source, target.device, target.dtype), (converted,)))
-        return self._emit(aten.expand.default, (converted, tuple(target.shape), False), target)
+    def _converted(self, source: Value, like: Tensor) -> Value:
+        if (source.dtype, source.device) == (like.dtype, like.device):
+            return source
+        converted = self.graph.new_value(source.shape, like.dtype, like.device)
+        return self._append(Node(Tensor.to, (source, like.device, like.dtype), (converted,)))
 
     def _write(self, tensor: Tensor, value: Value) -> None:
-        key, window, length = memory_of(tensor), Geometry.of(tensor), _length(tensor)
+        key, window, length = memory_of(tensor), Geometry.of(tensor), length_of(tensor)
         self._alive.append(tensor.untyped_storage())
-        if _fills_memory(tensor):
+        if fills_memory(tensor):
             self._memories[key] = _Memory(length, window, {window: value})
             return
         memory = self._memories[key]
@@ -301,15 +325,18 @@ class Recorder(TorchDispatchMode):
     def _bind(self, tensor: Tensor, value: Value) -> Value:
         key, geometry = memory_of(tensor), Geometry.of(tensor)
         if key not in self._memories:
-            self._memories[key] = _Memory(_length(tensor), geometry, {})
+            self._memories[key] = _Memory(length_of(tensor), geometry, {})
             self._alive.append(tensor.untyped_storage())
         self._memories[key].views.setdefault(geometry, value)
         return value
 
+    def _append(self, node: Node) -> Value:
+        self.graph.nodes.append(node)
+        assert node.outs[0] is not None
+        return node.outs[0]
+
     def _emit(self, op: Any, args: tuple[Any, ...], like: Tensor) -> Value:
-        value = self._value_like(like)
-        self.graph.nodes.append(Node(op, args, (value,)))
-        return value
+        return self._append(Node(op, args, (self._value_like(like),)))
 
     def _constant(self, tensor: Tensor) -> Value:
         value = self._value_like(tensor)

@@ -1,7 +1,11 @@
-"""Changes to a recorded step that keep its mathematics and make it cheaper, or fit, to stack."""
+"""Changes to a recorded step that keep its mathematics and make it cheaper, or fit, to stack.
+
+Each says what must hold of every reader of a value that it changes. Where that does not hold, it leaves the step alone.
+"""
 
 import collections
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +13,9 @@ from torch import Tensor
 
 from fling.engine.cohort.graph import Graph, Node, Path, Value, substitute, values_in
 from fling.engine.cohort.linear import product
-from fling.engine.cohort.rules import aten, is_pointwise
+from fling.engine.cohort.rules import aten, is_pointwise, one_by_one
+
+_POOL, _UNPOOL = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
 
 
 class Terms(NamedTuple):
@@ -52,7 +58,10 @@ class Editor:
 
 
 def find_products(graph: Graph) -> None:
-    """Make every matrix product a ``product`` that names its right side as that is stored."""
+    """Make every matrix product a ``product`` that names its right side as that is stored.
+
+    No value changes. ``addmm`` is taken only if it adds one whole row, and neither side has a factor.
+    """
     editor = Editor(graph)
     for index, node in enumerate(graph.nodes):
         if node.op is aten.mm.default:
@@ -65,25 +74,33 @@ def find_products(graph: Graph) -> None:
 
 
 def pool_before_relu(graph: Graph) -> None:
-    """max_pool(relu(x)) is relu(max_pool(x)), which leaves the ReLU and its gradient a fraction of the entries."""
+    """max_pool(relu(x)) is relu(max_pool(x)), which leaves the ReLU and its gradient a fraction of the entries.
+
+    The indices change in windows without a positive entry, and the gradient between the two layers is no longer formed.
+    So the only reader of the indices may be the pool's backward pass, and the only reader of that pass the ReLU's,
+    which gives such windows no gradient. Nothing but these three may read the ReLU's result.
+    """
     editor = Editor(graph)
     changes: dict[int, list[Node]] = {}
     for pool in graph.nodes:
-        relu = pool.op is aten.max_pool2d_with_indices.default and editor.source(pool.args[0], aten.relu.default)
+        relu = pool.op is _POOL and editor.source(pool.args[0], aten.relu.default)
         if not relu:
             continue
-        x, (pooled, places) = relu.args[0], pool.outs
+        x, rectified, (pooled, places) = relu.args[0], pool.args[0], pool.outs
         assert pooled is not None and places is not None
-        others: list[Any] = [node for node in editor.users[pool.args[0]] if node is not pool]
+        others: list[Any] = [node for node in editor.users[rectified] if node is not pool]
         if others:
-            if [node and node.op for node in others] != _POOL_AND_RELU_BACKWARD:
+            if [node and node.op for node in others] != [_UNPOOL, aten.threshold_backward.default]:
                 continue
             unpool, mask = others
-            if unpool.args[-1] != places or editor.users[unpool.outs[0]] != [mask] or mask.args[0] != unpool.outs[0]:
+            between = unpool.outs[0]
+            if unpool.args[1:] != (*pool.args, places) or mask.args != (between, rectified, 0):
+                continue
+            if editor.users[places] != [unpool] or editor.users[between] != [mask]:
                 continue
             masked = editor.like(pooled)
             changes[id(mask)] = [
-                Node(mask.op, (unpool.args[0], pooled, mask.args[2]), (masked,)),
+                Node(mask.op, (unpool.args[0], pooled, 0), (masked,)),
                 Node(unpool.op, (masked, x, *unpool.args[2:]), mask.outs),
             ]
         elif editor.users[places]:
@@ -93,28 +110,43 @@ def pool_before_relu(graph: Graph) -> None:
     graph.nodes = [new for node in graph.nodes for new in changes.get(id(node), [node])]
 
 
-_POOL_AND_RELU_BACKWARD = [aten.max_pool2d_with_indices_backward.default, aten.threshold_backward.default]
-
-
 def widen_indices(graph: Graph) -> None:
-    """Our max-pools give 32-bit indices, which will do for their own backward pass only."""
+    """Our max-pools give 32-bit indices, and our backward passes trust that each index lies in its window.
+
+    So the two are paired only if a pool's indices have no reader but its own backward pass. Any other reader gets
+    64 bits, and a backward pass with the indices of anything else is left to torch.
+    """
     editor, nodes = Editor(graph), []
+
+    def undoes_its_pool(node: Node | None) -> bool:
+        pool = node and node.op is _UNPOOL and editor.source(node.args[-1], _POOL)
+        if not (node and pool):
+            return False
+        return node.args[2:] == (*pool.args[1:], pool.outs[1]) and node.args[1].shape == pool.args[0].shape
+
     for node in graph.nodes:
-        nodes.append(node)
-        places = node.outs[1] if node.op is aten.max_pool2d_with_indices.default else None
-        if places and any(not user or user.op is not _POOL_AND_RELU_BACKWARD[0] for user in editor.users[places]):
+        foreign = node.op is _UNPOOL and not undoes_its_pool(node)
+        nodes.append(node._replace(op=functools.partial(one_by_one, node)) if foreign else node)
+        places = node.outs[1] if node.op is _POOL else None
+        if places and not all(map(undoes_its_pool, editor.users[places])):
             narrow = editor.like(places)
             nodes[-1:] = node._replace(outs=(node.outs[0], narrow)), Node(Tensor.long, (narrow,), (places,))
     graph.nodes = nodes
 
 
 def split_gradients(graph: Graph) -> dict[str, Terms]:
-    """Replace each gradient that is a sum with matrix products in it by the terms of that sum."""
+    """Replace each gradient that is a sum with matrix products in it by the terms of that sum.
+
+    A partial sum is taken apart only if it has no other reader, and its parts have its shape and type. The optimizer
+    reads the terms while it updates one weight after another, and after the step's writes. So a term names an input
+    only if neither changes that input. Any other is an output, which the caller copies if it is a view of one.
+    """
     editor, found = Editor(graph), {}
-    inputs = {value: path for path, value in graph.inputs.items()}
+    changing = {('weights', path[1]) if path[0] == 'gradient' else path for path in graph.outputs}
+    inputs = {value: path for path, value in graph.inputs.items() if path not in changing}
 
     def as_output(value: Value) -> Path:
-        path = inputs[value] if value in inputs and inputs[value] not in graph.outputs else ('term', value.id)
+        path = inputs.get(value, ('term', value.id))
         if path[0] == 'term':
             graph.outputs[path] = value
         return path
@@ -129,7 +161,7 @@ def split_gradients(graph: Graph) -> dict[str, Terms]:
             found[path[1]] = Terms(
                 [(scale, as_output(left), as_output(right)) for scale, left, right in products],
                 sum(scale for scale, value in others if value == weight),
-                [(scale, as_output(value)) for scale, value in others if scale and value != weight],
+                [(scale, as_output(value)) for scale, value in others if value != weight],
             )
     return found
 
@@ -150,10 +182,14 @@ def _expand(editor: Editor, value: Value, scale: float) -> tuple[list[Any], list
         if (inner := editor.source(node.args[0], aten.t.default)) and len(editor.users[node.args[0]]) == 1:
             return _expand(editor, inner.args[0], scale)
     parts = _linear_parts(node)
-    if not parts or any(not isinstance(part, Value) or part[1:] != value[1:] for _, part in parts):
+    if not parts or not all(_is_term(part, value, scale * factor) for factor, part in parts):
         return [], [(scale, value)]
     expanded = [_expand(editor, part, scale * factor) for factor, part in parts]
     return [term for terms, _ in expanded for term in terms], [term for _, terms in expanded for term in terms]
+
+
+def _is_term(part: Any, whole: Value, factor: float) -> bool:
+    return isinstance(part, Value) and part[1:] == whole[1:] and math.isfinite(factor)
 
 
 def _linear_parts(node: Node) -> list[tuple[float, Any]]:
@@ -165,7 +201,10 @@ def _linear_parts(node: Node) -> list[tuple[float, Any]]:
 
 
 def count_multiplications(graph: Graph, names: list[str]) -> dict[str, int]:
-    """Those of the weights that serve as the right side of products and as nothing else, and how often they do."""
+    """Those of the weights that serve as the right side of products and as nothing else, and how often they do.
+
+    Only these can be held in a low-rank form. A weight that is an output, or a term of a gradient, has another reader.
+    """
     editor, counts = Editor(graph), {}
     for name in names:
         weight = graph.inputs['weights', name]
@@ -177,14 +216,14 @@ def count_multiplications(graph: Graph, names: list[str]) -> dict[str, int]:
 
 def find_sample_readers(graph: Graph, terms: dict[str, Terms]) -> set[str]:
     """Those of the weights in ``terms`` that multiply the batch's inputs as they are, one row for each sample."""
-    editor, batch = Editor(graph), graph.inputs['batch', 'x']
+    editor, batch = Editor(graph), graph.inputs.get(('batch', 'x'))
     values = graph.inputs | graph.outputs
 
     def is_samples(value: Value) -> bool:
         rows = value.shape[0]
         while node := editor.source(value, aten.view.default):
             value = node.args[0]
-        return value == batch and rows == batch.shape[0]
+        return value == batch and rows == value.shape[0]
 
     return {
         name
@@ -195,7 +234,11 @@ def find_sample_readers(graph: Graph, terms: dict[str, Terms]) -> set[str]:
 
 
 def align_pointwise(graph: Graph) -> None:
-    """Spell out broadcasting and type promotion, which an axis of clients would change: no tensor is 0-d any more."""
+    """Spell out broadcasting and type promotion, which an axis of clients would change: no tensor is 0-d any more.
+
+    A 0-d tensor counts for less in promotion, so operands of several types are converted to the one that torch
+    computes in: the result's, or for a comparison that of the two together. Booleans promote alike at any rank.
+    """
     editor, nodes = Editor(graph), []
 
     def aligned(value: Value, dtype: torch.dtype | None, result: Value) -> Value:

@@ -3,18 +3,39 @@
 Every tensor gets a first axis, of one entry per client, or of length 1 if the clients share it. Beyond that its memory
 layout is free: each rule takes what it is given and returns what is quickest to produce. A rule is a function of the
 node and of the node's arguments in that form, and it writes to none of them.
+
+An operator is stacked only if it has a rule here, or is on a list in ``operators``. Any other runs client by client.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
-from fling.engine.cohort.graph import Node, Value, by_position, flat_results, is_aten, schema_of, substitute
+from fling.engine.cohort.graph import (
+    Node,
+    OnCopies,
+    Unsupported,
+    Value,
+    by_position,
+    flat_results,
+    is_aten,
+    schema_of,
+    substitute,
+)
+from fling.engine.cohort.memory import stack_with_strides
+from fling.engine.cohort.operators import BY_VMAP, POINTWISE
+from fling.utils.torch_internals import (
+    add_batch_dim,
+    aten_op,
+    enter_vmap,
+    has_kernel_for_key,
+    leave_vmap,
+    remove_batch_dim,
+)
 
 aten = torch.ops.aten
 
@@ -25,10 +46,6 @@ MEAN, SUM = 1, 2
 """The codes of a loss's reduction; 0 is none."""
 
 _VECTOR_LENGTH = 16
-_ALSO_POINTWISE = {
-    *(aten.gelu, aten.gelu_backward, aten.silu_backward, aten.leaky_relu, aten.leaky_relu_backward, aten.elu_backward),
-    *(aten.hardtanh_backward, aten.hardswish, aten.hardswish_backward, aten.softplus_backward, aten.rsub),
-}
 
 
 def rule(*ops: Any) -> Callable[[Rule], Rule]:
@@ -42,9 +59,16 @@ def rule(*ops: Any) -> Callable[[Rule], Rule]:
 @functools.cache
 def is_pointwise(op: Any) -> bool:
     """Whether ``op`` needs no rule once its arguments have one rank and one type."""
-    if not is_aten(op) or op is aten.masked_fill.Tensor:
-        return False
-    return torch.Tag.pointwise in schema_of(op).tags or op.overloadpacket in _ALSO_POINTWISE
+    return is_aten(op) and name_of(op) in POINTWISE
+
+
+def is_stacked(op: Any) -> bool:
+    return op in RULES or is_pointwise(op) or has_vmap_rule(op)
+
+
+def name_of(op: Any) -> str:
+    """``add.Tensor``, or ``relu`` for a default overload."""
+    return op.name().removeprefix('aten::')
 
 
 def clients_in(*args: Any) -> int:
@@ -76,7 +100,7 @@ def stacked_form(node: Node) -> Callable[..., Any]:
         return functools.partial(RULES[node.op], node)
     if is_aten(node.op):
         return functools.partial(by_vmap if has_vmap_rule(node.op) else one_by_one, node)
-    return functools.partial(one_by_one, node) if hasattr(node.op, 'op') else node.op
+    return functools.partial(one_by_one, node) if isinstance(node.op, OnCopies) else node.op
 
 
 def _is_image(value: Value, node: Node) -> bool:
@@ -93,43 +117,64 @@ def _in_one_layout(function: Callable[..., Any], images: list[int], *args: Any) 
     return function(*given)
 
 
+@functools.cache
 def has_vmap_rule(op: Any) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), 'FuncTorchBatched')
+    return name_of(op) in BY_VMAP and has_kernel_for_key(op.name(), 'FuncTorchBatched')
 
 
 def one_by_one(node: Node, *args: Any) -> Any:
     """Right for any operator, and no faster than a loop."""
-    function, rows = by_position(node.op), []
+    clients = clients_in(*args)
+    return client_by_client(node, args, clients, range(clients))
+
+
+def client_by_client(node: Node, args: Sequence[Any], clients: int, turns: Iterable[int]) -> list[Tensor | None]:
+    """Run the operator for each client that ``turns`` names, on tensors with the strides that it was recorded with.
+
+    Some depend on them: ``slogdet`` factors the transpose of a contiguous matrix, and its backward pass knows that.
+    """
+    op, written = (node.op.op, schema_of(node.op.op).written) if isinstance(node.op, OnCopies) else (node.op, ())
+    function, recorded = by_position(op), iter(node.strides)
+
+    def as_recorded(x: Tensor, copy: bool) -> Tensor:
+        strides = next(recorded, None)
+        if strides is None:
+            return x.contiguous()
+        return (
+            stack_with_strides(spread(x, clients) if copy else x, strides) if copy or x.stride()[1:] != strides else x
+        )
+
+    stacks = [
+        substitute([arg], Tensor, functools.partial(as_recorded, copy=index in written))[0]
+        for index, arg in enumerate(args)
+    ]
     with torch.enable_grad():  # or oneDNN's LSTM keeps nothing for its backward pass
-        for client in range(clients_in(*args)):
-            rows.append(function(*substitute(args, Tensor, lambda x: x[client % len(x)].contiguous())))  # noqa: B023
-    return stack_results(rows)
-
-
-def stack_results(rows: list[Any]) -> Any:
-    if isinstance(rows[0], Tensor):
-        return torch.stack(rows)
-    return [None if column[0] is None else torch.stack(column) for column in zip(*map(flat_results, rows), strict=True)]
+        rows = [function(*substitute(stacks, Tensor, lambda x: x[client % len(x)])) for client in turns]  # noqa: B023
+    if written:
+        return [x for x in flat_results([stacks[index] for index in written]) if x is not None]
+    columns = list(zip(node.outs, zip(*map(flat_results, rows), strict=True), strict=True))
+    if any(value and (x is None or x.shape != value.shape) for value, column in columns for x in column):
+        raise Unsupported(f'the step calls {op}, whose result has a shape that depends on the data')
+    return [value and torch.stack(column) for value, column in columns]
 
 
 def by_vmap(node: Node, *args: Any) -> Any:
     """torch's own batching rule, called as ``torch.vmap`` does but without its import time and bookkeeping."""
     clients = clients_in(*args)
     if clients == 1:
-        return substitute([by_position(node.op)(*substitute(args, Tensor, lambda x: x[0]))], Tensor, lambda x: x[None])[
-            0
-        ]
-    level = _functorch._vmap_increment_nesting(clients, 'error')
+        result = by_position(node.op)(*substitute(args, Tensor, lambda x: x[0]))
+        return substitute([result], Tensor, lambda x: x[None])[0]
+    level = enter_vmap(clients, 'error')
     try:
-        batched = substitute(args, Tensor, lambda x: _functorch._add_batch_dim(x, 0, level) if len(x) > 1 else x[0])
+        batched = substitute(args, Tensor, lambda x: add_batch_dim(x, 0, level) if len(x) > 1 else x[0])
         result = by_position(node.op)(*batched)
-        return substitute([result], Tensor, lambda x: _functorch._remove_batch_dim(x, level, clients, 0))[0]
+        return substitute([result], Tensor, lambda x: remove_batch_dim(x, level, clients, 0))[0]
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
         pass  # the rule does not cover these arguments
     finally:
-        _functorch._vmap_decrement_nesting()
+        leave_vmap()
     return one_by_one(node, *args)
 
 
@@ -137,7 +182,7 @@ def _past_clients(dim: int) -> int:
     return dim if dim < 0 else dim + 1
 
 
-@rule(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.unsqueeze.default)
+@rule(aten.view.default, aten_op('_unsafe_view.default'), aten.unsqueeze.default)
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _reshape(node: Node, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(x.shape[0], *shape_of(node))
@@ -166,7 +211,7 @@ def _transpose(node: Node, x: Tensor, first: int, second: int) -> Tensor:
     return x.transpose(_past_clients(first), _past_clients(second)) if x.dim() > 1 else x
 
 
-@rule(aten._to_copy.default)
+@rule(aten_op('_to_copy.default'))
 def _convert(node: Node, x: Tensor, *_: Any) -> Tensor:
     assert node.outs[0] is not None
     return x.to(node.outs[0].device, node.outs[0].dtype)
@@ -186,8 +231,8 @@ def _along_one_axis(node: Node, *args: Any) -> Any:
     return node.op(*given)
 
 
-@rule(aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
-@rule(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+@rule(aten_op('_softmax.default'), aten_op('_safe_softmax.default'), aten_op('_log_softmax.default'))
+@rule(aten_op('_softmax_backward_data.default'), aten_op('_log_softmax_backward_data.default'))
 def _softmax(node: Node, *args: Any) -> Any:
     *tensors, dim, option = args
     if tensors[0].dim() == 1:
@@ -229,31 +274,42 @@ def _embedding(node: Node, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
 
 @rule(aten.nll_loss_forward.default)
 def _nll_loss(node: Node, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    if weight is not None or x.dim() != 3 or not reduction:
+    """The clients join the batch. torch's kernel checks the targets, which are then safe to look up weights with."""
+    if x.dim() != 3 or target.dtype is not torch.int64:
         return one_by_one(node, x, target, weight, reduction, ignored)
-    clients = max(len(x), len(target))
+    clients = clients_in(x, target, weight)
     x, target = spread(x, clients), spread(target, clients)
-    losses = aten.nll_loss_forward.default(x.flatten(0, 1), target.flatten(), None, 0, ignored)[0]
-    total, count = losses.view(clients, -1).sum(1), (target != ignored).sum(1, dtype=x.dtype)
+    losses = node.op(x.flatten(0, 1), target.flatten(), None, 0, ignored)[0].view(target.shape)
+    shares = target != ignored if weight is None else _weights_of(target, weight, ignored)
+    losses = losses if weight is None else losses.mul_(shares)
+    if not reduction:
+        return losses, losses.new_zeros(1)
+    total, count = losses.sum(1), shares.sum(1, dtype=x.dtype)
     return total.div_(count) if reduction == MEAN else total, count
+
+
+def _weights_of(target: Tensor, weight: Tensor, ignored: int) -> Tensor:
+    counted = target != ignored
+    return spread(weight, len(target)).gather(1, target * counted).where(counted, 0)
 
 
 @rule(aten.nll_loss_backward.default)
 def _nll_loss_backward(
     node: Node, g: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, count: Tensor
-) -> Tensor:
-    if weight is not None or x.dim() != 3 or not reduction:
-        return by_vmap(node, g, x, target, weight, reduction, ignored, count)
-    clients = max(len(g), len(count))
+) -> Any:
+    if x.dim() != 3 or target.dtype is not torch.int64:
+        return one_by_one(node, g, x, target, weight, reduction, ignored, count)
+    clients = clients_in(g, x, target, weight, count)
     x, target = spread(x, clients), spread(target, clients)
-    each = (g / count if reduction == MEAN else g)[:, None].expand(target.shape).flatten()
-    return node.op(each, x.flatten(0, 1), target.flatten(), None, 0, ignored, count[0]).view(x.shape)
+    each = (g / count if reduction == MEAN else g).view(-1, 1) if reduction else g
+    each = each.expand(target.shape) if weight is None else each * _weights_of(target, weight, ignored)
+    return node.op(each.flatten(), x.flatten(0, 1), target.flatten(), None, 0, ignored, count[0]).view(x.shape)
 
 
 @rule(aten.mse_loss.default)
 def _mse_loss(node: Node, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     if x.dim() != target.dim():
-        return by_vmap(node, x, target, reduction)
+        return one_by_one(node, x, target, reduction)
     squares = (x - target).square_()
     if not reduction:
         return squares
