@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--allow-anonymous', action='store_true', default=None, help='listen beyond loopback without a token'
     )
+    about = 'with the server stopped: make the model that this round began with the served one, and exit'
+    parser.add_argument('--go-back', type=int, metavar='ROUND', help=about)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -24,6 +26,12 @@ def main(options: argparse.Namespace) -> None:
     settings = load_settings(
         options.properties, host=options.host, port=options.port, allow_anonymous=options.allow_anonymous
     )
+    if options.go_back is not None:
+        with lasting():
+            from fling.serve.going_back import go_back
+
+        print(go_back(settings, options.go_back))
+        return
     with lasting():
         server_module = need('fling.serve.server', 'serve')
     import torch
@@ -40,7 +48,7 @@ def main(options: argparse.Namespace) -> None:
     print(
         f'Serving {settings.model_dir} at {server.url}\n'
         f'A round lasts at most {timedelta(milliseconds=settings.time_window)}. '
-        f'{status["modelVersion"]} has {status["updates"]} of {status["minUpdates"]} updates.',
+        f'Round {status["number"]} has {status["updates"]} of {status["minUpdates"]} updates.',
         flush=True,
     )
     server.run()

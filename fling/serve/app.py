@@ -15,9 +15,11 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from fling.serve.guard import check_access
+from fling.serve.history import Round
 from fling.serve.protocol import CAUSE_HEADER, PREFIX, REPEAT_HEADER, STEP_HEADER, Refusal
+from fling.serve.refusals import Refusals
 from fling.serve.rounds import Rounds
-from fling.serve.store import Incoming, Round
+from fling.serve.store import Incoming
 from fling.serve.upload import receive_upload
 from fling.utils.errors import ConfigError
 
@@ -56,6 +58,7 @@ class App:
     def __init__(self, rounds: Rounds) -> None:
         self._rounds = rounds
         self._uploads = 0
+        self._refusals = Refusals()
         # Room for the same values as doubles, and for a wrong length to be called by its name.
         needed = len(rounds.published.model.encoded)
         self._max_bytes = rounds.settings.max_upload_bytes or 2 * needed + 2**20
@@ -85,7 +88,7 @@ class App:
                     check_access(scope['headers'], settings.token, settings.allow_anonymous)
                 answer = await (self._upload(Request(scope, receive)) if method == 'POST' else self._getters[path]())
             except Refusal as refusal:
-                answer = _refuse(method, refusal)
+                answer = self._refuse(scope, refusal)
         await answer.send(send)
 
     async def _available(self) -> _Answer:
@@ -95,18 +98,18 @@ class App:
         return self._html
 
     async def _status(self) -> _Answer:
-        return _Answer(to_json(self._rounds.status()), _JSON)
+        return _Answer(to_json(self._rounds.status() | self._refusals.public()), _JSON)
 
     async def _current_round(self) -> _Answer:
         current = self._rounds.published.round.public
         return _Answer(to_json({field: current[field] for field in _ROUND_FIELDS}), _JSON)
 
     async def _model(self) -> _Answer:
-        current, archive, _ = self._rounds.published
+        current, archive, *_ = self._rounds.published
         return _download(archive, current, 'zip')
 
     async def _shared(self) -> _Answer:
-        current, _, model = self._rounds.published
+        current, _, model, _ = self._rounds.published
         return _download(await asyncio.to_thread(lambda: model.encoded), current, 'update')
 
     async def _upload(self, request: Request) -> _Answer:
@@ -125,16 +128,17 @@ class App:
             upload.discard()
         return _Answer(b'true', _JSON, () if is_new else [(REPEAT_HEADER, 'true')])
 
-
-def _refuse(method: str, refusal: Refusal) -> _Answer:
-    cause = re.sub(r'[^ -~]', '?', str(refusal))[:500].strip()
-    headers = [(CAUSE_HEADER, cause)]
-    if refusal.status == 401:
-        headers.append(('WWW-Authenticate', 'Basic realm="fling: the password is the token"'))
-    if method != 'POST':
-        return _Answer(f'{cause}\n'.encode(), _TEXT, headers, refusal.status)
-    log.warning('Refused an upload (%d): %s', refusal.status, cause)
-    return _Answer(b'false', _JSON, headers, refusal.status)
+    def _refuse(self, scope: Scope, refusal: Refusal) -> _Answer:
+        cause = re.sub(r'[^ -~]', '?', str(refusal))[:500].strip()
+        headers = [(CAUSE_HEADER, cause)]
+        # The status page asks each second. A challenge would hold its request behind a password dialog.
+        if refusal.status == 401 and b'x-requested-with' not in dict(scope['headers']):
+            headers.append(('WWW-Authenticate', 'Basic realm="fling: the password is the token"'))
+        if scope['method'] != 'POST':
+            return _Answer(f'{cause}\n'.encode(), _TEXT, headers, refusal.status)
+        log.warning('Refused an upload (%d): %s', refusal.status, cause)
+        self._refusals.add(refusal.status, cause, self._rounds.published.round.number)
+        return _Answer(b'false', _JSON, headers, refusal.status)
 
 
 def _download(data: bytes, current: Round, suffix: str) -> _Answer:

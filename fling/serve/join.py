@@ -10,6 +10,7 @@ from fling.serve.bundle import save_tensors, write_bundle
 from fling.serve.participant import Participant, served_config
 from fling.serve.portable import load_bundle
 from fling.serve.remote import Remote
+from fling.serve.store import MODEL, ROUND
 from fling.utils.errors import DataError, FlingError
 from fling.utils.files import replacing
 
@@ -38,6 +39,8 @@ def take_part(
     ``config`` and ``seed`` default to those that came with the model. ``save`` gets the client's own model after each
     training; if it exists, the private layers go on from it.
     """
+    if save and save.resolve().name == MODEL and save.resolve().with_name(ROUND).exists():
+        raise FlingError(f"--save: {save} is a server's model, which this client's would overwrite; give another name")
     terms = remote.open_round()
     model = remote.download()
     config = with_overrides(config or served_config(model.manifest), overrides or {})

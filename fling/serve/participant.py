@@ -52,11 +52,11 @@ _HASHED_SAMPLES = 64
 _PAYLOAD = 'the protocol carries only the shared weights and a sample count'
 
 
-class _Photos(FileSource):
-    """A device's own images, under the served model's classes. It need not have every class."""
+class Photos(FileSource):
+    """A folder of images, under the served model's classes. It need not have every class."""
 
-    def __init__(self, args: Any, folder: Path, manifest: Manifest) -> None:
-        super().__init__(args, train=True)
+    def __init__(self, args: Any, folder: Path, manifest: Manifest, train: bool = True) -> None:
+        super().__init__(args, train)
         self.class_names = manifest.class_names
         paths, labels = scan(folder, self.class_names)
         if not paths:
@@ -172,7 +172,7 @@ def _check_config(args: Any, manifest: Manifest) -> None:
 def _open_data(args: Any, data: int | Path, manifest: Manifest) -> tuple[Any, int, str]:
     """The training data, the client's id, and a text that sets this client apart from the others."""
     if isinstance(data, Path):
-        photos = _Photos({'data': {'transforms': args.data.transforms}}, data, manifest)
+        photos = Photos({'data': {'transforms': args.data.transforms}}, data, manifest)
         return photos, int(photos.digest[:7], 16), photos.digest
     if not 0 <= data < args.client.client_num:
         raise ConfigError(f'--shard: the config has the shards 0 to {args.client.client_num - 1}, not {data}')
@@ -180,10 +180,10 @@ def _open_data(args: Any, data: int | Path, manifest: Manifest) -> tuple[Any, in
     if list(describe(args).class_names) != manifest.class_names:
         raise ConfigError(f"data.dataset: the classes of {args.data.dataset} are not the served model's")
     shards = data_sampling(dataset, args, args.seed)
-    return shards[data], data, f'{args.data.dataset}/{shards.fingerprint()}/{data}/{_contents(shards[data])}'
+    return shards[data], data, f'{args.data.dataset}/{shards.fingerprint()}/{data}/{sample_digest(shards[data])}'
 
 
-def _contents(shard: Any) -> str:
+def sample_digest(shard: Any) -> str:
     """A hash of some samples. The config cannot tell two sites apart that each hold as many samples of their own."""
 
     def digest(array: Any) -> str:

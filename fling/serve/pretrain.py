@@ -28,6 +28,11 @@ def pretrain(
     This is a run of the simulator with one client and one epoch a round, so its folder has the usual curves.
     """
     args = resolve_config(config, seed)
+    if args.group.privacy is not None:
+        raise ConfigError(
+            'group.privacy: pretraining reads the data in one place without noise, and fling serve adds none either; '
+            'use fling run, or a config without group.privacy'
+        )
     path = directory / MODEL
     try:
         directory.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -17,10 +17,11 @@ import psutil
 from fling.serve.archive import read_file, read_zip
 from fling.serve.bundle import MANIFEST, FlingModel
 from fling.serve.dl4j import CONFIGURATION, Dl4jModel
+from fling.serve.history import PastRound, Round, following, schedule
 from fling.serve.protocol import Claim, Refusal
 from fling.serve.served import ServedModel, some
 from fling.serve.settings import Settings
-from fling.serve.store import MODEL, Incoming, PastRound, Round, Store, Update, mapped
+from fling.serve.store import MODEL, Incoming, Store, Update, mapped
 from fling.serve.strategy import NoResult, Strategy
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.files import sync_folder
@@ -28,8 +29,6 @@ from fling.utils.weights import Weights
 
 log = logging.getLogger('fling.serve')
 
-HISTORY = 100
-"""How many past rounds are remembered."""
 RETRY_SECONDS = 1.0
 """The wait before a failed close is tried again, and the longest between two looks at the clock."""
 
@@ -40,6 +39,7 @@ class Published(NamedTuple):
     round: Round
     archive: bytes
     model: ServedModel
+    scores: dict[str, float | None] | None = None
 
 
 def open_model(archive: bytes, settings: Settings) -> ServedModel:
@@ -53,7 +53,15 @@ def open_model(archive: bytes, settings: Settings) -> ServedModel:
     return Dl4jModel(entries, settings.layer_index)
 
 
-def _fingerprint(archive: bytes, model: ServedModel) -> str:
+def load_model(path: Path, settings: Settings) -> tuple[bytes, ServedModel]:
+    try:
+        archive = read_file(path)
+        return archive, open_model(archive, settings)
+    except DataError as error:
+        raise DataError(f'{path}: {error}') from None
+
+
+def fingerprint_of(archive: bytes, model: ServedModel) -> str:
     digest = hashlib.sha256(archive)
     digest.update(repr(sorted(model.shared)).encode())
     return digest.hexdigest()
@@ -81,7 +89,7 @@ class Rounds:
         self._wake = threading.Event()
         self._sealed = self._stopping = False
         self._updates: dict[int, dict[str, Update]] = collections.defaultdict(dict)
-        self.store = Store(settings.model_dir)
+        self.store = Store(settings.model_dir, settings.keep_models)
         try:
             self._resume()
         except BaseException:
@@ -115,7 +123,7 @@ class Rounds:
 
     def status(self) -> dict[str, Any]:
         """The round in figures. Of the updates it gives only their number."""
-        current, _, model = self.published
+        current, _, model, scores = self.published
         count = len(self._updates.get(current.number, ()))
         time_left = max(0, current.end_date - self._now())
         return current.public | {
@@ -127,6 +135,10 @@ class Rounds:
             'kind': model.kind,
             'shared': list(model.shared),
             'maxSamples': self.settings.max_samples,
+            'scores': scores,
+            'testSet': self._scorer and self._scorer.test_set,
+            'testSamples': self._scorer and self._scorer.samples,
+            'keptModels': self._kept,
         }
 
     def close_due(self) -> None:
@@ -185,9 +197,15 @@ class Rounds:
     def _resume(self) -> None:
         self.store.prepare()
         current = self.store.settle()
-        archive, model = self._load_model()
+        archive, model = load_model(self.store.model_path, self.settings)
         self.strategy = Strategy(self.settings, model)
-        fingerprint, stored = _fingerprint(archive, model), self.store.updates()
+        self._scorer = None
+        if self.settings.test_config or self.settings.test_images:
+            from fling.serve.scoring import Scorer  # It imports the simulator, which nothing else here needs.
+
+            self._scorer = Scorer(self.settings, archive, model)
+        scores = self._scorer.score(model) if self._scorer else None
+        fingerprint, stored = fingerprint_of(archive, model), self.store.updates()
         if current is None or current.fingerprint not in (None, fingerprint):
             if stored:
                 what = 'currentRound.json is missing' if current is None else 'the model or its shared layers changed'
@@ -199,12 +217,15 @@ class Rounds:
                 log.warning(
                     'The model or its shared layers changed: the schedule and the server optimizer start afresh.'
                 )
-            self.store.commit(self._following(current, fingerprint=fingerprint))
+            taken = [kept.number for kept in self.store.earlier.models()] + ([current.number] if current else [])
+            self.store.commit(
+                self._following(current, None, fingerprint=fingerprint, number=max(taken, default=-1) + 1)
+            )
         elif current.fingerprint is None:
             self.store.commit(current.model_copy(update={'fingerprint': fingerprint, 'terms': self._terms()}))
         elif current.terms != self._terms():
-            self.store.commit(current.model_copy(update=self._schedule(current.start_date)))
-        self.published = Published(self._settled(), archive, model)
+            self.store.commit(current.model_copy(update=schedule(self.settings, current.start_date)))
+        self.published = Published(self._settled(), archive, model, scores)
         self.strategy.load_state(self.store.optimizer_path(self.published.round.step))  # Or only the close would fail.
         for update in stored:
             self._updates[update.round_number][update.id] = update
@@ -214,36 +235,18 @@ class Rounds:
         if strangers := self.store.strangers():
             log.warning('%s: left alone and not counted: %s', self.store.updates_path, some(strangers))
 
-    def _load_model(self) -> tuple[bytes, ServedModel]:
-        try:
-            archive = read_file(self.store.model_path)
-            return archive, open_model(archive, self.settings)
-        except DataError as error:
-            raise DataError(f'{self.store.model_path}: {error}') from None
-
     def _settled(self) -> Round:
         current = self.store.settle()
         if current is None:
             raise FileNotFoundError(2, 'currentRound.json was deleted')
+        self._kept = [kept.number for kept in self.store.earlier.models()]
         return current
 
     def _terms(self) -> tuple[int, int]:
         return self.settings.time_window, self.settings.min_updates
 
-    def _schedule(self, start: int) -> dict[str, Any]:
-        window, count = self._terms()
-        return {'start_date': start, 'end_date': start + window, 'min_updates': count, 'terms': (window, count)}
-
-    def _following(self, previous: Round | None, past: PastRound | None = None, **fields: Any) -> Round:
-        now = self._now()
-        name = datetime.fromtimestamp(now // 1000, UTC).strftime('round_%Y%m%d_%H%M%S')
-        if previous is not None:
-            fields['number'] = previous.number + 1
-            fields['past_rounds'] = (*previous.past_rounds, *([past] if past else []))[-HISTORY:]
-            earlier: tuple[Round | PastRound, ...] = (previous, *previous.past_rounds)
-            if any(other.model_version.startswith(name) for other in earlier):
-                name += f'_{fields["number"]}'
-        return Round(model_version=name, **self._schedule(now), **fields)
+    def _following(self, previous: Round | None, past: PastRound | None, **fields: Any) -> Round:
+        return following(previous, past, self.settings, self._now(), **fields)
 
     def _close(self) -> None:
         with self._lock:
@@ -255,23 +258,25 @@ class Rounds:
             updates = sorted(self._updates[closing.number].values())
         opened = self._settled() if self.problem else closing
         if opened.number == closing.number:
-            following = self._commit_close(updates)
+            published = self._commit_close(updates)
             opened = self._settled()
         else:  # An earlier attempt failed only after its commit.
-            following = Published(opened, *self._load_model())
+            scores = self.published.scores if opened.step == closing.step else opened.past_rounds[-1].scores
+            published = Published(opened, *load_model(self.store.model_path, self.settings), scores)
         with self._lock:
-            self.published = following
+            self.published = published
             self._sealed = False
             del self._updates[closing.number]
         self._wake.set()
         past = opened.past_rounds[-1]
+        scored = ''.join(f', {name} {x:.4g}' for name, x in (past.scores or {}).items() if x is not None)
         log.log(
             logging.INFO if updates else logging.DEBUG,
-            f'{past.model_version} closed with {past.updates} updates: {past.outcome}. {opened.model_version} is open.',
+            f'Round {closing.number} closed with {past.updates} updates: {past.outcome}{scored}.',
         )
 
     def _commit_close(self, updates: list[Update]) -> Published:
-        closing, archive, model = self.published
+        closing, archive, model, scores = self.published
         damaged: dict[Update, str] = {}
         try:
             result, outcome = self._combine(updates, damaged), 'model updated'
@@ -279,29 +284,27 @@ class Rounds:
             result, outcome = None, f'model unchanged ({reason})'
         for cause in damaged.values():
             log.warning('A stored update is left out: %s', cause)
-        past = PastRound(
-            model_version=closing.model_version,
-            start_date=closing.start_date,
-            close_date=self._now(),
-            updates=len(updates) - len(damaged),
-            outcome=outcome + (f'; {len(damaged)} damaged on the disk' if damaged else ''),
-        )
+        outcome += f'; {len(damaged)} damaged on the disk' * bool(damaged)
+        past = closing.closed(self._now(), len(updates) - len(damaged), outcome)
         step, fingerprint = closing.step, closing.fingerprint
         if result is not None:
             shared, optimizer = result
             step, model = step + 1, model.with_shared(shared)
             archive = model.archive()
             with ThreadPoolExecutor(1) as beside:  # Hashing takes about as long as the disk does.
-                hashed = beside.submit(_fingerprint, archive, model)
-                self.store.stage(closing.number + 1, step, archive, optimizer)
+                hashed = beside.submit(fingerprint_of, archive, model)
+                self.store.stage(closing, closing.number + 1, archive, optimizer)
             fingerprint = hashed.result()
+            if self._scorer:
+                scores = self._scorer.try_to_score(model)
+                past = past.model_copy(update={'scores': scores, 'test_set': self._scorer.test_set})
         opened = self._following(closing, past, step=step, fingerprint=fingerprint)
         self.store.commit(opened)
-        return Published(opened, archive, model)
+        return Published(opened, archive, model, scores)
 
     def _combine(self, updates: list[Update], damaged: dict[Update, str]) -> tuple[Weights, bytes | None]:
         """Every update was finite when it came. If the disk has changed that, a mean shows it without another pass."""
-        closing, _, model = self.published
+        closing, _, model, _ = self.published
         state_path = self.store.optimizer_path(closing.step)
 
         def read(check_values: bool) -> Iterator[tuple[Weights, int]]:

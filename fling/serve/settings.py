@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -13,7 +13,7 @@ from fling.utils.options import BaseOptions, check
 
 MAX_FILE_BYTES = 2**16
 _WITH_OPTIONS = ('aggregation_method', 'server_optimizer')
-_PATHS = ('model_dir', 'tls_cert', 'tls_key')
+_PATHS = ('model_dir', 'tls_cert', 'tls_key', 'test_config', 'test_images')
 
 
 def _digits_only(value: Any) -> Any:
@@ -37,6 +37,11 @@ class Settings(BaseOptions):
     aggregation_method: dict[str, Any] | None = None
     server_optimizer: dict[str, Any] | None = None
     """Like ``aggregation_method``: a name and options, by default those of the model's config."""
+    privacy: Literal['none'] | None = None
+    """``none`` serves a model whose config asks for ``group.privacy``, without it."""
+    keep_models: Annotated[_Whole, Field(gt=0)] = 10
+    test_config: Path | None = None
+    test_images: Path | None = None
     max_samples: Annotated[_Whole, Field(gt=0, lt=2**53)] = 1_000_000
     max_upload_bytes: Annotated[_Whole, Field(gt=0)] | None = None
     host: str = '127.0.0.1'
@@ -65,6 +70,8 @@ def load_settings(path: Path, **overrides: Any) -> Settings:
         raise ConfigError(f'{path}: {str(error).removeprefix(".")}') from None
     for wrong, problem in [
         (settings.layer_index is not None and settings.shared, 'give layer_index or shared, not both'),
+        (settings.test_images and not settings.test_images.is_dir(), 'test_images is not a folder'),
+        (settings.test_config and not settings.test_config.is_file(), 'test_config is not a file'),
         (settings.tls_key and not settings.tls_cert, 'tls_key needs tls_cert'),
         (
             settings.token and settings.allow_anonymous,

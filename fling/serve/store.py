@@ -6,7 +6,8 @@
 | ``currentRound.json`` | a ``Round`` |
 | ``currentRound/R-ID-N.update`` | the update ID of round number R, trained on N samples |
 | ``currentRound/*.part`` | an upload on its way in |
-| ``.server/model-R.zip`` | the model of round R, until it is moved into place |
+| ``earlier/`` | the models that rounds have replaced; see ``earlier.py`` |
+| ``.server/model-R.zip``, ``model-R.optimizer`` | the model and optimizer of round R, until they are moved into place |
 | ``.server/optimizer-S.safetensors`` | the server optimizer after S steps |
 
 An update counts from the rename that gives it its name. A round is closed from the rename that replaces
@@ -21,58 +22,22 @@ import re
 import shutil
 import uuid
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import filelock
 import pydantic
 import torch
-from pydantic.alias_generators import to_camel
 
+from fling.serve.earlier import Earlier, Kept
+from fling.serve.history import Round
 from fling.serve.served import first_problem
 from fling.utils.errors import DataError, FlingError
 from fling.utils.files import sync_folder
 
 MODEL = 'model.zip'
+ROUND = 'currentRound.json'
 _HELD_BYTES = 2**18
 _UPDATE_NAME = re.compile(r'([0-9]+)-([0-9a-f]+)-([0-9]+)\.update')
-
-
-class _Record(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, frozen=True, protected_namespaces=()
-    )
-
-
-class PastRound(_Record):
-    model_version: str
-    start_date: int
-    close_date: int
-    updates: int
-    outcome: str
-
-
-class Round(_Record):
-    """The open round. The first four fields are the protocol's, and dates are Unix milliseconds."""
-
-    model_version: str = pydantic.Field(pattern=r'^[A-Za-z0-9_.-]{1,100}$')
-    start_date: int
-    end_date: int
-    min_updates: pydantic.PositiveInt
-    format: Literal[1] = 1
-    number: pydantic.NonNegativeInt = 0
-    """How many rounds came before."""
-    step: pydantic.NonNegativeInt = 0
-    """How many of those changed the model."""
-    fingerprint: str | None = None
-    """Of the model and of which part is shared: updates make sense for no other."""
-    terms: tuple[int, int] | None = None
-    """The settings ``time_window`` and ``min_updates`` behind the first fields."""
-    past_rounds: tuple[PastRound, ...] = ()
-
-    @functools.cached_property
-    def public(self) -> dict[str, Any]:
-        """What clients may see, under the names they see."""
-        return self.model_dump(by_alias=True, exclude={'fingerprint', 'terms'})
 
 
 class Update(NamedTuple):
@@ -156,17 +121,18 @@ class Incoming:
 
 
 class Store:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, keep_models: int) -> None:
         self.directory = directory
+        self.earlier, self._keep_models = Earlier(directory / 'earlier'), keep_models
         self.model_path = directory / MODEL
-        self.round_path = directory / 'currentRound.json'
+        self.round_path = directory / ROUND
         self.updates_path = directory / 'currentRound'
         self._work_path = directory / '.server'
         self._lock = lock_directory(directory)
 
     def prepare(self) -> None:
         """Make the folders, drop uploads that a crash cut short, and fail now if a later write would."""
-        for folder in (self.directory, self.updates_path, self._work_path):
+        for folder in (self.directory, self.updates_path, self._work_path, self.earlier.folder):
             folder.mkdir(mode=0o700, exist_ok=True)
             if not os.access(folder, os.W_OK | os.X_OK):
                 raise PermissionError(errno.EACCES, 'it is not writable', str(folder))
@@ -193,11 +159,16 @@ class Store:
     def optimizer_path(self, step: int) -> Path:
         return self._work_path / f'optimizer-{step}.safetensors'
 
-    def stage(self, number: int, step: int, model: bytes, optimizer: bytes | None) -> None:
-        """Write a round's new model and optimizer state. Until its ``commit``, ``settle`` removes them, even torn."""
+    def stage(self, closing: Round, number: int, model: bytes, optimizer: bytes | None) -> None:
+        """Keep the closing round's model and optimizer state, and write those of round ``number``.
+
+        Until that round's ``commit``, ``settle`` removes them all, even torn.
+        """
+        kept = Kept(closing.number, closing.step)
+        self.earlier.keep(kept, self.model_path, self.optimizer_path(closing.step), closing.fingerprint)
         _write_synced(self._staged_path(number), model)
         if optimizer is not None:
-            _write_synced(self.optimizer_path(step), optimizer)
+            _write_synced(self._staged_path(number).with_suffix('.optimizer'), optimizer)
         sync_folder(self._work_path)
 
     def commit(self, opened: Round) -> None:
@@ -216,6 +187,9 @@ class Store:
         sync_folder(self.directory)
         if (staged := self._staged_path(current.number)).exists():
             os.replace(staged, self.model_path)
+        if (staged := staged.with_suffix('.optimizer')).exists():
+            os.replace(staged, self.optimizer_path(current.step))
+        self.earlier.prune(current.number, self._keep_models)
         for path in set(self._work_path.iterdir()) - {self.optimizer_path(current.step)}:
             path.unlink()
         for update in self.updates():
@@ -228,7 +202,7 @@ class Store:
 
     def _read_round(self) -> Round | None:
         try:
-            return Round.model_validate_json(self.round_path.read_bytes())
+            return Round.model_validate_json(self.round_path.read_bytes()).upgraded()
         except FileNotFoundError:
             return None
         except pydantic.ValidationError as error:

@@ -24,6 +24,11 @@ class Strategy:
     """Holds no state between calls, so a close that failed half-way can simply be made again."""
 
     def __init__(self, settings: Settings, model: ServedModel) -> None:
+        if model.group.get('privacy') is not None and settings.privacy is None:
+            raise ConfigError(
+                "group.privacy: the model's config asks for it, but this server neither clips updates nor adds noise; "
+                'use fling run, or set privacy = none to serve the model without any guarantee'
+            )
         rule = settings.aggregation_method or model.group.get('aggregation_method', 'avg')
         optimizer = settings.server_optimizer or model.group.get('server_optimizer')
         self._rule = check_named(AGGREGATOR_REGISTRY, rule, 'aggregation_method')

@@ -35,7 +35,7 @@ def arm(kind, step, folder):
 
     def audit(event, arguments):
         writes = event == 'open' and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if (writes or event in ('os.rename', 'os.remove')) and str(arguments[0]).startswith(folder):
+        if (writes or event in ('os.rename', 'os.remove', 'os.link')) and str(arguments[0]).startswith(folder):
             reach(f'{event} {str(arguments[0]).removeprefix(folder)}')
 
     def fsync(descriptor, real=os.fsync):

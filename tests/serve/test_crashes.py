@@ -46,7 +46,10 @@ def check_both_rounds(api, folder, acknowledged, version):
     assert api.layer() == tiny_layer((folder / 'model/model.zip').read_bytes()) == AFTER_TWO
     assert [past['updates'] for past in api.status()['pastRounds']] == [2, 2]
     left = {str(path.relative_to(folder / 'model')) for path in (folder / 'model').rglob('*') if path.is_file()}
-    assert left == {'.lock', '.server/optimizer-2.safetensors', 'currentRound.json', 'model.zip'}
+    earlier = {'earlier/round-0-step-0.zip': START, 'earlier/round-1-step-1.zip': AFTER_ONE}
+    assert {name: tiny_layer((folder / 'model' / name).read_bytes()) for name in earlier} == earlier
+    (moments,) = (name for name in left if re.fullmatch(r'earlier/round-1-step-1\.\w+\.optimizer', name))
+    assert left == {'.lock', '.server/optimizer-2.safetensors', 'currentRound.json', 'model.zip', moments, *earlier}
 
 
 def check_coverage(faults):

@@ -6,6 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 from serve.kit import Clock, serving, set_up
 
 TOKEN = 'correct-horse-battery'
+NO_SCORE = 'none; fling cannot run a DL4J model'
 BROWSER = shutil.which('chromium') or shutil.which('chromium-browser')
 
 
@@ -27,16 +28,22 @@ def test_the_status_page_in_a_browser(tmp_path):
             api.headers['Authorization'] = f'Bearer {TOKEN}'
             api.upload([0.123456, 1], 424242, modelVersion='round_1', updateId='phone-of-ada')
             page.goto(api.url)
-            expect(page.locator('dd')).to_have_text(['round_1', '1 of 2', '1 d 01:01:01', 'avg'])
+            expect(page.locator('dd')).to_have_text(
+                ['0 (round_1)', '1 of 2', '1 d 01:01:01', 'avg', NO_SCORE, '0 since the server started', 'none yet']
+            )
             shown = page.content() + api.get('status').text
             assert not any(trace in shown for trace in ('123456', '424242', 'phone-of-ada', '127.0.0.1'))
 
             clock.now += 60
+            api.upload([1, 1], modelVersion=markup)
             api.upload([1, 1])
-            expect(page.locator('dd')).to_have_text(['round_20181007_070405', '0 of 2', '00:10:00', 'avg'])
-            rows = [row.locator('td').all_inner_texts() for row in page.locator('tbody tr').all()]
-            assert [[row[0], *row[2:]] for row in rows] == [['round_1', '2', 'model updated'], ['round_0', '7', markup]]
+            expect(page.locator('dd')).to_contain_text(['1 (round_20181007_070405)', '0 of 2', '00:10:00', '1 since'])
+            expect(page.locator('#causes td')).to_contain_text(['1', '0', '409', markup])
+            rows = [row.locator('td').all_inner_texts() for row in page.locator('#rows tr').all()]
+            assert [[row[0], *row[2:4]] for row in rows] == [['0', '2', 'model updated'], ['round_0', '7', markup]]
             expect(page.get_by_role('alert')).to_be_hidden()
             assert not errors
         expect(page.get_by_role('alert')).to_contain_text('does not answer')
+        with serving(tmp_path, clock=clock, token=f'another-{TOKEN}', port=api.url.rpartition(':')[2]):
+            expect(page.get_by_role('alert')).to_contain_text('wants a token')
         browser.close()

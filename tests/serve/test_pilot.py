@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from serve.kit import Api, Clock, serving, set_up, unzip, wait_for
+from serve.kit import Api, Clock, serving, set_up, unzip, wait_for, zip_bytes
 from torch.nn import functional
 
 from fling import cli
@@ -24,6 +24,7 @@ from fling.serve.join import take_part
 from fling.serve.pretrain import pretrain
 from fling.serve.remote import Remote
 from fling.utils.errors import ConfigError, FlingError
+from fling.utils.registry_utils import CLIENT_REGISTRY
 
 CONFIG = {
     'algorithm': 'fedprox',
@@ -331,6 +332,76 @@ def test_a_client_that_does_not_fit_is_refused(archive, tmp_path, shard, overrid
         with pytest.raises(ConfigError, match=cause):
             next(take_part(link, shard, CONFIG, overrides))
         assert api.status()['updates'] == 0
+
+
+def test_the_model_is_scored_after_each_round(home, archive, digits, tmp_path):
+    x, y = digits
+
+    def accuracy(archive, rows=slice(None)):
+        return pytest.approx((logits(archive, x[rows]).argmax(1) == y[rows]).double().mean().item())
+
+    settings = dict(layer_index=None, min_updates=1)
+    with serving(tmp_path, archive, test_config=home / 'pilot.json', **settings) as api, Remote(api.url) as link:
+        assert (api.status()['scores']['test_acc'], api.status()['testSamples']) == (accuracy(archive), len(y))
+        for number, _ in zip(range(2), take_part(link, 0, CONFIG), strict=False):
+            past, served = api.closed(number + 1), api.get('model').content
+            assert (past['number'], past['scores']['test_acc']) == (number, accuracy(served))
+            assert past['scores']['test_loss'] == pytest.approx(functional.cross_entropy(logits(served, x), y).item())
+            assert api.status()['scores'] == past['scores']
+    for index in torch.nonzero(y < 2).flatten().tolist():
+        (tmp_path / f'images/{int(y[index])}').mkdir(parents=True, exist_ok=True)
+        Image.fromarray(x[index, 0].numpy()).save(tmp_path / f'images/{int(y[index])}/{index}.png')
+    with serving(tmp_path, test_images='images', **settings) as api:
+        status = api.status()
+        assert status['scores']['test_acc'] == accuracy(served, y < 2)
+        assert status['pastRounds'][-1] == past and status['testSet'] != past['testSet']
+        api.rounds._scorer._server.test = lambda model: 1 / 0
+        api.upload(api.get('shared').content)
+        assert (api.closed(3)['outcome'], api.status()['scores']) == ('model updated', None)
+
+
+def test_a_test_set_that_would_give_a_wrong_score_is_refused(home, archive, tmp_path, monkeypatch):
+    monkeypatch.setattr(CLIENT_REGISTRY, 'own', {})
+    own = OWN_CLIENT + '    def preprocess_data(self, data):\n        return data\n'
+    for head, config, cause in [
+        ('', with_overrides(CONFIG, {'data.transforms.Normalize.mean': [0.9]}), 'data.transforms are not those'),
+        (own, CONFIG | {'algorithm': 'talkative'}, 'Talkative has its own preprocess_data'),
+    ]:
+        (tmp_path / 'test.py').write_text(f'{head}\nexp_args = {config}')
+        with (
+            pytest.raises(ConfigError, match=cause),
+            serving(tmp_path, archive, layer_index=None, test_config='test.py'),
+        ):
+            pass
+    with pytest.raises(ConfigError, match='cannot run it'), serving(tmp_path / 'dl4j', test_config=home / 'pilot.json'):
+        pass
+
+
+def test_privacy_is_refused_by_pretrain_serve_and_join(archive, photos, tmp_path):
+    privacy = dict(clip=1.0, noise_multiplier=1.0)
+    with pytest.raises(ConfigError, match='^group.privacy: pretraining'):
+        pretrain(CONFIG | {'algorithm': 'dpfedavg'}, tmp_path / 'unmade', 1)
+    assert not (tmp_path / 'unmade').exists()
+    entries = unzip(archive)  # fling 0.3.0 wrote such models
+    manifest = json.loads(entries['fling.json'])
+    manifest['recipe']['group']['privacy'] = privacy
+    private = zip_bytes(entries | {'fling.json': json.dumps(manifest)})
+    with (
+        pytest.raises(ConfigError, match='^group.privacy: .*privacy = none'),
+        serving(tmp_path, private, layer_index=None),
+    ):
+        pass
+    with serving(tmp_path, layer_index=None, privacy='none') as api, Remote(api.url) as link:
+        with pytest.raises(ConfigError, match='^group.privacy'):
+            next(take_part(link, photos))
+        assert next(take_part(link, photos, overrides={'group.privacy': None})).answer == 'taken'
+
+
+def test_a_client_does_not_save_over_the_served_model(archive, tmp_path):
+    with serving(tmp_path, archive, layer_index=None) as api, Remote(api.url) as link:
+        with pytest.raises(FlingError, match="is a server's model"):
+            next(take_part(link, 0, CONFIG, save=tmp_path / 'model/model.zip'))
+        assert (tmp_path / 'model/model.zip').read_bytes() == archive
 
 
 def test_a_users_client_that_sends_more_than_weights_is_refused(archive, tmp_path, spawn):

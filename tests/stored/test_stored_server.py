@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from serve.kit import Api, Clock, unzip
 
+from fling.serve.going_back import go_back
 from fling.serve.join import take_part
 from fling.serve.predict import Predictor
 from fling.serve.remote import Remote
@@ -56,6 +57,19 @@ def test_a_dl4j_model_with_an_nd4j_update(stored):
         api.closed(2)
         # With the stored (1, 1) the mean is (2.5, 4), and u = (-10.5, -10) / 2 + (-5.25, -5).
         assert api.layer() == [7.75 - 10.5 / 2, 9 - 10 / 2]
+
+
+def test_it_goes_back_to_the_model_that_it_was_stored_with(stored):
+    before = (stored / 'dl4j/model/model.zip').read_bytes()
+    for _ in range(2):
+        with server_of(stored / 'dl4j') as server, Api(server.url) as api:
+            assert api.get('model').content == before and api.status()['pastRounds'][0]['number'] == 0
+            number = api.status()['number']
+            for values, samples in [([1, 1], 1), ([3, 5], 3)][api.status()['updates'] :]:
+                api.upload(values, samples)
+            api.closed(number + 1)
+            assert api.layer() == [7.75 - 10.5 / 2, 9 - 10 / 2]
+        go_back(load_settings(stored / 'dl4j/local.properties'), 1)
 
 
 def test_a_pretrained_model_with_a_safetensors_update(stored):

@@ -1,0 +1,72 @@
+"""Scoring the served model on a test set that the operator names."""
+
+import hashlib
+import logging
+
+from fling.component.client import ClientTemplate
+from fling.component.server import BaseServer, get_server
+from fling.config import load_config, resolve_config, with_overrides
+from fling.config.dicts import as_json
+from fling.dataset import describe, get_dataset
+from fling.engine.modules import instantiate
+from fling.engine.process import dtype_of
+from fling.serve.archive import read_zip
+from fling.serve.bundle import read_bundle
+from fling.serve.participant import Photos, sample_digest, served_config
+from fling.serve.portable import build_model
+from fling.serve.served import ServedModel
+from fling.serve.settings import Settings
+from fling.utils.errors import ConfigError
+from fling.utils.logger import finite
+from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
+
+log = logging.getLogger('fling.serve')
+
+Scores = dict[str, float | None]
+
+
+class Scorer:
+    """Scores as the simulator's server does: on ``test_images``, or on the test split of ``test_config``."""
+
+    def __init__(self, settings: Settings, archive: bytes, model: ServedModel) -> None:
+        key = 'test_images' if settings.test_images else 'test_config'
+        if model.kind != 'fling':
+            raise ConfigError(f'{key}: fling can serve a DL4J model, but cannot run it to score it')
+        manifest, self._weights = read_bundle(read_zip(archive))
+        config = load_config(settings.test_config).args if settings.test_config else served_config(manifest)
+        args = resolve_config(with_overrides(config, {'learn.device': 'cpu'}), manifest.recipe.seed)
+        if as_json(args.data.transforms) != manifest.recipe.transforms:
+            raise ConfigError(f'{key}: its data.transforms are not those that the served model was trained with')
+        if settings.test_images:
+            data = Photos({'data': {'transforms': args.data.transforms}}, settings.test_images, manifest, train=False)
+            contents = data.digest
+        else:
+            if list(describe(args).class_names) != manifest.class_names:
+                raise ConfigError(f"{key}: the classes of {args.data.dataset} are not the served model's")
+            data = get_dataset(args, train=False)
+            if not len(data):
+                raise ConfigError(f'{key}: {args.data.dataset} has no test samples')
+            contents = sample_digest(data)
+        self.samples = len(data)
+        self.test_set = hashlib.sha256(f'{self.samples}/{contents}'.encode()).hexdigest()[:16]
+        self._server, self._dtype = get_server(args, data), dtype_of(args)
+        self._template = build_model(manifest, self._weights, args.model)
+        client = CLIENT_REGISTRY.get(args.client.name)
+        for hook in ('preprocess_data', 'predict') if type(self._server) is BaseServer else ():
+            if not is_builtin(getattr(client, hook, ClientTemplate)):
+                raise ConfigError(
+                    f'{key}: {client.__name__} has its own {hook}, which the score would go without; '
+                    'give that method to a subclass of BaseServer too, and set server.name'
+                )
+
+    def score(self, model: ServedModel) -> Scores:
+        module = instantiate(self._template, self._weights | model.shared).to(self._dtype)
+        return {name: finite(value) for name, value in (self._server.test(module) or {}).items()}
+
+    def try_to_score(self, model: ServedModel) -> Scores | None:
+        """A test that fails, as when one of its files has gone, must not keep a round from closing."""
+        try:
+            return self.score(model)
+        except Exception as error:
+            log.error('The new model has no score: %s: %s', type(error).__name__, error)
+            return None
