@@ -94,7 +94,8 @@ def following(previous: Round | None, past: PastRound | None, settings: Settings
 
 
 def _remember(history: Sequence[PastRound], past: PastRound) -> tuple[PastRound, ...]:
-    if history and history[-1].outcome == past.outcome == IDLE:
+    follows = history and (past.number is None or history[-1].number == past.number - 1)
+    if follows and history[-1].outcome == past.outcome == IDLE:
         *history, last = history
         past = past.model_copy(update={'start_date': last.start_date, 'rounds': last.rounds + 1})
     entries = (*history, past)
