@@ -15,8 +15,8 @@ from fling.engine.modules import heed_state_dict_hooks, is_placeholder, live_ten
 from fling.engine.process import device_of, dtype_of
 from fling.model import get_model
 from fling.model.preparing import DRY_RUN, allow_modes, lazy_names, materialize, placed, refuse_lazy
-from fling.utils.copying import adopt_hook_owners
 from fling.utils.errors import ConfigError, DataError, FlingError
+from fling.utils.reach import adopt_hook_owners
 from fling.utils.selectors import modules_in_role, select
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from fling.component.client.client_template import ClientTemplate
 from fling.component.shared import Blueprint
-from fling.utils.copying import Outsider
 from fling.utils.errors import DataError, FlingError
 from fling.utils.pickling import Codec
+from fling.utils.reach import Outsider
 
 Client = TypeVar('Client', bound=ClientTemplate)
 Result = TypeVar('Result')
@@ -92,10 +92,10 @@ def pickled(pickler: Callable[[Any], Result], attributes: dict[str, Any], owner:
     """Give an object's attributes to a method of a codec, or name the one that cannot be pickled."""
     try:
         return pickler(attributes)
-    except (TypeError, pickle.PicklingError):
+    except (TypeError, pickle.PickleError):
         for name, value in attributes.items():
             try:
                 pickler(value)
-            except (TypeError, pickle.PicklingError) as error:
+            except (TypeError, pickle.PickleError) as error:
                 raise FlingError(f'{owner} keeps self.{name}, which cannot be pickled: {error}') from None
         raise

@@ -15,7 +15,8 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fling.utils import recipes
-from fling.utils.copying import ATOMS, Outsider, is_ordinary
+from fling.utils.copying import is_ordinary
+from fling.utils.reach import ATOMS, Outsider
 
 _EMPTY = object()
 _TABLES = frozenset({OrderedDict, dict, set})
@@ -40,6 +41,8 @@ class Comparison:
             return kind is type(theirs) and (ours is theirs or repr(ours) == repr(theirs))  # -0.0 and NaN too
         if kind is tuple:
             return type(theirs) is tuple and self._all(ours, theirs)
+        if kind in weakref.ProxyTypes:
+            return kind is type(theirs) and self.same(recipes.referent(ours), recipes.referent(theirs))
         if kind in (MethodType, BuiltinMethodType):
             return kind is type(theirs) and self._all(_method(ours), _method(theirs))
         if id(ours) in self._ours or id(theirs) in self._theirs:
@@ -71,7 +74,7 @@ class Comparison:
 
     def _modules(self, ours: Any, theirs: Any) -> bool:
         kind: Any = type(ours)
-        if kind is type(theirs) and is_ordinary(kind):
+        if is_ordinary(kind) and kind is type(theirs):
             return self._attributes(ours, theirs)
         if isinstance(ours, torch.jit.ScriptModule) or isinstance(theirs, torch.jit.ScriptModule):
             return False  # TorchScript keeps state where Python cannot list it
@@ -149,7 +152,7 @@ def _contents(value: Any) -> tuple[Any, ...]:
         return tuple(sorted(value, key=repr))
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return str(value.dtype), value.shape, value.tobytes()
-    recipe = value.__reduce_ex__(4)
+    recipe = recipes.indirect_recipe(value) or value.__reduce_ex__(4)
     if isinstance(recipe, str):
         raise TypeError('a global object is the same only as itself')
     return tuple(list(part) if isinstance(part, Iterator) else part for part in recipe)

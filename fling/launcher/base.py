@@ -64,7 +64,7 @@ class World:
             buffers: list[pickle.PickleBuffer] = []
             try:
                 data = codec.dumps((objects, self._own_entries()), buffers.append)
-            except (TypeError, pickle.PicklingError) as error:
+            except (TypeError, pickle.PickleError) as error:
                 names = ', '.join(objects)
                 raise NotPicklable(f"workers cannot be given one of {names}: {error}; use launcher 'serial'") from error
             self._parcels.append(Parcel(data, [buffer.raw() for buffer in buffers]))
@@ -78,7 +78,7 @@ class World:
                 for part in getattr(entry, '__mro__', [entry]):
                     self._make_portable(sys.modules.get(getattr(part, '__module__', '')))
                 # A notebook may have registered classes that this run does not use; those must not stop it.
-                with contextlib.suppress(TypeError, pickle.PicklingError):
+                with contextlib.suppress(TypeError, pickle.PickleError):
                     Codec().dumps(entry, lambda buffer: None)
                     entries.append((kind, name, entry))
         return entries

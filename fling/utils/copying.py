@@ -8,42 +8,24 @@ import contextlib
 import copy
 import copyreg
 import functools
-import gc
-import io
-import logging
-import threading
 import weakref
-from abc import ABC
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils.hooks import RemovableHandle
 
 from fling.utils import recipes
 from fling.utils.errors import FlingError
+from fling.utils.reach import ATOMS, CALLABLES, Outsider, held_by, parts_of, reachable
 from fling.utils.streams import generators_kept
 from fling.utils.torch_internals import COMPILED_CALL, own_buffers, own_parameters
 
 Model = TypeVar('Model', bound=nn.Module)
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
-_CALLABLES = (FunctionType, MethodType, BuiltinMethodType, weakref.ref, CellType)
 _COPY_HOOKS = ('__deepcopy__', '__reduce__', '__reduce_ex__', '__getstate__', '__new__', '__slots__', '__basicsize__')
-_HOOK_OWNERS = '_hook_owners'
-
-
-class Outsider(ABC):  # noqa: B024
-    """What a model may refer to, but is never a part of it: code, files, locks, clients. Copies share these."""
-
-
-for _kind in (type, ModuleType, CodeType, property, io.IOBase, logging.Logger, torch.jit.ScriptFunction):
-    Outsider.register(_kind)
-for _lock in (threading.Lock(), threading.RLock()):
-    Outsider.register(type(_lock))
 
 
 class NotCopyable(FlingError):
@@ -55,53 +37,22 @@ def copy_model(model: Model, values: Iterable[tuple[Tensor, Tensor]] = ()) -> Mo
     return _Copier(model, values).run()
 
 
-def adopt_hook_owners(model: nn.Module) -> None:
-    """Make each object whose method the model holds a part of the model, so that every copy gets its own."""
-    parts = _parts_of(model)
-    methods = (x for x in _reachable(model, _CALLABLES) if type(x) is MethodType)
-    owners = {id(x.__self__): x.__self__ for x in methods if not isinstance(x.__self__, Outsider)}
-    if adopted := [owner for key, owner in owners.items() if key not in parts]:
-        vars(model).setdefault(_HOOK_OWNERS, []).extend(adopted)
-
-
-def _reachable(start: Any, stops: tuple[type, ...]) -> Iterator[Any]:
-    """Every object that ``start`` holds. Those of the kinds in ``stops`` are given, but not entered."""
-    seen, waiting = {}, [start]
-    while waiting:
-        value = waiting.pop()
-        if type(value) in ATOMS or id(value) in seen or isinstance(value, Outsider):
-            continue
-        seen[id(value)] = value
-        yield value
-        if not isinstance(value, stops):
-            waiting += _held_by(value)
-
-
-def _held_by(value: Any) -> Iterable[Any]:
-    if type(value) is FunctionType:
-        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-    if isinstance(value, Tensor):
-        return recipes.extras_of(value).values()
-    if isinstance(value, weakref.ref):
-        return (value(),)
-    if isinstance(value, torch.jit.ScriptModule):
-        return *value.children(), *value.parameters(), *value.buffers()
-    return () if isinstance(value, RemovableHandle) or recipes.is_compiler(value) else gc.get_referents(value)
-
-
-def _parts_of(model: nn.Module) -> dict[int, Any]:
-    """The mutable objects that the model holds other than through functions."""
-    return {id(x): x for x in _reachable(model, _CALLABLES) if not isinstance(x, (tuple, frozenset, *_CALLABLES))}
-
-
 @functools.lru_cache(maxsize=1024)
 def is_ordinary(kind: Any) -> bool:
     """Whether it is a module that is all in its ``__dict__``. These two ``__setstate__`` only mend old pickles."""
     return (
         issubclass(kind, nn.Module)
+        and not _closures_of(kind)
         and kind.__setstate__ in (nn.Module.__setstate__, nn.Conv2d.__setstate__)
         and all(getattr(kind, name, None) == getattr(nn.Module, name, None) for name in _COPY_HOOKS)
     )
+
+
+def _closures_of(kind: type) -> dict[str, FunctionType]:
+    """The methods of a class that use variables of a function in which it was defined."""
+    local = (base for base in reversed(kind.__mro__) if '<locals>' in base.__qualname__)
+    methods = {name: x for base in local for name, x in vars(base).items() if type(x) is FunctionType}
+    return {name: x for name, x in methods.items() if name != '__init__' and {*x.__code__.co_freevars} - {'__class__'}}
 
 
 class _Copier:
@@ -132,7 +83,7 @@ class _Copier:
 
     @functools.cached_property
     def _parts(self) -> dict[int, Any]:
-        return _parts_of(self._model)
+        return parts_of(self._model)
 
     @functools.cached_property
     def _views(self) -> recipes.Views:
@@ -158,11 +109,13 @@ class _Copier:
             twin = self._note(value, [])
             twin += map(self.copy, value)
             return twin
+        if recipe := recipes.indirect_recipe(value):
+            return self._follow(value, *recipe) if self._reaches_model(recipe[1]) else value
         if isinstance(value, Tensor):
             return self._tensor(value)
         if isinstance(value, nn.Module):
             return self._unusual_module(value)
-        if isinstance(value, _CALLABLES):
+        if isinstance(value, CALLABLES):
             return self._callable(value)
         return value if isinstance(value, Outsider) or recipes.is_compiler(value) else self._by_own_rules(value)
 
@@ -203,6 +156,8 @@ class _Copier:
         for name in copyreg._slotnames(type(module)):  # type: ignore[attr-defined]
             if hasattr(module, name):
                 setattr(twin, name, self.copy(getattr(module, name)))
+        if methods := {name: x for name, x in _closures_of(type(module)).items() if self._reaches_model(x)}:
+            recipes.set_methods(twin, self.copy(methods))
         if isinstance(module, fx.GraphModule):
             twin.graph = twin.graph  # writes ``forward`` into the class that each of these modules has to itself
         return twin
@@ -241,7 +196,7 @@ class _Copier:
             recipes.set_extras(twin, self.copy(extras))
 
     def _reaches_model(self, value: Any) -> bool:
-        return id(value) in self._memo or any(id(x) in self._parts for x in _reachable(value, ()))
+        return id(value) in self._memo or any(id(x) in self._parts for x in reachable(value, ()))
 
     def _rebound(self, value: Any) -> Any:
         """What a function holds is copied only if it leads to a part of the model."""
@@ -253,7 +208,7 @@ class _Copier:
             return weakref.ref(self.copy(target)) if id(target) in self._memo or id(target) in self._parts else value
         if isinstance(value, MethodType | BuiltinMethodType):
             return self._method(value)
-        if not (isinstance(value, CellType) or any(_held_by(value))) or not self._reaches_model(value):
+        if not (isinstance(value, CellType) or any(held_by(value))) or not self._reaches_model(value):
             return value
         if isinstance(value, CellType):
             return self._cells([value], lambda cells: cells[0])
@@ -297,7 +252,7 @@ class _Copier:
         try:
             with guard():
                 if hasattr(kind, '__deepcopy__'):
-                    return self._note(value, value.__deepcopy__(self._memo))
+                    return self._by_deepcopy(value)
                 reduce = copyreg.dispatch_table.get(kind)
                 recipe = reduce(value) if reduce else value.__reduce_ex__(4)
                 return value if isinstance(recipe, str) else self._follow(value, *recipe)
@@ -306,6 +261,13 @@ class _Copier:
                 f'model: each client needs a copy of it, but it holds a {kind.__name__} that cannot be copied '
                 f'({error}); keep that outside the model, or leave it out in __getstate__'
             ) from error
+
+    def _by_deepcopy(self, value: Any) -> Any:
+        """Its ``__deepcopy__`` finds our copies of the functions that it holds in the memo."""
+        held = () if isinstance(value, fx.Graph) else reachable(value, CALLABLES)
+        for function in [x for x in held if type(x) in (FunctionType, MethodType)]:
+            self._note(function, self.copy(function))
+        return self._memo[id(value)] if id(value) in self._memo else self._note(value, value.__deepcopy__(self._memo))
 
     def _follow(
         self,

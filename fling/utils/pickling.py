@@ -75,6 +75,10 @@ class _Pickler(cloudpickle.Pickler):
                 return recipes.hook_table, (max(value),), None, None, iter(value.items())
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is torch.jit.ScriptFunction:  # it comes back as a module, which is called the same way
+            return recipes.load_script, (recipes.saved_script(value),)
+        if recipe := recipes.indirect_recipe(value):
+            return recipe
         if type(value) is weakref.ref and isinstance(value(), nn.Module | Tensor):
             return weakref.ref, (value(),)
         if isinstance(value, Tensor) and (recipe := self._tensor_recipe(value)):

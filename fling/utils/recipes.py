@@ -5,9 +5,12 @@ process is the same as one sent to a worker. Stored clients name the functions o
 """
 
 import contextlib
+import functools
+import inspect
 import io
 import operator
 import sys
+import weakref
 from collections import OrderedDict
 from types import FunctionType
 from typing import Any
@@ -22,6 +25,8 @@ from fling.utils.torch_internals import CHILDREN, COMPILED_CALL, own_buffers, ow
 Recipe = tuple[Any, ...]
 
 _GRADIENT_HOOKS = ('_backward_hooks', '_post_accumulate_grad_hooks')
+_CACHED: Any = type(functools.cache(len))
+_OWN_METHODS = '_methods_of_this_copy'
 _DYNAMO = 'torch._dynamo.eval_frame'
 _ORIGINAL = '_torchdynamo_orig_callable'
 _MADE_BY_COMPILE = ('forward', '_forward', 'dynamo_ctx', 'get_compiler_config')
@@ -132,12 +137,28 @@ def set_state(module: nn.Module, state: dict[str, Any]) -> None:
     vars(module).update(state)
 
 
+def set_methods(module: nn.Module, methods: dict[str, Any]) -> None:
+    """Give the module a class of its own, with these methods."""
+    base: Any = type(module)
+    base = base.__base__ if _OWN_METHODS in vars(base) else base
+    names = {'__module__': base.__module__, '__qualname__': base.__qualname__, _OWN_METHODS: methods}
+    module.__class__ = type(base)(base.__name__, (base,), methods | names)
+
+
+def _set_state_and_methods(module: nn.Module, both: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    set_state(module, both[0])
+    set_methods(module, both[1])
+
+
 def module_recipe(module: nn.Module) -> Recipe | None:
     """How to pickle a module, if its own way fails or loses something."""
     if isinstance(module, torch.jit.ScriptModule):
         return with_state(load_script, (saved_script(module),), script_state(module), set_script_state)
     if is_compiled(module):
         return compiled_recipe(module)
+    if (methods := vars(type(module)).get(_OWN_METHODS)) is not None:
+        base = type(module).__base__
+        return with_state(object.__new__, (base,), (state_of(module), methods), _set_state_and_methods)
     return parametrized_recipe(module) if is_parametrized(module) else None
 
 
@@ -192,6 +213,24 @@ def strip_export(module: fx.GraphModule) -> None:
     module.recompile()
 
 
+def referent(proxy: Any) -> Any:
+    """The object behind a ``weakref.proxy``."""
+    return proxy.__repr__.__self__
+
+
+def indirect_recipe(value: Any) -> Recipe | None:
+    """For a weak proxy, and for an ``lru_cache`` around a method or a closure, whose copy starts empty."""
+    if type(value) in weakref.ProxyTypes:
+        return weakref.proxy, (referent(value),)
+    if type(value) is _CACHED and (inspect.ismethod(value.__wrapped__) or '<locals>' in value.__qualname__):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    return None
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
 def script_state(module: torch.jit.ScriptModule) -> dict[tuple[str, str], Any]:
     """The tensors of a TorchScript module and of those inside it, by (path, name)."""
     return {
@@ -209,7 +248,7 @@ def set_script_state(module: torch.jit.ScriptModule, state: dict[tuple[str, str]
         setattr(parts[path], name, value)
 
 
-def saved_script(module: torch.jit.ScriptModule) -> bytes:
+def saved_script(module: Any) -> bytes:
     try:
         return module.save_to_buffer()
     except RuntimeError as error:  # such as for a call of Python under torch.jit.ignore

@@ -1,7 +1,9 @@
 """A copy of a model, made here or sent through the pickler, trains as a newly built one does."""
 
+import copy
 import functools
 import types
+import weakref
 
 import numpy as np
 import ordinary
@@ -18,9 +20,9 @@ from fling.component.lending import differs_in_weights_only
 from fling.component.shared import Blueprint
 from fling.engine.modules import instantiate, is_sealed, live_tensors, same_structure, set_mode, weights_of
 from fling.model.preparing import allow_modes
-from fling.utils.copying import adopt_hook_owners
 from fling.utils.errors import FlingError
 from fling.utils.pickling import Codec
+from fling.utils.reach import adopt_hook_owners
 from fling.utils.registry_utils import REGISTRIES, is_builtin
 
 pytestmark = pytest.mark.filterwarnings('ignore::FutureWarning', 'ignore::DeprecationWarning')
@@ -56,8 +58,8 @@ def train(model):
 def test_a_copy_trains_like_a_new_model_and_leaves_the_template_alone(name):
     template, want = make(name), train(make(name)).state_dict()
     start = weights_of(template).clone()
-    for copy in (copied, pickled, Codec().copy, lambda model: copied(pickled(copied(model)))):
-        torch.testing.assert_close(train(copy(template)).state_dict(), want, rtol=0, atol=0)
+    for way in (copied, pickled, Codec().copy, lambda model: copied(pickled(copied(model)))):
+        torch.testing.assert_close(train(way(template)).state_dict(), want, rtol=0, atol=0)
     torch.testing.assert_close(dict(weights_of(template)), dict(start), rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in template.parameters())
 
@@ -70,6 +72,49 @@ def test_a_copy_holds_the_given_weights_and_draws_nothing(name):
     set_mode(twin, True)
     assert torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(twin(X), trained(X))
+
+
+class CopiesItself:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, x):
+        return self.function(x)
+
+    def __deepcopy__(self, memo):
+        return CopiesItself(copy.deepcopy(self.function, memo))
+
+
+def local_class(layer):
+    class Local(nn.Module):
+        def forward(self, x):
+            return layer(x)
+
+    return Local()
+
+
+WAYS_TO_REACH = {
+    'own __deepcopy__': lambda layer: CopiesItself(lambda x: layer(x)),
+    'class in a function': local_class,
+    'cache': lambda layer: functools.lru_cache(maxsize=0)(layer.forward),
+    'proxy': weakref.proxy,
+    'array of objects': lambda layer: functools.partial(lambda array, x: array[0](x), np.array([lambda x: layer(x)])),
+    'partial': lambda layer: functools.partial(nn.functional.linear, weight=layer.weight, bias=layer.bias),
+    'vmap': torch.vmap,
+}
+
+
+@pytest.mark.parametrize('way', WAYS_TO_REACH)
+def test_a_copy_reaches_its_own_layer(way):
+    template = make('plain')
+    vars(template)['first'] = WAYS_TO_REACH[way](template.a)
+    codec, own = Codec({'class': type(template.first)}), copied(template)  # a run's codec knows the model's classes
+    for twin in (own, codec.loads(codec.dumps(own)), copied(codec.copy(own))):
+        torch.testing.assert_close(train(twin).state_dict(), train(make('plain')).state_dict())
+
+
+def test_a_scripted_function_can_be_pickled():
+    assert torch.equal(pickled(torch.jit.trace(lambda x: 2 * x, X))(X), 2 * X)
 
 
 def test_what_a_closure_holds_of_the_outside_stays_shared():
