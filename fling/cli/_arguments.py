@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 
@@ -23,3 +24,17 @@ def overrides(options: argparse.Namespace) -> dict[str, Any]:
 def seeds(text: str) -> list[int]:
     """``0,1,2``."""
     return [int(seed) for seed in text.replace(',', ' ').split()]
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    about = "execute the code that a run's folder names or holds, although you did not make it"
+    parser.add_argument('--trust', action='store_true', help=about)
+
+
+def apply_trust(options: argparse.Namespace, path: str | Path) -> None:
+    """``path`` is a run's folder, or a file in one."""
+    if options.trust:
+        from fling.utils.trust import trust
+
+        path = Path(path).expanduser()
+        trust(path.parent if path.is_file() else path)

@@ -6,6 +6,8 @@ from pathlib import Path
 from fling.cli import _arguments
 from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError
+from fling.utils.files import refuse_overwriting
+from fling.utils.nested import flatten
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('-p', '--pipeline', help='by default the one that the file itself would run')
     parser.add_argument('-s', '--seed', type=int, help="default: the config's")
     _arguments.add_overrides(parser)
+    _arguments.add_trust(parser)
     parser.add_argument('--test', action='store_true', help='show the test data rather than the training data')
     parser.add_argument('--clients', type=int, default=50, metavar='N', help='show the first N (default: 50)')
     about = 'also write a figure (.png, .pdf, .svg) or the counts (.csv); may be repeated'
@@ -26,10 +29,24 @@ def main(options: argparse.Namespace) -> None:
     with lasting():
         from fling.analysis import who_holds_what
         from fling.analysis.text import write
+        from fling.config.overrides import with_overrides
+        from fling.config.source import load_data_config
+        from fling.pipeline.start import pipeline_of
 
-    overrides = _arguments.overrides(options)
-    shown = {'test': options.test, 'clients': options.clients, 'pipeline': options.pipeline}
-    holdings = who_holds_what(options.config, options.seed, overrides, **shown)
+    _arguments.apply_trust(options, options.config)
+    experiment = load_data_config(options.config)
+    if options.seed is None and (problem := experiment.seed_problem()):
+        raise ConfigError(problem)
+    args = with_overrides(experiment.args, _arguments.overrides(options))
+    paths = [path for key, path in flatten(args).items() if key.endswith('_path') and key != 'other.logging_path']
+    for output in options.output:
+        refuse_overwriting(output, [experiment.path, *paths])
+    named = options.pipeline or len(experiment.pipelines) == 1
+    shown = {'test': options.test, 'clients': options.clients}
+    seed = args.get('seed', experiment.seed) if options.seed is None else options.seed
+    holdings = who_holds_what(
+        args, seed, **shown, pipeline=pipeline_of(experiment, options.pipeline) if named else None
+    )
     print(holdings.text())
     for path in options.output:
         if path.suffix.lower() == '.csv':

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from fling.cli import _arguments
 from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError, DataError
 
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('-k', '--top', type=int, default=3, help='how many classes to show (default: 3)')
     parser.add_argument('--json', action='store_true', help='print one JSON object for each image')
     parser.add_argument('-c', '--config', help='the file that defines the model, if it is your own')
+    _arguments.add_trust(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -25,7 +27,9 @@ def main(options: argparse.Namespace) -> int:
         from fling.config import load_config
         from fling.serve.predict import Predictor
 
-    predictor, status = Predictor(options.model, load_config(options.config).args if options.config else None), 0
+    _arguments.apply_trust(options, options.model)
+    config = load_config(options.config, as_main=False).args if options.config else None
+    predictor, status = Predictor(options.model, config), 0
     for image, ranking in zip(options.images, predictor(options.images), strict=True):
         if isinstance(ranking, DataError):
             print(f'fling: {ranking}', file=sys.stderr)

@@ -15,6 +15,7 @@ from fling.component.client import ClientTemplate
 from fling.component.group import ParameterServerGroup
 from fling.component.server import BaseServer
 from fling.config import schema
+from fling.config.calls import Call, as_directed
 from fling.config.dicts import merge
 from fling.config.parts import check_parts
 from fling.dataset import check_data
@@ -23,6 +24,7 @@ from fling.model import check_model
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.folders import reserve_folder
+from fling.utils.nested import flatten
 from fling.utils.optimizer import check_optimizer
 from fling.utils.options import BaseOptions, check, check_named
 from fling.utils.registry_utils import (
@@ -40,22 +42,38 @@ from fling.utils.selectors import check_selector
 from fling.utils.streams import seed_everything
 
 
-def compile_config(args: Mapping[str, Any], seed: int = 0) -> EasyDict:
+def compile_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict:
     """The start of a hand-written pipeline: ``resolve_config``, an unused log folder, and seeded global generators.
 
     No other process's run goes to that folder for as long as the config is referenced.
     """
-    config = resolve_config(args, seed)
+    config = resolve_config(*starting(args, seed))
     config.other.logging_path = str(reserve_folder(config.other.logging_path, config))
     seed_everything(config.seed)
     return config
 
 
-def resolve_config(args: Mapping[str, Any], seed: int = 0) -> EasyDict:
-    """A new config with every default filled in, or a one-line ``ConfigError``. It reads no data."""
+def starting(args: Mapping[str, Any], seed: int | None) -> tuple[Mapping[str, Any], int]:
+    """The config and seed of a run that starts now. ``fling run`` may change those of the script that it runs."""
+    _check_is_dict(args)
+    args, seed = as_directed(args, seed)
+    if seed is not None and args.get('seed', seed) != seed and not flatten(merge({}, args)).get('other.quiet'):
+        notice(f"The seed is {seed}, as the call says, and not the config's {args['seed']!r}.")
+    return args, Call(args, seed).effective_seed
+
+
+def _check_is_dict(args: Any) -> None:
     if not isinstance(args, Mapping):
         raise ConfigError(f'a config is a dict, not {type(args).__name__}')
-    top = check(schema.Top, {**merge({}, args), 'seed': seed}, '')
+
+
+def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict:
+    """A new config with every default filled in, or a one-line ``ConfigError``. It reads no data.
+
+    Without ``seed``, the seed is the config's own, or 0.
+    """
+    _check_is_dict(args)
+    top = check(schema.Top, {**merge({}, args), 'seed': Call(args, seed).effective_seed}, '')
     client_class = _client_class(top)
     top = _apply_algorithm(top, client_class)
 

@@ -19,6 +19,10 @@ def _path_text(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 PathText = Annotated[str, BeforeValidator(_path_text)]
 Section = dict[str, Any]
 Place = Literal['before_aggregation', 'after_aggregation']
@@ -28,7 +32,7 @@ class Top(BaseOptions):
     algorithm: str | None = None
     """An algorithm by name, such as `scaffold`: short for `client.name='scaffold_client'`."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
-    """Filled in from the `seed` that the pipeline is given."""
+    """The run's seed, unless the pipeline is given one."""
     extra: Section = {}
     """Anything that your own code wants to read; never checked."""
     data: Section = {}
@@ -71,9 +75,7 @@ class Learn(BaseOptions):
     """A registered loss. `auto` is cross-entropy for integer targets and squared error for floating ones."""
     metrics: list[str] | None = None
     """Registered metrics. By default `acc` for integer targets and `mae` for floating ones."""
-    test_place: Annotated[list[Place], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = [
-        'after_aggregation'
-    ]
+    test_place: Annotated[list[Place], BeforeValidator(_listed)] = ['after_aggregation']
     """When to test: `before_aggregation`, `after_aggregation` or both."""
     patience: PositiveInt | None = None
     """Stop once the validation score has not improved for this many tests. Needs `client.val_frac`."""
@@ -139,6 +141,8 @@ class Other(BaseOptions):
     """The run's folder; by default `./logging/<dataset>_<algorithm>`."""
     resume_path: PathText | None = None
     """A weights file to start from, or a run's folder to continue."""
+    allow_changed: Annotated[list[Literal['data', 'code']] | None, BeforeValidator(_listed)] = None
+    """`data`, `code` or both: continue a run although these have changed since. Its record then shows that."""
     print_config: bool = False
     """Show the resolved config at the start."""
     quiet: bool = False

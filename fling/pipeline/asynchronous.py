@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fling.config.calls import catchable
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
 
@@ -12,6 +13,7 @@ class AsynchronousSimulation(Simulation):
     defaults = {'group': {'name': 'fedbuff_group'}}
 
 
-def asynchronous_pipeline(args: Mapping[str, Any], seed: int = 0) -> Run:
+@catchable
+def asynchronous_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
     """FedBuff with any client whose group is the plain one: a round is one server step on a simulated clock."""
     return AsynchronousSimulation(args, seed).run()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fling.component.chunks import Row
+from fling.config.calls import catchable
 from fling.pipeline import scores
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
@@ -29,6 +30,7 @@ class CrossDomainSimulation(Simulation):
             self.log(f'{prefix}_domain_{domain}', scores.pooled(own), step)
 
 
-def cross_domain_pipeline(args: Mapping[str, Any], seed: int = 0) -> Run:
+@catchable
+def cross_domain_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
     """Score each client's model on its own domain's test data; log each domain's scores and those of all."""
     return CrossDomainSimulation(args, seed).run()

@@ -1,13 +1,11 @@
 """A run's folder while the run is going: claiming it, its record, and cutting its logs back to a checkpoint."""
 
 import contextlib
-import inspect
 import json
 import os
 import platform
 import re
 import shutil
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,17 +15,21 @@ import torch
 from torch import Tensor
 
 from fling import __version__
-from fling.config.dicts import as_json, beyond_json, differences
+from fling.config.code import Code, own_code
+from fling.config.dicts import as_json, beyond_json, differences, merge
+from fling.config.recorded import signature_of
+from fling.config.resolve import resolve_config
+from fling.pipeline.provenance import Provenance
 from fling.utils import folders
 from fling.utils.console import notice
 from fling.utils.direction import higher_is_better
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.files import replacing
-from fling.utils.nested import flatten
-from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, REGISTRIES
+from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 
-_MAY_CHANGE = ('launcher.', 'other.', 'learn.global_eps.', 'learn.device.', 'client.memory_mb.', 'data.data_path.')
-"""What a continued run may set anew: these keys, and all below them."""
+__all__ = ['RunFolder', 'changes', 'own_code']
+_MAY_CHANGE = ('launcher.', 'other.', 'learn.global_eps.', 'learn.device.', 'client.memory_mb.')
+"""What a continued run may set anew: these keys, all below them, and the paths in ``data``."""
 
 
 class RunFolder:
@@ -62,21 +64,26 @@ class RunFolder:
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
-    def write_record(self, args: Mapping[str, Any], **facts: Any) -> None:
+    def write_record(self, args: Mapping[str, Any], code: Code | None = None, **facts: Any) -> None:
+        """Without a ``provenance`` among the facts, that holds only the code's digests."""
+        code = code or Code(args)
         versions = {'fling': __version__, 'python': platform.python_version(), 'torch': torch.__version__}
         record = {
             'format': folders.FORMAT,
             'seed': args['seed'],
+            'provenance': Provenance(code=code.digests).as_json(),
             **facts,
             'title': _title(args),
             'higher_is_better': {name: higher_is_better(f'test_{name}') for name in args['learn']['metrics'] or ()},
             'versions': versions | {'numpy': np.__version__},
             'directory': os.getcwd(),
-            'code': own_code(args),
+            'code': code.entries,
+            'sources': code.sources,
+            'script': code.script,
             'objects': beyond_json(args),
             'config': as_json(args),
         }
-        self._write(record)
+        self._write(record | {'signature': signature_of(record)})
 
     def amend_record(self, **facts: Any) -> None:
         """Change facts that the run has learnt since it began."""
@@ -119,40 +126,24 @@ def _title(args: Mapping[str, Any]) -> str | None:
     return match[1] if match else None
 
 
-def own_code(args: Mapping[str, Any]) -> list[tuple[str, str, str | None]]:
-    """The user's registered classes and functions that the config names, with the files that define them."""
-    values = flatten(args).values()
-    named = [name for value in values for name in (value if isinstance(value, list) else [value])]
-    words = {name for name in named if isinstance(name, str)} | set(args['data']['transforms'])
-    return [
-        (kind, name, _file_of(entry))
-        for kind, registry in REGISTRIES.items()
-        for name, entry in registry.own.items()
-        if name in words
-    ]
-
-
-def _file_of(entry: Any) -> str | None:
-    members = [entry, *vars(entry).values()] if hasattr(entry, '__dict__') else []
-    files = [member.__code__.co_filename for member in members if inspect.isfunction(member)]
-    file = files[0] if files else getattr(sys.modules.get(entry.__module__), '__file__', None)
-    return os.path.abspath(file) if file and os.path.isfile(file) else None
-
-
-def check_same_run(record: Mapping[str, Any], args: Mapping[str, Any], **facts: Any) -> None:
-    """Refuse to continue a run under a config, or on data, that would make it another experiment."""
-    for key, before, now in changes({**record, **record['config']}, {**record, **facts, **as_json(args)}):
-        raise ConfigError(
-            f'other.resume_path: that run was made with {key}={before!r}, not {now!r}; '
-            f'to start a new run from its weights, give its {folders.MODEL}'
-        )
-
-
 def changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """The dotted keys, with both values, that make two configs different experiments."""
-    for key, (before, now) in differences(earlier, later).items():
-        if not f'{key}.'.startswith(_MAY_CHANGE) and not _same_class(key, before, now):
+    found = differences(earlier, later)
+    if any(before is None for before, _ in found.values()):
+        found = differences(_with_new_keys(earlier), later)
+    for key, (before, now) in found.items():
+        moved = key.startswith('data.') and key.endswith('_path') and None not in (before, now)
+        if not (f'{key}.'.startswith(_MAY_CHANGE) or moved or _same_class(key, before, now)):
             yield key, before, now
+
+
+def _with_new_keys(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A stored config with the defaults of the keys that fling has gained since."""
+    try:
+        anywhere = merge({**config, 'launcher': {}}, {'learn': {'device': 'cpu'}})
+        return merge(as_json(resolve_config(anywhere)), config)
+    except ConfigError:  # as when it held an object
+        return config
 
 
 def _same_class(key: str, before: Any, now: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fling.config.calls import catchable
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
 
@@ -12,6 +13,7 @@ class PartialSimulation(Simulation):
     defaults = {'group': {'name': 'fedpart_group'}}
 
 
-def partial_model_pipeline(args: Mapping[str, Any], seed: int = 0) -> Run:
+@catchable
+def partial_model_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
     """FedPart with any client whose group is the plain one: most rounds train and upload one group of layers."""
     return PartialSimulation(args, seed).run()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fling.config.calls import catchable
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
 
@@ -25,6 +26,7 @@ class PersonalizedSimulation(Simulation):
             self.log_clients('finetune', rows, epoch)
 
 
-def personalized_model_pipeline(args: Mapping[str, Any], seed: int = 0) -> Run:
+@catchable
+def personalized_model_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
     """Score each client's own model on its own test data, and end with a throw-away fine-tuning."""
     return PersonalizedSimulation(args, seed).run()

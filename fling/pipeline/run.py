@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from easydict import EasyDict
 
+from fling.pipeline.provenance import Provenance
 from fling.utils.errors import DataError, suggest
 from fling.utils.folders import CONFIG, METRICS, read_record
 
@@ -26,6 +27,11 @@ class Run:
         self.path = Path(path)
         self.record = read_record(self.path / CONFIG)
         """``config.json``: the seed, pipeline, engine, versions, partition hash and config."""
+
+    @functools.cached_property
+    def provenance(self) -> Provenance:
+        """Digests of the data, split and code that the run was made from, with its classes and preprocessing."""
+        return Provenance.of(self.record)
 
     def __repr__(self) -> str:
         return f'Run({str(self.path)!r})'
@@ -80,7 +86,7 @@ class Run:
         return global_model(self)
 
     def client_model(self, client_id: int) -> 'nn.Module':
-        """The model that a test of this client scores. It reads the run's data and unpickles its checkpoint."""
+        """The model that a test of this client scores. It reads the run's data and its checkpoint."""
         return self._saved.client_model(client_id)
 
     @functools.cached_property

@@ -10,14 +10,17 @@ from torch import nn
 from fling.component.client import BaseClient
 from fling.component.scoring import overrides
 from fling.component.shared import initial_model, load_weights
+from fling.config.code import Code
 from fling.config.dicts import merge
+from fling.config.recorded import Recorded, with_tuples
 from fling.config.resolve import resolve_config
-from fling.config.source import load_code, recorded_config, with_tuples
 from fling.engine import loop
 from fling.engine.modules import instantiate
 from fling.pipeline.federation import Federation
+from fling.pipeline.inputs import provenance_of, splits_differ
 from fling.pipeline.pickle_check import check_state
 from fling.pipeline.store import FILE, Store
+from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG, MODEL
 from fling.utils.logger import Logger
@@ -35,11 +38,14 @@ def global_model(run: 'Run') -> nn.Module:
     for key in record.get('objects', ()):
         if key.startswith('model.'):
             raise ConfigError(f'{key}: this run had an object here, which {CONFIG} cannot hold; {by_hand}')
-    load_code({'code': [entry for entry in record.get('code', ()) if entry[0] == MODEL_REGISTRY.kind]})
+    recorded = Recorded(record, run.path)
+    recorded.load_code([MODEL_REGISTRY.kind])
+    _tell_of_edits(run, Code({'model': config['model']}))
     args = EasyDict(seed=record['seed'], learn={**config['learn'], 'device': 'cpu'}, other={'resume_path': None})
     args.model = with_tuples(config['model'])
     try:
-        model = initial_model(args)
+        with recorded.at_home():
+            model = initial_model(args)
     except (TypeError, AssertionError) as error:
         for key in (key for key, value in args.model.items() if isinstance(value, list)):
             raise ConfigError(
@@ -53,22 +59,38 @@ def global_model(run: 'Run') -> nn.Module:
     return model.eval()
 
 
+def _tell_of_edits(run: 'Run', code: Code) -> None:
+    if edits := run.provenance.code_differences(code.digests, partly=True):
+        notice(f'The model is built with code that differs from that of {run.path}: {"; ".join(edits)}.')
+
+
 class SavedClients:
     """A run's clients as of its last checkpoint. The folder is only read."""
 
     def __init__(self, run: 'Run') -> None:
-        self._path = run.path
+        self._path = run.path.absolute()
         if not (run.path / FILE).exists():
             raise DataError(f'{run.path} has no checkpoint')
-        config = merge(recorded_config(run.record), {'learn': {'device': 'cpu'}, 'other': {'logging_path': run.path}})
-        args = resolve_config({**config, 'launcher': {}}, run.record['seed'])
-        self._federation = Federation(args, personalized=run.record['personalized'])
+        self._recorded = Recorded(run.record, run.path)
+        with self._recorded.at_home():
+            here = {'learn': {'device': 'cpu'}, 'other': {'logging_path': self._path}}
+            args = resolve_config({**merge(self._recorded.config(), here), 'launcher': {}}, run.record['seed'])
+            self._federation = Federation(args, personalized=run.record['personalized'])
+            now = provenance_of(self._federation, code := Code(args), complete=False)
+        found = run.provenance.differences(now).get('data', [])
+        for clause in found + ['the partition differs'] * splits_differ(run.provenance, now):
+            raise DataError(f"a client's model needs the data that {run.path} had, but {clause}; put that back")
+        _tell_of_edits(run, code)
 
     def client_model(self, client_id: int) -> nn.Module:
         federation = self._federation
         if client_id not in range(federation.args.client.client_num):
             raise DataError(f'{self._path} has clients 0 to {federation.args.client.client_num - 1}, not {client_id}')
-        with contextlib.closing(Store(self._path, 0, check_state)) as store, tempfile.TemporaryDirectory() as scratch:
+        with (
+            contextlib.closing(Store(self._path, 0, check_state)) as store,
+            tempfile.TemporaryDirectory() as scratch,
+            self._recorded.at_home(),
+        ):
             snapshot = store.run_state()
             if snapshot is None:
                 raise DataError(f'{self._path} stopped before its first checkpoint')

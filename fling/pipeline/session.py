@@ -7,22 +7,26 @@ import shlex
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from fling.component.faults import faulty_clients
 from fling.component.stand_in import appoint_stand_in
+from fling.config.code import Code
 from fling.config.dicts import as_json, merge
+from fling.config.recorded import Recorded
 from fling.config.resolve import resolve_config
-from fling.config.source import with_paths
 from fling.engine.memory import give_back_memory
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, devices_of
 from fling.launcher import open_launcher
+from fling.pipeline import inputs
 from fling.pipeline.federation import Federation
-from fling.pipeline.folder import RunFolder, check_same_run
+from fling.pipeline.folder import RunFolder
 from fling.pipeline.overview import log_overview
 from fling.pipeline.pickle_check import check_state
+from fling.pipeline.provenance import Provenance
 from fling.pipeline.stops import Stops
 from fling.pipeline.store import FILE, Store
 from fling.utils.errors import ConfigError, DataError, DivergedError, FlingError, full_disk, need, shortage
@@ -68,7 +72,7 @@ class Session:
 
     def configure(self, args: Mapping[str, Any], seed: int) -> Any:
         """The resolved config, over the pipeline's own defaults."""
-        config = resolve_config(merge(self.defaults, args) if isinstance(args, Mapping) else args, seed)
+        config = resolve_config(merge(self.defaults, args), seed)
         needed = self.defaults.get('group', {}).get('name')
         if needed and not issubclass(GROUP_REGISTRY[config.group.name], GROUP_REGISTRY[needed]):
             raise ConfigError(f'group.name: {self.pipeline} needs {needed!r}, not {config.group.name!r}')
@@ -86,32 +90,40 @@ class Session:
             record = read_record(Path(other.resume_path) / CONFIG)
             if not Path(other.resume_path, FILE).exists():
                 raise DataError(f'{Path(other.resume_path, FILE)} is damaged or missing, so this run cannot go on')
-            other.logging_path, other.resume_path = other.resume_path, with_paths(record)['other']['resume_path']
+            first_weights = Recorded(record, Path(other.resume_path)).with_paths()['other'].get('resume_path')
+            other.logging_path, other.resume_path = other.resume_path, first_weights
             args.learn.threads = args.learn.threads or record['config'].get('learn', {}).get('threads')
         self.federation = Federation(args, self.personalized)
         facts = {
             'pipeline': self.pipeline if is_builtin(type(self)) else type(self).__name__,
             'personalized': self.federation.personalized,
-            'partition': self.federation.roster.train_sets.fingerprint(),
         }
-        if record:
-            check_same_run(record, args, **facts)
+        code, stored = Code(args, [type(self)]), Provenance.of(record or {})
+        now = inputs.provenance_of(self.federation, code, complete=bool(record))
+        changed = inputs.check_same_run(record, args, now, **facts) if record else {}
+        other.allow_changed = None  # it holds for this start alone
         self.folder = RunFolder.reopen(other.logging_path) if record else RunFolder.claim(other.logging_path)
         self._exit.callback(self.folder.release)
         with contextlib.ExitStack() as undo:
             if not record:
                 undo.callback(self.folder.discard)
             other.logging_path = str(self.folder.path)
+            self.store = Store(self.folder.path, args.client.memory_mb << 20, check_state)
+            self._exit.callback(self.store.close)
+            self.store.verify()
+            inputs.check_split(stored, now, self.store)
             self._assemble(record)
-            self.folder.write_record(args, **facts, engine=self.plan.engine, engine_reason=self.plan.reason)
+            self.provenance = inputs.continued(stored, now, changed, self.round)
+            facts |= {'partition': now.split, 'provenance': self.provenance.as_json()}
+            self.folder.write_record(args, code, **facts, engine=self.plan.engine, engine_reason=self.plan.reason)
             undo.pop_all()
+        self._file_digests = None if record else inputs.digest_files(self.federation, now.data or {})
+        for kind, clauses in changed.items():
+            self.logger.logging(f'From round {self.round} on the {kind} differs: {"; ".join(clauses)}.')
         self._introduce()
 
     def _assemble(self, record: Mapping[str, Any] | None) -> None:
         args, federation = self.args, self.federation
-        self.store = Store(self.folder.path, args.client.memory_mb << 20, check_state)
-        self._exit.callback(self.store.close)
-        self.store.verify()
         self.logger = Logger(self.folder.path, args.other.quiet)
         federation.assemble(self.logger, self.store)
         self.group = federation.group
@@ -165,8 +177,16 @@ class Session:
         self.store.commit(*self.federation.snapshot(progress))
         weights = self.group.eval_weights() or self.group.server.glob_dict
         self.folder.write_model(self.group.shared.blueprint.state_dict(weights))
+        self.record_file_digests(wait=False)
         now = time.monotonic()
         self._next_checkpoint = now + (now - started) / _CHECKPOINT_SHARE
+
+    def record_file_digests(self, wait: bool) -> None:
+        """Add the digests of streamed files to the record, if they are ready."""
+        if self._file_digests and (wait or self._file_digests.done()):
+            self.provenance = replace(self.provenance, data=self._file_digests.result())
+            self._file_digests = None
+            self.folder.amend_record(provenance=self.provenance.as_json())
 
     def checkpoint_if_due(self) -> None:
         if time.monotonic() >= self._next_checkpoint:

@@ -15,6 +15,7 @@ from fling.component.exchange import Gathered
 from fling.component.group import ParameterServerGroup
 from fling.component.guard import check_config_kept
 from fling.component.scoring import overrides
+from fling.config.resolve import starting
 from fling.engine.process import device_of
 from fling.pipeline import scores
 from fling.pipeline.buffered import buffered_round
@@ -32,8 +33,8 @@ from fling.utils.streams import get_generators, seeded, set_generators
 class Simulation(Dispatcher):
     """``Simulation(args, seed).run()``, or ``play_round()`` by hand and then ``close()``."""
 
-    def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
-        super().__init__(args, seed)
+    def __init__(self, args: Mapping[str, Any], seed: int | None = None) -> None:
+        super().__init__(*starting(args, seed))
         self.scheduler = LRScheduler(self.args.learn.optimizer.lr, self.args.learn.scheduler)
         self.clock = Clock(self.args, self.group.trained_samples(self.federation.roster.train_sets.sizes))
         self.everyone = range(self.args.client.client_num)
@@ -52,6 +53,7 @@ class Simulation(Dispatcher):
                 self.store.compact()
                 with self.stops.allowed():
                     self.conclude()
+                    self.record_file_digests(wait=True)
                 self.logger.add_row({'status': 'finished', 'step': self.round - 1})
             self.progress.close()
             self._say_summary()

@@ -208,6 +208,10 @@ class Store:
     def run_state(self) -> bytes | None:
         return self.get(RUN)
 
+    def holds_clients(self) -> bool:
+        """Whether the file has the state of any client."""
+        return bool(self._db.execute('SELECT 1 FROM state WHERE key >= 0').fetchone())
+
     def close(self) -> None:
         """Anything since the last checkpoint is lost."""
         self._db.close()

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from fling.config.calls import catchable
 from fling.dataset import subset
 from fling.dataset.batches import Feed
 from fling.engine.modules import instantiate
@@ -96,7 +97,8 @@ class VisualizationSimulation(Simulation):
         return subset(self.federation.train_set, np.concatenate(rows), train=False)
 
 
-def generic_model_visualization_pipeline(args: Mapping[str, Any], seed: int = 0) -> Run:
+@catchable
+def generic_model_visualization_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
     """Train as ``generic_model_pipeline`` does, then draw the final model's loss landscape on the clients' data.
 
     The run's folder gets ``landscape.png`` and ``landscape.npz``, and TensorBoard the picture.

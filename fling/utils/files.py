@@ -3,9 +3,21 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from fling.utils.errors import ConfigError
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[object]) -> None:
+    """An error if ``output`` is a file among ``inputs``, under any name, or lies in a folder among them."""
+    if not output.is_file():
+        return
+    paths = [Path(path).expanduser() for path in inputs if isinstance(path, str | Path)]
+    for path in filter(Path.exists, paths):
+        if any(place.samefile(path) for place in (output, *output.resolve().parents)):
+            raise ConfigError(f'-o {output}: this would overwrite the input {path}; choose another name')
 
 
 def sync_folder(folder: Path) -> None:

@@ -47,3 +47,17 @@ def test_a_mistake_is_one_line(capsys):
     for wrong in (['-o', 'a.doc'], ['--clients', '0'], ['-e', 'alpha=-1']):
         assert main(['partition', '-c', 'digits/fedavg', *wrong]) == 2
         assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_the_counts_do_not_overwrite_the_table(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table = 'age,label\n' + ''.join(f'{i % 7},{i % 2}\n' for i in range(60))
+    (tmp_path / 'rows.csv').write_text(table)
+    (tmp_path / 'link.csv').symlink_to('rows.csv')
+    (tmp_path / 'c.json').write_text(
+        '{"data": {"dataset": "table", "data_path": "rows.csv"}, "model": {"name": "mlp"}}'
+    )
+    for name in ('rows.csv', 'link.csv'):
+        assert main(['partition', '-c', 'c.json', '-o', name]) == 2
+        assert 'would overwrite the input rows.csv' in capsys.readouterr().err
+    assert (tmp_path / 'rows.csv').read_text() == table

@@ -4,12 +4,14 @@ import pty
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import python
+from support import python, tiny
 
 from fling.cli import main
-from fling.pipeline import Run
+from fling.config import load_config
+from fling.pipeline import Run, generic_model_pipeline
 
 CONFIG = """
 from fling.pipeline import generic_model_pipeline, personalized_model_pipeline
@@ -56,16 +58,11 @@ def test_the_files_own_pipeline(run_file, capsys):
     ('ending', 'arguments', 'message'),
     [
         ('', [], 'cannot tell which pipeline'),
-        (
-            GUARD + 'for pipeline in (generic_model_pipeline, personalized_model_pipeline): pipeline(exp_args)',
-            [],
-            'runs 2',
-        ),
         ('', ['-p', 'generic_pipelin'], "did you mean 'generic_model_pipeline'"),
         ('', ['-p', 'generic', '-e', 'lr'], 'KEY:VALUE'),
         ('', ['-p', 'generic', '-e', 'lr:fast'], 'learn.optimizer.lr'),
         ('', ['-p', 'generic', '-s', '-1'], 'seed'),
-        (GUARD + 'for n in range(3): generic_model_pipeline(exp_args, n + 1)', [], 'cannot tell the seed from `n + 1`'),
+        (GUARD + 'raise SystemExit("needs an argument")', [], "exits with 'needs an argument'"),
         ('cut = dict(', [], 'never closed (my config.py, line 7)'),
         ('exp_args["extra"] = exp_args', ['-p', 'generic'], 'contain itself'),
         ('', ['-p', 'generic', '-e', 'loss:mse', '-e', 'quiet:true'], 'need a target for each output'),
@@ -117,3 +114,87 @@ def test_a_seed_that_has_a_name(run_file):
 def test_a_config_that_is_not_a_dict(run_file, capsys):
     assert run_file('exp_args = [exp_args]', '-p', 'generic') == 2
     assert 'a config is a dict, not list' in capsys.readouterr().err
+
+
+def made():
+    """Each run in the working directory: its pipeline's first word, algorithm, seed and rate."""
+    runs = [Run(path.parent) for path in sorted(Path().rglob('config.json'))]
+    return [
+        (
+            x.record['pipeline'].split('_')[0],
+            x.config.client.name.split('_')[0],
+            x.config.seed,
+            x.config.learn.optimizer.lr,
+        )
+        for x in runs
+    ]
+
+
+BY_HAND = (
+    'from fling.pipeline import Simulation\ndef main(): Simulation(dict(exp_args, algorithm="fedprox"), 2).run()\n'
+)
+
+
+@pytest.mark.parametrize(
+    'ending',
+    [
+        GUARD + 'exp_args["algorithm"] = "fedprox"; generic_model_pipeline(exp_args, 2)',
+        GUARD + 'go = generic_model_pipeline; go(seed=1 + 1, args={**exp_args, "algorithm": "fedprox"})',
+        'def main(): generic_model_pipeline(dict(exp_args, algorithm="fedprox", seed=2))\n' + GUARD + 'main()',
+        'import argparse; parser = argparse.ArgumentParser(); parser.add_argument("--algorithm", default="fedprox")\n'
+        'generic_model_pipeline(exp_args | vars(parser.parse_args()), 2)',
+        'def make_pipeline(*steps): return "fedprox"\n'
+        'generic_model_pipeline(dict(exp_args, algorithm=make_pipeline(1, 2)), 2)',
+        BY_HAND + GUARD + 'main()',
+    ],
+)
+def test_the_run_is_that_of_the_script(run_file, ending):
+    assert run_file('exp_args["learn"]["engine"] = "loop"\n' + ending, '-e', 'lr=0.5') == 0
+    experiment = load_config('my config.py')
+    assert (experiment.args['algorithm'], experiment.seed) == ('fedprox', 2)
+    assert made() == [('generic', 'fedprox', 2, 0.5)]
+
+
+LOOPS = """
+exp_args['learn']['engine'] = 'loop'
+for algorithm in ('fedprox', 'scaffold'):
+    for seed in (1, 2):
+        generic_model_pipeline(dict(exp_args, algorithm=algorithm, other=dict(logging_path=algorithm)), seed)
+open('done', 'w').close()
+"""
+
+
+@pytest.mark.parametrize(('arguments', 'seeds'), [([], (1, 2)), (['-s', '7'], (7,)), (['-s', '7,8'], (7, 8))])
+def test_a_script_of_several_runs(run_file, arguments, seeds):
+    assert run_file(LOOPS, *arguments) == 0
+    assert made() == [('generic', name, seed, 0.02) for name in ('fedprox', 'scaffold') for seed in seeds]
+    os.remove('done')
+    assert 'cannot tell the seed from `seed`' in load_config('my config.py').seed_problem()
+    assert not os.path.exists('done')
+
+
+def test_a_script_gets_its_run_and_never_another_in_its_place(run_file, capsys):
+    ending = 'for seed in (1, 2): print("seed", generic_model_pipeline(exp_args, seed).config.seed)'
+    assert run_file(ending, '-s', '5') == 0
+    shown = capsys.readouterr()
+    assert shown.out == 'seed 5\n' and 'is left out' in shown.err
+
+
+def test_one_of_the_scripts_pipelines(run_file):
+    ending = GUARD + 'for pipeline in (generic_model_pipeline, personalized_model_pipeline): pipeline(exp_args)'
+    assert run_file(ending, '-p', 'personalized') == 0
+    assert made() == [('personalized', 'base', 0, 0.02)]
+    assert len(load_config('my config.py').pipelines) == 2
+
+
+def test_reading_a_script_starts_neither_its_sweep_nor_itself(run_file):
+    sweeping = 'from fling.analysis import run_sweep\n' + GUARD + 'run_sweep(exp_args, {"lr": [1, 2]}, [0], "study")'
+    assert run_file(sweeping, '-p', 'generic') == 0
+    assert not os.path.exists('study')
+    assert run_file('from fling.pipeline import run_config\n' + GUARD + 'run_config(__file__, "generic")') == 0
+    assert len(made()) == 2
+
+
+def test_a_seed_in_the_dict_counts_unless_the_call_has_one(tmp_path):
+    config = tiny(tmp_path / 'run', seed=3, learn=dict(global_eps=1, engine='loop'))
+    assert [generic_model_pipeline(config, *seed).record['seed'] for seed in ((), (0,))] == [3, 0]

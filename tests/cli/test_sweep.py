@@ -83,9 +83,10 @@ def test_mistakes_are_one_line_and_bugs_keep_their_traceback(tmp_path, monkeypat
     assert 'buggy.py", line' in err and 'ZeroDivisionError' in err and '1 failed, 1 finished' in out
 
 
-def test_a_seed_that_the_file_computes_must_be_given(tmp_path, monkeypatch, capsys):
+def test_a_seed_that_the_file_loops_over_must_be_given(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / 'own.py').write_text(f'exp_args = {tiny(tmp_path)!r}\ngeneric_model_pipeline(exp_args, seed=int("7"))')
+    looping = f'from fling import pipeline\nfor n in (6, 7): pipeline.generic_model_pipeline({tiny(tmp_path)!r}, n)'
+    (tmp_path / 'own.py').write_text(looping)
     for command in (['sweep', '-n'], ['partition']):
         assert main([*command, '-c', 'own.py']) == 2
         assert 'cannot tell the seed' in capsys.readouterr().err

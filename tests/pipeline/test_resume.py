@@ -241,3 +241,10 @@ def test_a_model_with_options_that_json_lacks(tmp_path):
         run(widths=(5,)).model()
     with pytest.raises(ConfigError, match='model.activation: this run had an object here.*load_state_dict'):
         run(activation=torch.relu).model()
+
+
+def test_a_key_that_is_newer_than_the_run_may_only_have_its_default(tmp_path):
+    stored = generic_model_pipeline(tiny(tmp_path)).record['config']
+    older = {**stored, 'learn': {key: x for key, x in stored['learn'].items() if key != 'precision'}}
+    assert not list(changes(older, stored))
+    assert list(changes(older, {**stored, 'learn': stored['learn'] | {'precision': 'float64'}}))

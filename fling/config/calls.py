@@ -1,0 +1,120 @@
+"""Catching the calls with which a script starts its runs, so that a command can read or change their configs."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+Function = TypeVar('Function', bound=Callable[..., Any])
+
+
+class Caught(BaseException):  # or the script's `except Exception` would stop it
+    """Ends a script of which no more is needed."""
+
+
+@dataclass
+class Call:
+    """A run that a script is about to start."""
+
+    args: Mapping[str, Any]
+    seed: int | None
+    pipeline: Callable[..., Any] | None = None
+    """Takes a config and a seed. ``None`` if the script makes a ``Simulation`` or calls ``compile_config`` itself."""
+
+    @property
+    def effective_seed(self) -> int:
+        return self.args.get('seed', 0) if self.seed is None else self.seed
+
+
+class Catcher:
+    """Decides what becomes of a script's calls. While a method here runs, nothing is caught."""
+
+    def pipeline_called(self, call: Call) -> Any:
+        """Returns what the script gets in place of the pipeline's result."""
+        raise Caught
+
+    def config_used(self, call: Call) -> Call:
+        """Returns the config and seed with which the script's own code goes on."""
+        raise Caught
+
+    def runs_started(self) -> None:
+        """The script is about to sweep, resume, or run another config file."""
+        raise Caught
+
+
+_catcher: contextvars.ContextVar[Catcher | None] = contextvars.ContextVar('catcher', default=None)
+
+
+@contextlib.contextmanager
+def catching(catcher: Catcher | None) -> Iterator[None]:
+    token = _catcher.set(catcher)
+    try:
+        yield
+    finally:
+        _catcher.reset(token)
+
+
+def catchable(pipeline: Function) -> Function:
+    """A pipeline whose call is caught if it is given a config, and takes a seed."""
+
+    @functools.wraps(pipeline)
+    def called(*arguments: Any, **keywords: Any) -> Any:
+        catcher = _catcher.get()
+        call = catcher and _as_call(pipeline, arguments, keywords)
+        if not (catcher and call):
+            return pipeline(*arguments, **keywords)
+        with catching(None):
+            return catcher.pipeline_called(call)
+
+    return cast(Function, called)
+
+
+def _as_call(pipeline: Callable[..., Any], arguments: tuple, keywords: dict[str, Any]) -> Call | None:
+    """``None`` for what only has such a name, as scikit-learn's ``make_pipeline`` does."""
+    try:
+        signature = inspect.signature(pipeline)
+        given = signature.bind(*arguments, **keywords).arguments
+        first, second = list(signature.parameters.values())[:2]
+    except (TypeError, ValueError):
+        return None
+    args, seed = given.get(first.name), given.get(second.name, second.default)
+    if not (isinstance(args, Mapping) and 'data' in args and (seed is None or hasattr(seed, '__index__'))):
+        return None
+    if second.name != 'seed' and 'seed' in signature.parameters:
+        return None
+    more = {name: value for name, value in given.items() if name not in (first.name, second.name)}
+    for name in [name for name in more if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD]:
+        more |= more.pop(name)
+    if more or second.kind is second.KEYWORD_ONLY:
+        return Call(args, seed, functools.wraps(pipeline)(functools.partial(_call, pipeline, second.name, more)))
+    return Call(args, seed, pipeline)
+
+
+def _call(pipeline: Callable[..., Any], seed_name: str, more: dict[str, Any], args: Any, seed: int | None) -> Any:
+    return pipeline(args, **{seed_name: seed}, **more)
+
+
+def watched(function: Any, starts_runs: bool) -> Any:
+    """What a script calls in place of a function that has the name of a pipeline, or of something that runs them."""
+    catcher = _catcher.get()
+    if catcher is None:
+        return function
+    if not starts_runs:
+        return catchable(function)
+    if not getattr(function, '__module__', '').startswith('fling.'):
+        return function
+    catcher.runs_started()
+    return catching(None)(function)
+
+
+def as_directed(args: Mapping[str, Any], seed: int | None) -> tuple[Mapping[str, Any], int | None]:
+    """At the start of a run that no caught pipeline makes: its config and seed, as the command has changed them."""
+    catcher = _catcher.get()
+    if catcher is None:
+        return args, seed
+    with catching(None):
+        call = catcher.config_used(Call(args, seed))
+    return call.args, call.seed

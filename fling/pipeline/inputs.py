@@ -1,0 +1,90 @@
+"""Making a run's provenance, and comparing it with the stored one before the run is continued."""
+
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from fling.config.code import Code, file_digest
+from fling.config.dicts import as_json
+from fling.dataset.digests import files_of
+from fling.dataset.provenance import complete_record, data_record
+from fling.pipeline.folder import changes
+from fling.pipeline.provenance import Provenance
+from fling.pipeline.store import Store
+from fling.utils.errors import ConfigError
+from fling.utils.folders import MODEL
+
+if TYPE_CHECKING:
+    from fling.pipeline.federation import Federation
+
+_NEW_RUN = f'to start a new run from its weights, give its {MODEL} as other.resume_path'
+
+
+def provenance_of(federation: 'Federation', code: Code, complete: bool) -> Provenance:
+    """Unless ``complete``, the digests of streamed files are left to ``digest_files``."""
+    args, datasets = federation.args, (federation.train_set, federation.test_set)
+    data, start = data_record(args, *datasets), args.other.resume_path
+    return Provenance(
+        data=complete_record(data, *datasets) if complete else data,
+        split=None if args.group.privacy is not None else federation.roster.train_sets.fingerprint(),
+        code=code.digests,
+        weights=file_digest(start)[:16] if start and os.path.isfile(start) else None,
+    )
+
+
+def digest_files(federation: 'Federation', data: Mapping[str, Any]) -> 'Future[dict[str, Any]] | None':
+    """If files are streamed: the data's complete record, made beside the first rounds. An exit does not wait for it."""
+    if not any(len(files_of(x)) for x in (federation.train_set, federation.test_set)):
+        return None
+    future: Future[dict[str, Any]] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(complete_record(data, federation.train_set, federation.test_set))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def check_same_run(record: Mapping[str, Any], args: Any, now: Provenance, **facts: Any) -> dict[str, list[str]]:
+    """Refuse to continue a run as another experiment. Returns how its inputs differ, where the user allows that."""
+    stored = Provenance.of(record)
+    resplit = splits_differ(stored, now)
+    other_facts = [(key, record.get(key), value) for key, value in facts.items() if record.get(key) != value]
+    for key, before, after in (*other_facts, *changes(record['config'], as_json(args))):
+        also = ', and with another partition' * resplit
+        raise ConfigError(
+            f'other.resume_path: that run was made with {key}={before!r}, not {after!r}{also}; {_NEW_RUN}'
+        )
+    found = stored.differences(now)
+    if resplit:
+        found.setdefault('data', []).append('the partition gives the clients other samples')
+    if refused := [kind for kind in found if kind not in (args.other.allow_changed or ())]:
+        clauses = '; '.join(clause for kind in refused for clause in found[kind][:3])
+        flags = ' '.join(f'--allow-changed {kind}' for kind in refused)
+        raise ConfigError(
+            f'the {" and ".join(refused)} of {args.other.logging_path} changed since it ran ({clauses}); '
+            f'put back what it had, or go on all the same with {flags} (other.allow_changed={refused})'
+        )
+    return found
+
+
+def splits_differ(stored: Provenance, now: Provenance) -> bool:
+    return bool(stored.split and now.split and stored.split != now.split)
+
+
+def check_split(stored: Provenance, now: Provenance, store: Store) -> None:
+    if splits_differ(stored, now) and store.holds_clients():
+        raise ConfigError(f"other.allow_changed: the clients' stored states refer to the old partition; {_NEW_RUN}")
+
+
+def continued(stored: Provenance, now: Provenance, found: Mapping[str, list[str]], train_round: int) -> Provenance:
+    """The provenance of a run that goes on from a round, with these differences."""
+    before = {key: value for key, value in stored.as_json().items() if key != 'changes' and value != getattr(now, key)}
+    change = [{'round': train_round, 'differences': dict(found), 'before': before}] if found else []
+    return replace(now, changes=stored.changes + change)
