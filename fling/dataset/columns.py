@@ -108,9 +108,8 @@ class Table:
         csv, encoding, where = need('pyarrow.csv', 'table'), self.options['encoding'], str(self.path)
         source, delimiter = where, self.options['delimiter']
         if self.path.suffix.lower() in SHEET_SUFFIXES:
-            self.decimal = self.decimal or '.'
-            source = self._arrow.py_buffer(sheet_as_csv(self.path, self.options['sheet'], self.decimal))
-            encoding, delimiter = 'utf-8', ','
+            content, self.decimal = sheet_as_csv(self.path, self.options)
+            source, encoding, delimiter = self._arrow.py_buffer(content), 'utf-8', ','
         try:
             with io.TextIOWrapper(self._arrow.input_stream(source), encoding, newline='') as file:
                 head = (file.read(_HEAD_CHARACTERS) + file.readline(2**22)).removeprefix('\ufeff')

@@ -14,7 +14,7 @@ import numpy as np
 from fling.utils.errors import DataError, suggest
 
 _DELIMITERS = ',;\t|'
-_MAX_TITLE_LINES = 50
+MAX_TITLE_LINES = 50
 _EITHER = re.compile(r'[-+]?[1-9]\d{0,2}([.,])\d{3}')
 _DECIMAL = {
     '.': re.compile(r'[-+]?(\d*|[1-9]\d{0,2}(,\d{3})+)\.\d+([eE][-+]?\d+)?'),
@@ -60,7 +60,7 @@ def find_layout(head: str, label: str, delimiter: str | None, where: str, labell
         (sum(map(bool, cells := [cell.strip() for cell in row])), -line, each, cells)
         for each in delimiter or _DELIMITERS
         if each in head or each == (delimiter or ',')
-        for line, row in itertools.islice(_rows(head, each), _MAX_TITLE_LINES)
+        for line, row in itertools.islice(_rows(head, each), MAX_TITLE_LINES)
     ]
     if not any(filled for filled, *_ in lines):
         raise DataError(f'{where}: the file is empty')

@@ -1,5 +1,6 @@
 """From the labels in a user's file to classes or regression targets."""
 
+import html
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ _MOST_GUESSED_CLASSES = 1000
 GAPS = ('', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null', 'None', '?', '-', '--', '.', '<NA>', '\\N')
 """How R, pandas, Excel, Stata, databases and people write a missing value."""
 _GAP_LABEL = re.compile(r'na|n/a|n\.a\.?|nan|null|\?+|[–—]|#[a-z/0]+[!?]|#n/a', re.IGNORECASE).fullmatch
+_MARKUP = re.compile(r'\x1b\[[\d;]*m|</?(b|i|u|em|strong|span|p|br)/?>|^\*\*(?=\w)|(?<=\w)\*\*$')
 _WHOLE = re.compile(r'^([-+]?\d+)[.,]0+$')
 
 
@@ -60,8 +62,8 @@ def gap_advice(label: str) -> str:
 
 
 def plain_spelling(text: str) -> str:
-    """Equal for texts that differ only in case, spacing, width, invisible marks, or a final ``.`` or ``.0``."""
-    spaced = ' '.join(unicodedata.normalize('NFKC', text).casefold().split())
+    """Equal for texts that differ only in case, spacing, width, invisible marks, markup or a final ``.`` or ``.0``."""
+    spaced = ' '.join(unicodedata.normalize('NFKC', html.unescape(_MARKUP.sub('', text))).casefold().split())
     plain = ''.join(filter(str.isprintable, spaced))
     return _WHOLE.sub(r'\1', plain.removesuffix('.') or plain)
 

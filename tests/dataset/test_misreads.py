@@ -69,6 +69,7 @@ def test_a_missing_label_is_no_class(tmp_path, gap):
         (dict(x=['1', '2', '1.0', '2'] * 10), {'categorical_columns': 'x'}, "both '1' and '1.0'"),
         (dict(x=SHUFFLED % 9, label=['1.1', '1.10'] * 20), {'task': 'classification'}, "both '1.1' and '1.10'"),
         (dict(x=SHUFFLED % 9, label=[*'ab' * 19, 'Mean', 'SD']), {}, "'Mean' looks like a row of totals"),
+        (dict(x=SHUFFLED % 9, label=['<b>ill</b>&nbsp;', *['ill', 'well', 'ill'] * 13]), {}, "both 'ill' and '<b>"),
         (dict(x=SHUFFLED % 9, site=['a', 'NA'] * 20), {'client_column': 'site'}, "'NA' is not a client's id"),
     ],
 )
@@ -118,6 +119,10 @@ def test_a_workbook(tmp_path):
     np.testing.assert_allclose(data.inputs, [[-1, 0, 1], [1, 1, 0], [-1, 0, 1], [1, 0, 1]], atol=1e-6)
     assert data.feature_names == ['size', 'zip=07', 'zip=7'] and data.targets.tolist() == [1, 0, 0, 1]
     book['Notes'].append(['by the ward'])
+    book.active['A4'] = '1,0'
+    book.save(path)
+    assert np.array_equal(read(path, categorical_columns='zip').inputs, data.inputs)
+    book['Notes'].append(['size', 'label'])
     book.save(path)
     with pytest.raises(DataError, match="'Sheet', 'Notes'; set data.sheet"):
         read(path)

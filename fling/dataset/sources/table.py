@@ -82,7 +82,7 @@ class TableSource(SplitSource):
         encoding: Annotated[str, AfterValidator(_known_encoding)] = 'utf-8'
         """Of a CSV file."""
         sheet: Annotated[str | int, AfterValidator(str)] | None = None
-        """The name of a workbook's sheet, if several have content."""
+        """The name of a workbook's sheet, if several have the label column."""
 
     own_files = True
     feature_names: list[str]
