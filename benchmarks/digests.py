@@ -28,14 +28,7 @@ def timed(function, *arguments):
     start = time.perf_counter()
     return function(*arguments), time.perf_counter() - start
 
-original, whole, spent = provenance.data_record, provenance.complete_record, []
-
-def data_record(*arguments):
-    record, seconds = timed(original, *arguments)
-    spent.append((seconds, record, *arguments[1:]))
-    return record
-
-provenance.data_record, provenance.complete_record = data_record, lambda record, *splits: record
+whole, provenance.complete_record = provenance.complete_record, lambda record, *splits: record
 from fling.pipeline.simulation import Simulation
 
 run = Simulation(dict(
@@ -43,8 +36,11 @@ run = Simulation(dict(
     launcher=dict(name='serial'), other=dict(logging_path=sys.argv[2], quiet=True),
 ))
 ready = time.time()
-((quick, *arguments),) = spent
-print(json.dumps([ready, quick, timed(whole, *arguments)[1]]))
+splits = run.federation.train_set, run.federation.test_set
+for split in splits:
+    vars(split).pop('_fling_digest', None)  # so that the record is made again, under the clock
+record, quick = timed(provenance.data_record, run.args, *splits)
+print(json.dumps([ready, quick, timed(whole, record, *splits)[1]]))
 run.close()
 """
 

@@ -35,9 +35,11 @@ def _is_transparent(kind: type) -> bool:
     module = kind.__module__
     if issubclass(kind, Dataset | types.SimpleNamespace) or module.startswith(('torchvision.', 'fling.dataset.')):
         return True
+    if any(base.__module__.startswith('fling.') for base in kind.__mro__):  # such as a client that a wrapper refers to
+        return False
     file = getattr(sys.modules.get(module), '__file__', None) or ''
     installed = 'site-packages' in file or 'dist-packages' in file
-    return not (installed or issubclass(kind, type) or module.partition('.')[0] in {*sys.stdlib_module_names, 'fling'})
+    return not (installed or issubclass(kind, type) or module.partition('.')[0] in sys.stdlib_module_names)
 
 
 def is_frame(value: Any) -> bool:
