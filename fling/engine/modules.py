@@ -84,7 +84,7 @@ def is_sealed(model: nn.Module) -> bool:
 def _is_sealed_layer(module: nn.Module) -> bool:
     kind: Any = type(module)
     state = vars(module)
-    if not _is_sealed_class(kind, kind.forward, kind.__call__) or has_hooks(module):
+    if not (_is_our_code(kind) and _is_our_code(kind.forward, kind.__call__)) or has_hooks(module):
         return False
     if any(map(callable, state.values())) and not all(  # such as a transformer's activation
         not hasattr(kind, name) and is_defined_in(x, 'torch') for name, x in state.items() if callable(x)
@@ -97,8 +97,8 @@ def _is_sealed_layer(module: nn.Module) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_sealed_class(*code: Any) -> bool:
-    """It takes the methods beside the class, since a user may replace one of torch's."""
+def _is_our_code(*code: Any) -> bool:
+    """For a class, and for its methods, since a user may replace one of torch's."""
     return all(is_defined_in(x, 'torch.nn.modules') or is_defined_in(x, 'fling.model') for x in code)
 
 

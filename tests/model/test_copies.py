@@ -283,6 +283,11 @@ def test_origin_goes_by_the_code_and_not_by_its_claim(monkeypatch):
     assert not is_sealed(nn.Linear(2, 2))
 
 
+@pytest.mark.parametrize('name', ['scripted_layer', 'traced', 'pruned', 'weight_norm', 'compiled', 'fx'])
+def test_a_transformed_model_is_not_sealed(name):
+    assert not is_sealed(make(name))
+
+
 def test_every_registered_built_in_is_known_as_one():
     for registry in list(REGISTRIES.values()):
         assert all(is_builtin(registry.get(name)) for name in registry.names() if name not in registry.own)
