@@ -152,6 +152,13 @@ def test_runs_that_did_not_finish_are_shown_but_not_counted(write_run):
             assert words in form
 
 
+def test_a_crash_that_the_run_recorded_is_a_failure_with_its_cause(write_run):
+    folder = write_run([0.5], status='unfinished')
+    with (folder / 'metrics.jsonl').open('a') as file:
+        file.write(json.dumps(dict(status='failed', step=1, message="KeyError: 'x'")) + '\n')
+    assert Report(folder).notes == ["fedavg: seed 0 failed in round 1 (KeyError: 'x'), and is left out."]
+
+
 def test_a_repeated_seed_counts_once(write_run):
     old, _ = write_run([0.2]), write_run([0.4])
     os.utime(old / 'config.json', (0, 0))
