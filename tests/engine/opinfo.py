@@ -13,6 +13,7 @@ from engine.replaying import plainly, record, replay
 from torch.utils import _pytree as pytree
 
 from fling.engine.cohort import program, rules
+from fling.engine.cohort.graph import flat_results
 
 with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
     warnings.simplefilter('ignore')
@@ -140,6 +141,13 @@ def variants(case, chance, thorough):
         yield 'odd layouts', [scrambled(each, random.Random(seed)) for each in case.clients[:2]], True
 
 
+def _compare(ours, theirs, tolerance):
+    """``assert_close`` alone would take most of the time."""
+    alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    if not (alike and ours.allclose(theirs, tolerance, tolerance, equal_nan=True)):
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
 def check(case, thorough, patch):
     """Yields each variant's name, its error or ``None``, and the operators that ran on several clients' own values.
 
@@ -151,7 +159,7 @@ def check(case, thorough, patch):
         function = rules.stacked_form(node)
 
         def call(*args):
-            if any(isinstance(x, torch.Tensor) and len(x) > 1 for x in pytree.tree_leaves(args)):
+            if any(isinstance(x, torch.Tensor) and len(x) > 1 for x in flat_results(args)):
                 ran.add(node.op)
             return arrange(function(*args))
 
@@ -173,12 +181,10 @@ def check(case, thorough, patch):
         error = None
         try:
             results = replay(graphs[layouts], clients, arrange)
+            tolerance = max([_TOLERANCES.get(x.dtype, 0) for x in expected[0]], default=0)
             for client in (0, 2) if 'NaN' in name else range(len(clients)):
                 for ours, theirs in zip(results[client], expected[client], strict=True):
-                    tolerance = _TOLERANCES.get(theirs.dtype, 0) and max(
-                        _TOLERANCES.get(x.dtype, 0) for x in expected[0]
-                    )
-                    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+                    _compare(ours, theirs, tolerance if theirs.is_floating_point() else 0)
         except Exception as raised:
             error = raised
         yield name, error, set(ran)

@@ -62,7 +62,7 @@ class Graph:
         """Drop what no output needs. Random draws stay, because later draws depend on them, and so do assertions."""
         needed, kept = set(self.outputs.values()), []
         for node in reversed(self.nodes):
-            if is_random(node.op) or not any(node.outs) or not needed.isdisjoint(node.outs):
+            if is_random(node.op) or node.outs == (None,) or not needed.isdisjoint(node.outs):
                 kept.append(node)
                 needed.update(values_in(node.args))
         self.nodes = kept[::-1]

@@ -133,4 +133,16 @@ def optimizer_of(settings: Mapping[str, Any]) -> Optimizer:
     kind = SGD if name == 'sgd' else Adam
     for option in sorted(options.keys() - kind._fields):
         raise Unsupported(f"it does not have the optimizer's option {option!r}")
-    return kind(**options)
+    optimizer = kind(**options)
+    if not _is_valid(optimizer):
+        raise Unsupported("torch's optimizer does not accept these options")
+    return optimizer
+
+
+def _is_valid(optimizer: Optimizer) -> bool:
+    """Otherwise the job is left to torch's optimizer, which says what is wrong."""
+    if isinstance(optimizer, Adam):
+        usual = optimizer.eps >= 0 and all(0 <= beta < 1 for beta in optimizer.betas)
+    else:
+        usual = optimizer.momentum > 0 and not optimizer.dampening if optimizer.nesterov else optimizer.momentum >= 0
+    return usual and optimizer.lr >= 0 and optimizer.weight_decay >= 0

@@ -155,15 +155,14 @@ def client_by_client(node: Node, args: Sequence[Any], clients: int, turns: Itera
     columns = list(zip(node.outs, zip(*map(flat_results, rows), strict=True), strict=True))
     if any(value and (x is None or x.shape != value.shape) for value, column in columns for x in column):
         raise Unsupported(f'the step calls {op}, whose result has a shape that depends on the data')
-    return [value and torch.stack(column) for value, column in columns]
+    return [value and (torch.stack(column) if clients > 1 else column[0][None]) for value, column in columns]
 
 
 def by_vmap(node: Node, *args: Any) -> Any:
     """torch's own batching rule, called as ``torch.vmap`` does but without its import time and bookkeeping."""
     clients = clients_in(*args)
     if clients == 1:
-        result = by_position(node.op)(*substitute(args, Tensor, lambda x: x[0]))
-        return substitute([result], Tensor, lambda x: x[None])[0]
+        return one_by_one(node, *args)
     level = enter_vmap(clients, 'error')
     try:
         batched = substitute(args, Tensor, lambda x: add_batch_dim(x, 0, level) if len(x) > 1 else x[0])
