@@ -1,23 +1,42 @@
-"""Has glibc reuse the memory of large tensors, which it would give back and fault in again at each step."""
+"""Has glibc reuse the memory of large tensors, which it would give back and fault in again at each step.
+
+glibc cannot tell its settings, and stops adjusting its thresholds once one has been set. So afterwards they are put
+where the environment has them, or else where its own adjustment ends, as in any process that has freed a 32 MB tensor.
+"""
 
 import contextlib
 import ctypes
 import functools
+import os
 import platform
+import threading
+from collections.abc import Iterator
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from malloc.h
-_USUAL_MMAP_MAX = 65536
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
+_LARGEST_THRESHOLD = 32 << 20
+_NAMES = {_TRIM_THRESHOLD: 'trim_threshold', _MMAP_THRESHOLD: 'mmap_threshold', _MMAP_MAX: 'mmap_max'}
 _SLACK = 256 << 20
+
+
+def _usual_settings() -> dict[int, int]:
+    """With any of them in the environment, glibc never adjusts its thresholds."""
+    tunables = dict(each.partition('=')[::2] for each in os.environ.get('GLIBC_TUNABLES', '').split(':'))
+    given = {}
+    for option, name in _NAMES.items():
+        with contextlib.suppress(ValueError):
+            text = tunables.get(f'glibc.malloc.{name}') or os.environ.get(f'MALLOC_{name.upper()}_', '')
+            given[option] = min(int(text, 0), 2**31 - 1)
+    trim, threshold = (128 << 10, 128 << 10) if given else (2 * _LARGEST_THRESHOLD, _LARGEST_THRESHOLD)
+    return {_TRIM_THRESHOLD: trim, _MMAP_THRESHOLD: threshold, _MMAP_MAX: 65536} | given
 
 
 class _Heap:
     def __init__(self) -> None:
         self.glibc = ctypes.CDLL(None)
         self.glibc.sbrk.restype = ctypes.c_size_t
-        self.glibc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # its maximum
-        self.glibc.mallopt(_M_TRIM_THRESHOLD, _SLACK)
-        self.glibc.mallopt(_M_ARENA_MAX, 1)  # or each thread that tends a worker would keep memory of its own
-        self._users = 0
+        self.usual = _usual_settings()
+        self._lock = threading.RLock()
+        self._tasks = self._runs = 0
         self._start = self._trimmed_at = self._end()
 
     def _end(self) -> int:
@@ -30,34 +49,58 @@ class _Heap:
 
     def give_back(self) -> None:
         self._trim_if_above(self._start)
-        if not self._users:
-            self.glibc.mallopt(_M_TRIM_THRESHOLD, _SLACK)
 
-    def __enter__(self) -> None:
-        self._users += 1
-        self.glibc.mallopt(_M_MMAP_MAX, 0)
-        self.glibc.mallopt(_M_TRIM_THRESHOLD, -1)
-
-    def __exit__(self, *_: object) -> None:
-        """A heap that keeps growing has holes that nothing fits into. Trimming gives their pages back."""
-        self._users -= 1
-        if not self._users:
-            self.glibc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
-            self._trim_if_above(self._trimmed_at)
+    def count(self, runs: int, tasks: int) -> None:
+        """Set glibc for the runs and tasks that are under way, once their numbers have changed by these."""
+        with self._lock:
+            self._runs, self._tasks = self._runs + runs, self._tasks + tasks
+            busy = {_TRIM_THRESHOLD: -1, _MMAP_THRESHOLD: _LARGEST_THRESHOLD} if self._runs or self._tasks else {}
+            for option, value in (self.usual | busy | ({_MMAP_MAX: 0} if self._tasks else {})).items():
+                self.glibc.mallopt(option, value)
+            if tasks < 0 and not self._tasks:  # A heap that keeps growing has holes that nothing fits into.
+                self._trim_if_above(self._trimmed_at)
 
 
 @functools.cache
-def keep_freed_memory() -> _Heap | None:
-    """For the rest of the process, and for tensors of up to 32 MB."""
+def _heap() -> _Heap | None:
     return _Heap() if platform.libc_ver()[0] == 'glibc' else None
 
 
+@contextlib.contextmanager
+def _counted(runs: int, tasks: int) -> Iterator[None]:
+    if heap := _heap():
+        heap.count(runs, tasks)
+    try:
+        yield
+    finally:
+        if heap:
+            heap.count(-runs, -tasks)
+
+
 def reusing_memory() -> contextlib.AbstractContextManager[None]:
-    """For tensors of any size. A round of a model with 500 MB of weights then takes a quarter of the time."""
-    return keep_freed_memory() or contextlib.nullcontext()
+    """Around a task, for tensors of any size. A round of a model with 500 MB of weights takes a quarter of the time."""
+    return _counted(0, 1)
+
+
+@contextlib.contextmanager
+def keeping_memory() -> Iterator[None]:
+    """Around a run: what one task frees is kept for the next, and goes back at the end."""
+    try:
+        with _counted(1, 0):
+            yield
+    finally:
+        give_back_memory()
 
 
 def give_back_memory() -> None:
-    """After a run, so that a notebook is left neither with its peak nor with whatever it frees later."""
-    if heap := keep_freed_memory():
+    """So that a notebook is not left with a run's peak."""
+    if heap := _heap():
         heap.give_back()
+
+
+def keep_freed_memory(any_amount: bool = False) -> None:
+    """For tensors of up to 32 MB. Only for a process of fling's own, since the limit on arenas cannot be taken back."""
+    if heap := _heap():
+        heap.glibc.mallopt(_ARENA_MAX, 1)  # or each thread would keep memory of its own
+        heap.usual |= {_TRIM_THRESHOLD: -1 if any_amount else _SLACK, _MMAP_THRESHOLD: _LARGEST_THRESHOLD}
+        heap.count(0, 0)

@@ -1,14 +1,15 @@
 """The state of a process that results depend on. Every task runs under the same, wherever it runs."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from fling.engine.memory import reusing_memory
+from fling.engine.settings import Settings, repeatable_on_gpu, set_torch_settings, torch_settings
+from fling.utils.environment import default_variables
 
 
 def devices_of(args: Mapping[str, Any]) -> list[str]:
@@ -35,39 +36,26 @@ class Runtime:
     """Threads, and the global torch settings of the process that made it."""
 
     threads: int
-    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
+    settings: Settings = field(default_factory=torch_settings)
 
     @contextlib.contextmanager
     def applied(self, device: str) -> Iterator[None]:
+        """Afterwards the process is as before, whatever the code within has set."""
         before = Runtime(torch.get_num_threads())
-        self._set()
-        try:
-            with reusing_memory(), torch.enable_grad(), _deterministic_on(device):
+        with contextlib.ExitStack() as stack:
+            stack.callback(before._set)
+            wanted = self if device == 'cpu' else replace(self, settings=repeatable_on_gpu(self.settings))
+            wanted._set(before.settings)
+            if device != 'cpu':
+                stack.enter_context(default_variables({'CUBLAS_WORKSPACE_CONFIG': ':4096:8'}))
+                stack.enter_context(torch.cuda.device(device))
+            for kind in filter(torch.is_autocast_enabled, ('cpu', 'cuda')):  # Its cache lasts as long as a context.
+                stack.enter_context(torch.autocast(kind))
+            with reusing_memory(), torch.enable_grad():
                 yield
-        finally:
-            before._set()
 
-    def _set(self) -> None:
+    def _set(self, current: Settings | None = None) -> None:
         if self.threads != torch.get_num_threads():
             torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.default_dtype)
-        if self.matmul_precision != torch.get_float32_matmul_precision():
-            torch.set_float32_matmul_precision(self.matmul_precision)
-
-
-@contextlib.contextmanager
-def _deterministic_on(device: str) -> Iterator[None]:
-    """On a GPU: make it the current one, and choose kernels that give the same bits each time."""
-    if device == 'cpu':
-        yield
-        return
-    os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=warn_only or not enabled)
-    try:
-        with torch.cuda.device(device), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        if self.settings != (current or torch_settings()):
+            set_torch_settings(self.settings)

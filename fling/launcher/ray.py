@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
@@ -12,11 +11,14 @@ import numpy as np
 
 from fling.launcher.base import LOOK_AHEAD, Function, Launcher, usable_cores
 from fling.launcher.station import Station, failure, read_reply
+from fling.utils.environment import default_variables
 from fling.utils.errors import FlingError, need
 from fling.utils.options import PositiveInt
 from fling.utils.registry_utils import LAUNCHER_REGISTRY
 
 _RETRIES = 5
+_VARIABLES = {'RAY_USAGE_STATS_ENABLED': '0'}
+"""Ray reads them when it is imported, and the processes that it starts must see the same."""
 
 
 class _Resident:
@@ -61,11 +63,11 @@ class RayLauncher(Launcher):
 
     def __init__(self, address: str | None = None, num_proc: PositiveInt | None = None) -> None:
         super().__init__()
-        os.environ.setdefault('RAY_USAGE_STATS_ENABLED', '0')
         if address is None and 'ray' not in sys.modules:
-            os.environ.setdefault('RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER', '0')  # Ray's switch for "loopback only"
+            _VARIABLES['RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER'] = '0'  # Ray's switch for "loopback only"
         self.world.same_machine = False
-        self._ray = need('ray', 'ray')
+        with default_variables(_VARIABLES):
+            self._ray = need('ray', 'ray')
         self._address, self._num_proc = address, num_proc
         self._run = uuid.uuid4().hex
         self._parcels: list[Any] = []
@@ -120,7 +122,8 @@ class RayLauncher(Launcher):
         if not ray.is_initialized():
             local = {'num_cpus': usable_cores(), 'include_dashboard': False, '_node_ip_address': '127.0.0.1'}
             try:
-                ray.init(self._address or 'local', logging_level=logging.ERROR, **({} if self._address else local))
+                with default_variables(_VARIABLES):
+                    ray.init(self._address or 'local', logging_level=logging.ERROR, **({} if self._address else local))
             except (ConnectionError, ValueError) as error:
                 raise FlingError(f'launcher.address: cannot join Ray at {self._address}: {error}') from None
             self._ours = True

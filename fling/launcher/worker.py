@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fling import jit
+from fling.engine.memory import keep_freed_memory
 from fling.launcher.base import Parcel
 from fling.launcher.channel import CALL, KERNELS, PARCEL, REPLY, TASK, channel_ends, receive, send
 from fling.launcher.spares import Fork, take_spare
@@ -110,6 +111,7 @@ def serve(channel_descriptor: str, shelf_descriptor: str, device: str, loaded: s
     pending: list[tuple[bytes, Any]] = []
     for name in filter(None, loaded.split(',')):
         importlib.import_module(name)
+    keep_freed_memory(any_amount=True)
     gc.freeze()  # or each full collection would walk all of torch
     try:
         send(channel, REPLY, b'')

@@ -226,6 +226,7 @@ _functorch_level = _find('torch:_C._functorch.maybe_current_level')
 _find('torch.autograd.forward_ad:_current_level')
 function_modes = _find('torch.overrides:_get_current_function_mode_stack')
 dispatch_modes = _find('torch.utils._python_dispatch:_get_current_dispatch_mode_stack')
+without_function_modes = _find('torch:_C.DisableTorchFunction', contextlib.nullcontext)
 in_functorch_transform = _find('torch:_C._are_functorch_transforms_active', lambda: True)
 is_profiling = _find('torch:autograd._profiler_enabled', lambda: True)
 
@@ -260,6 +261,26 @@ def ambient_hooks() -> tuple[tuple[str, Hashable], ...]:
     )
     return tuple(each for each in states if each[1])
 
+
+# Global settings.
+
+fp32_precision = _find('torch:_C._get_fp32_precision_getter')
+set_fp32_precision = _find('torch:_C._set_fp32_precision_setter')
+"""They take a back end and an operator. The public attributes do not reach every pair."""
+allowing_flag_changes = _find('torch.backends:__allow_nonbracketed_mutation', contextlib.nullcontext)
+"""Importing torch's test helpers forbids them outside this context."""
+PRIVATE_SETTINGS = {
+    name: (getattr(torch._C, f'_get_{name}'), getattr(torch._C, f'_set_{setter}'))
+    for name, setter in (
+        ('nnpack_enabled', 'nnpack_enabled'),
+        ('sdp_priority_order', 'sdp_priority_order'),
+        ('overrideable_sdp_enabled', 'sdp_use_overrideable'),
+        ('cpu_allow_fp16_reduced_precision_reduction', 'cpu_allow_fp16_reduced_precision_reduction'),
+        ('graph_executor_optimize', 'graph_executor_optimize'),
+    )
+    if hasattr(torch._C, f'_get_{name}') and hasattr(torch._C, f'_set_{setter}')
+}
+"""How to read and write those that have no public getter, as far as this release has them."""
 
 # What only ``fling.core`` uses. Some of it is slow to import.
 
