@@ -2,12 +2,15 @@
 
 A kernel's function runs once, on stand-ins for its arguments, and what it does to them becomes the machine code. So
 ``for i in range(n)`` unrolls, and a list of ``Variable``s is a tile of registers, sized for the layer and the
-processor. Numba can express neither, and takes seconds to compile. Nothing here checks bounds.
+processor. Numba can express neither, and takes seconds to compile.
+
+Compiled code checks no bounds. Its callers ``require`` the shapes and strides that it assumes, and the tests run it
+under ``checking_bounds``. Each variant of a kernel must pass its ``self_test`` before it is first used.
 """
 
-from fling.jit.compiler import compiled, kernel, prepare
+from fling.jit.arrays import Array
+from fling.jit.calls import attempt, checking_bounds, compiled, kernel, prepare, self_test
 from fling.jit.language import (
-    Array,
     Index,
     Number,
     Variable,
@@ -23,7 +26,8 @@ from fling.jit.language import (
     when,
     where,
 )
-from fling.jit.support import REGISTERS, KernelError, lanes_of, supports, turned_off, unavailable
+from fling.jit.support import REGISTERS, KernelError, lanes_of, require, supports, turned_off, unavailable
+from fling.jit.testing import Pairs, Run, dummy, verify
 
 __all__ = [
     'REGISTERS',
@@ -31,8 +35,13 @@ __all__ = [
     'Index',
     'KernelError',
     'Number',
+    'Pairs',
+    'Run',
     'Variable',
+    'attempt',
+    'checking_bounds',
     'compiled',
+    'dummy',
     'kernel',
     'lanes_of',
     'loop',
@@ -40,6 +49,8 @@ __all__ = [
     'multiply_add',
     'picked',
     'prepare',
+    'require',
+    'self_test',
     'shared_loop',
     'shared_runs',
     'strips',
@@ -48,6 +59,7 @@ __all__ = [
     'transposed',
     'turned_off',
     'unavailable',
+    'verify',
     'when',
     'where',
 ]

@@ -1,32 +1,39 @@
-"""What a kernel is written in: numbers, arrays and loops that emit LLVM's instructions."""
+"""What a kernel is written in: numbers and loops that emit LLVM's instructions."""
 
 import contextlib
 import contextvars
-import functools
-import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 try:
     from llvmlite import ir
 
-    INTEGER, _INT32 = ir.IntType(64), ir.IntType(32)
+    INTEGER, INT32 = ir.IntType(64), ir.IntType(32)
 except ImportError:  # Kernels can still be defined, and ``supports`` keeps them from being called.
-    ir = INTEGER = _INT32 = None
+    ir = INTEGER = INT32 = None
 
 
-class Trace(NamedTuple):
+@dataclass
+class Trace:
+    """The kernel that is being written."""
+
     builder: Any
     taken: Any
     """The address of a counter that the threads of one call share."""
     threads: 'Number'
+    scratch: Any
+    """The address of this thread's scratch memory."""
+    fault: Any
+    """With bounds checks, the address of a flag for an access that is out of bounds; otherwise ``None``."""
+    scratch_bytes: int = 0
 
 
 TRACE: contextvars.ContextVar[Trace] = contextvars.ContextVar('trace')
 
 
-def _emit() -> Any:
+def emit() -> Any:
+    """LLVM's builder of instructions."""
     return TRACE.get().builder
 
 
@@ -34,7 +41,7 @@ def _arithmetic(whole: str, real: str | None = None, condition: Sequence[str] = 
     def method(self: 'Number', other: Any) -> 'Number':
         left, right = _alike(self, other)
         name = whole if isinstance(getattr(left.type, 'element', left.type), ir.IntType) else real
-        return Number(getattr(_emit(), str(name))(*condition, left, right))
+        return Number(getattr(emit(), str(name))(*condition, left, right))
 
     return method
 
@@ -58,29 +65,37 @@ class Number:
     __lshift__, __rshift__ = _arithmetic('shl'), _arithmetic('lshr')
     __lt__ = _arithmetic('icmp_signed', 'fcmp_ordered', ['<'])
     __gt__ = _arithmetic('icmp_signed', 'fcmp_ordered', ['>'])
+    at_least = _arithmetic('icmp_signed', 'fcmp_ordered', ['>='])
     differs = _arithmetic('icmp_signed', 'fcmp_unordered', ['!='])
 
     def __rsub__(self, other: Any) -> 'Number':
         return self * -1 + other
 
     def sqrt(self) -> 'Number':
-        return Number(_intrinsic('sqrt', self.value))
+        return Number(intrinsic('sqrt', self.value))
 
     def exp(self) -> 'Number':
-        return Number(_intrinsic('exp', self.value))
+        return Number(intrinsic('exp', self.value))
 
     def log(self) -> 'Number':
-        return Number(_intrinsic('log', self.value))
+        return Number(intrinsic('log', self.value))
 
     def __invert__(self) -> 'Number':
-        return Number(_emit().not_(self.value))
+        return Number(emit().not_(self.value))
+
+    def __abs__(self) -> 'Number':
+        return Number(intrinsic('fabs', self.value))
+
+    def any(self) -> 'Number':
+        """Whether a condition holds in any lane."""
+        return Number(emit().bitcast(self.value, ir.IntType(self.value.type.count))).differs(0)
 
     def total(self) -> 'Number':
         """The sum of a vector's numbers."""
         vector = self
         while (half := vector.value.type.count // 2) > 0:
             vector = picked(vector, vector, range(half)) + picked(vector, vector, range(half, 2 * half))
-        return Number(_emit().extract_element(vector.value, _INT32(0)))
+        return Number(emit().extract_element(vector.value, INT32(0)))
 
     def __bool__(self) -> bool:
         raise TypeError('a kernel decides with `when` and `where`')
@@ -95,48 +110,48 @@ class Variable(Number):
 
     def __init__(self, start: Number | int) -> None:
         (value,) = _alike(start)
-        with _emit().goto_entry_block():
-            self._address = _emit().alloca(value.type)
+        with emit().goto_entry_block():
+            self._address = emit().alloca(value.type)
         self.set(Number(value))
 
     @property
     def value(self) -> Any:
-        return _emit().load(self._address)
+        return emit().load(self._address)
 
     def set(self, number: Number) -> None:
-        _emit().store(number.value, self._address)
+        emit().store(number.value, self._address)
 
 
-def _as(kind: Any, number: Any) -> Any:
+def as_type(kind: Any, number: Any) -> Any:
     """``number`` as a value of LLVM's type ``kind``."""
     value = number.value if isinstance(number, Number) else ir.Constant(getattr(kind, 'element', kind), number)
     if isinstance(kind, ir.VectorType) and not isinstance(value.type, ir.VectorType):
         blank = ir.Constant(kind, ir.Undefined)
-        first = _emit().insert_element(blank, _as(kind.element, Number(value)), _INT32(0))
-        return _emit().shuffle_vector(first, blank, ir.VectorType(_INT32, kind.count)(None))
+        first = emit().insert_element(blank, as_type(kind.element, Number(value)), INT32(0))
+        return emit().shuffle_vector(first, blank, ir.VectorType(INT32, kind.count)(None))
     if value.type == kind:
         return value
     if isinstance(kind, ir.IntType):
-        return _emit().trunc(value, kind)
+        return emit().trunc(value, kind)
     if isinstance(getattr(value.type, 'element', value.type), ir.FloatType):
-        return _emit().fpext(value, kind)
-    return (_emit().sitofp if isinstance(value.type, ir.IntType) else _emit().fptrunc)(value, kind)
+        return emit().fpext(value, kind)
+    return (emit().sitofp if isinstance(value.type, ir.IntType) else emit().fptrunc)(value, kind)
 
 
 def _alike(*numbers: Any) -> list[Any]:
     numbers = tuple(Number(number.value) if isinstance(number, Variable) else number for number in numbers)
     kinds = [number.value.type for number in numbers if isinstance(number, Number)] or [INTEGER]
     kind = next((kind for kind in kinds if isinstance(kind, ir.VectorType)), kinds[0])
-    return [_as(kind, number) for number in numbers]
+    return [as_type(kind, number) for number in numbers]
 
 
 def multiply_add(first: Any, second: Any, addend: Any) -> Number:
     """With one rounding."""
-    return Number(_intrinsic('fma', *_alike(first, second, addend)))
+    return Number(intrinsic('fma', *_alike(first, second, addend)))
 
 
 def where(condition: Number, then: Any, otherwise: Any) -> Number:
-    return Number(_emit().select(condition.value, *_alike(then, otherwise)))
+    return Number(emit().select(condition.value, *_alike(then, otherwise)))
 
 
 def minimum(first: Index, second: Index) -> Index:
@@ -146,7 +161,7 @@ def minimum(first: Index, second: Index) -> Index:
 
 def picked(first: Number, second: Number, places: Sequence[int]) -> Number:
     """A vector of any length, from those places in two vectors laid end to end."""
-    return Number(_emit().shuffle_vector(first.value, second.value, ir.VectorType(_INT32, len(places))(list(places))))
+    return Number(emit().shuffle_vector(first.value, second.value, ir.VectorType(INT32, len(places))(list(places))))
 
 
 def totals(vectors: Sequence[Number]) -> list[Number]:
@@ -168,106 +183,20 @@ def transposed(rows: Sequence[Number]) -> list[Number]:
     return values
 
 
-def _intrinsic(name: str, *args: Any, result: Any = None) -> Any:
+def intrinsic(name: str, *args: Any, result: Any = None) -> Any:
     """LLVM corrects the part of the name that tells the types apart, so any that is unique will do."""
     kind = ir.FunctionType(result or args[0].type, [arg.type for arg in args])
-    module, name = _emit().module, f'llvm.{name}.{"".join(filter(str.isalnum, str(kind)))}'
-    return _emit().call(module.globals.get(name) or ir.Function(module, kind, name), args)
-
-
-@dataclass(frozen=True)
-class Array:
-    """Memory with axes. Indexing drops leading axes; vectors are neighbours in memory, whatever the strides say."""
-
-    address: Any
-    element: Any
-    lanes: int
-    """The numbers in a vector."""
-    shape: tuple[Index, ...]
-    strides: tuple[Index, ...]
-
-    def __getitem__(self, indices: Any) -> 'Array':
-        indices = indices if isinstance(indices, tuple) else (indices,)
-        address = self.address
-        for index, stride in zip(indices, self.strides, strict=False):
-            if not (isinstance(index, int) and index == 0):
-                address = _emit().gep(address, [_as(INTEGER, index * stride)], source_etype=self.element)
-        return replace(self, address=address, shape=self.shape[len(indices) :], strides=self.strides[len(indices) :])
-
-    def strided(self, *strides: Index) -> 'Array':
-        """The same memory under other axes."""
-        return replace(self, shape=(), strides=strides)
-
-    def unless(self, condition: Number, other: 'Array') -> 'Array':
-        """This array, or if ``condition`` holds ``other``, which has the same strides."""
-        return replace(self, address=_emit().select(condition.value, other.address, self.address))
-
-    def scratch(self, *shape: Index) -> 'Array':
-        """A new array of this one's type, on the thread's stack. Make it outside all loops, and keep it small."""
-        sizes = [functools.reduce(operator.mul, shape[axis:], 1) for axis in range(len(shape) + 1)]
-        address = _emit().alloca(self.element, _as(INTEGER, sizes[0] + self.lanes))
-        address.align, address.type = 64, ir.PointerType()
-        return Array(address, self.element, self.lanes, shape, tuple(sizes[1:]))
-
-    def clear(self) -> None:
-        """Fill a scratch array with zeros, and the vector's worth of slack behind it."""
-        for start in loop(self.shape[0] * self.strides[0], step=self.lanes):
-            self.strided(1)[start].store(self.repeat(0))
-        self[self.shape[0]].store(self.repeat(0))
-
-    def number(self, number: Any) -> Number:
-        """A scalar of this array's type."""
-        return Number(_as(self.element, number))
-
-    def repeat(self, number: Any) -> Number:
-        """A vector of this array's type."""
-        return Number(_as(ir.VectorType(self.element, self.lanes), number))
-
-    def scalar(self) -> Number:
-        value = _emit().load(self.address, typ=self.element)
-        return Number(_emit().sext(value, INTEGER) if isinstance(self.element, ir.IntType) else value)
-
-    def vector(self, count: Index = None) -> Number:
-        """If ``count`` is given, no more than that many numbers are read, and the rest are zeros."""
-        kind = ir.VectorType(self.element, self.lanes)
-        if (mask := self._mask(count)) is None:
-            return Number(_emit().load(self.address, typ=kind, align=1))
-        return Number(_intrinsic('masked.load', self.address, _INT32(1), mask, kind(None), result=kind))
-
-    def store(self, number: Number, count: Index = None) -> None:
-        """Write a scalar, a vector, or no more than ``count`` numbers of one."""
-        value = number.value
-        if not isinstance(value.type, ir.VectorType):
-            _emit().store(_as(self.element, Number(value)), self.address)
-        elif (mask := self._mask(count)) is None:
-            _emit().store(value, self.address, align=1)
-        else:
-            _intrinsic('masked.store', value, self.address, _INT32(1), mask, result=ir.VoidType())
-
-    def pack(self, vector: Number, kept: Number) -> Number:
-        """Write the numbers where ``kept`` holds next to each other. Returns their count."""
-        bits = _emit().bitcast(kept.value, ir.IntType(self.lanes))
-        _intrinsic('masked.compressstore', vector.value, self.address, kept.value, result=ir.VoidType())
-        return Number(_intrinsic('ctpop', _emit().zext(bits, INTEGER)))
-
-    def prefetch(self, distance: Index) -> None:
-        """Have the memory this many numbers further on brought near. It need not exist."""
-        flags = _INT32(0), _INT32(2), _INT32(1)  # for reading, into the second-level cache, data
-        _intrinsic('prefetch', self.strided(1)[distance].address, *flags, result=ir.VoidType())
-
-    def _mask(self, count: Index) -> Any:
-        if count is None or isinstance(count, int) and count >= self.lanes:
-            return None
-        return (Number(ir.VectorType(_INT32, self.lanes)(list(range(self.lanes)))) < count).value
+    module, name = emit().module, f'llvm.{name}.{"".join(filter(str.isalnum, str(kind)))}'
+    return emit().call(module.globals.get(name) or ir.Function(module, kind, name), args)
 
 
 def when(condition: Number) -> contextlib.AbstractContextManager[Any]:
-    return _emit().if_then(condition.value)
+    return emit().if_then(condition.value)
 
 
 def loop(stop: Index, start: Index = 0, step: Index = 1) -> Iterator[Number]:
     """A loop in the machine code: the body of ``for i in loop(n)`` is traced once."""
-    index, builder = Variable(start), _emit()
+    index, builder = Variable(start), emit()
     body, after = builder.append_basic_block(), builder.append_basic_block()
     builder.cbranch((index < stop).value, body, after)
     builder.position_at_end(body)
@@ -291,7 +220,7 @@ def strips(size: Index, width: int) -> Iterator[tuple[Index, Index]]:
 
 def shared_runs(count: Index) -> Iterator[tuple[Number, Number]]:
     """Once in a kernel, outside its loops: the start and stop of each thread's share of ``range(count)``."""
-    builder, taken, threads = TRACE.get()
+    builder, taken, threads = emit(), TRACE.get().taken, TRACE.get().threads
     run = (threads + count - 1) // threads
     for _ in loop(threads):  # OpenMP may start fewer threads than it was asked for.
         start = Number(builder.atomic_rmw('add', taken, INTEGER(1), 'monotonic')) * run

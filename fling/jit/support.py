@@ -20,16 +20,22 @@ _TURNED_OFF = contextvars.ContextVar('turned_off', default=False)
 
 
 class KernelError(FlingError):
-    """A kernel could not be compiled, or failed its test. The work must be done again without kernels."""
+    """A kernel did not compile, failed its test, or cannot take its tensors. Do the work again without kernels."""
 
 
-def _find_parallel() -> Any:
+def require(condition: object, kernel: str) -> None:
+    """Before a call: kernels check no bounds, so they must never see shapes or strides that they were not made for."""
+    if not condition:
+        raise KernelError(f'the {kernel} kernel cannot take tensors of these shapes or strides')
+
+
+def _openmp(name: str) -> Any:
     """The symbol is looked up in the libraries that torch has loaded, so its threads are torch's own."""
-    return getattr(ctypes.CDLL(library_path), 'GOMP_parallel', None) if isinstance(library_path, str) else None
+    return getattr(ctypes.CDLL(library_path), name, None) if _EXPECTED and isinstance(library_path, str) else None
 
 
-run_in_parallel = _find_parallel() if _EXPECTED else None
-_SUPPORTED = ir is not None and run_in_parallel is not None
+run_in_parallel, thread_number = _openmp('GOMP_parallel'), _openmp('omp_get_thread_num')
+_SUPPORTED = None not in (ir, run_in_parallel, thread_number)
 
 
 def unavailable() -> str | None:

@@ -134,7 +134,7 @@ def test_dropout_has_torchs_bits_in_any_layout(p, inplace):
 
 
 def test_products_that_do_not_fit_are_refused():
-    with pytest.raises(RuntimeError, match='cannot multiply'):
+    with pytest.raises(jit.KernelError, match='cannot multiply'):
         products(draw(2, 3, 4), draw(2, 5, 6))
 
 

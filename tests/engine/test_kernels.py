@@ -103,6 +103,52 @@ def test_constant_weights_are_packed_once_and_again_after_a_write():
         assert torch.equal(layer(x), 2 * first)
 
 
+def sparse_pixels(x, weight):
+    return x * (torch.rand(len(x), 1, *x.shape[2:], generator=torch.Generator().manual_seed(1)) < 0.1), weight
+
+
+def identity_filters(x, weight):
+    return x, nn.init.dirac_(weight)
+
+
+def pruned_filters(x, weight):
+    return x, weight * (weight > 2.6)
+
+
+@pytest.mark.parametrize('change', [sparse_pixels, identity_filters, pruned_filters])
+@pytest.mark.parametrize('side', [2, 9])
+@pytest.mark.parametrize('shift', [None, 0.0, 1e-9])
+def test_winograd_keeps_exact_zeros(change, side, shift):
+    """Where every product of a sum is zero, the output is the bias; a ReLU's gradient depends on that."""
+    x, weight = draw((40, 35, side, side), (37, 35, 3, 3))
+    (x, weight), bias = change(x.relu(), weight), None if shift is None else torch.full((37,), shift)
+    ours, zero = conv2d(x, weight, bias, padding=1), F.conv2d(x.double(), weight.abs().double(), padding=1) == 0
+    assert zero.any() and (ours[zero] == (shift or 0)).all()
+    assert_near(ours, F.conv2d(x.double(), weight.double(), padding=1) + (shift or 0))
+
+
+@pytest.mark.parametrize('value', [torch.nan, torch.inf, 1e8])
+@pytest.mark.parametrize('side', [2, 9])
+def test_winograd_keeps_a_wild_pixel_from_the_rest_of_its_tile(value, side):
+    x, weight = draw((40, 35, side, side), (37, 35, 3, 3))
+    x[::2, 3, 0, 0] = x[1::4, 34, side // 2, -1] = value
+    ours, exact = conv2d(x, weight, padding=1), F.conv2d(x.double(), weight.double(), padding=1)
+    torch.testing.assert_close(ours.double(), exact, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize('bfloat16', [False, True])
+def test_turning_onednn_off_turns_it_off_here_too(bfloat16):
+    def operators():
+        with torch.autograd.profiler.profile() as profile, torch.autocast('cpu', enabled=bfloat16):
+            matmul(*draw((128, 128), (128, 128)))
+            conv2d(*draw((8, 64, 4, 4), (35, 64, 3, 3)))
+        return [event.name for event in profile.function_events if 'mkldnn' in event.name]
+
+    assert operators()
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert not operators()
+
+
 class InstanceNormByHand(nn.Module):
     def forward(self, x):
         return F.batch_norm(x.reshape(1, -1, *x.shape[2:]), None, None, training=True).view(x.shape)

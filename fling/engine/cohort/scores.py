@@ -1,10 +1,26 @@
 """Cross-entropy with its gradient, and accuracy, in one call each. As a dozen operators they cost a tenth of a step."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fling.engine.cohort.rules import clients_in, spread
-from fling.jit import Array, Number, Variable, kernel, loop, shared_loop, when, where
+from fling.jit import (
+    Array,
+    Number,
+    Pairs,
+    Run,
+    Variable,
+    dummy,
+    kernel,
+    loop,
+    require,
+    self_test,
+    shared_loop,
+    when,
+    where,
+)
 
 MAX_CLASSES = 48
 """These kernels take one logit at a time. With more, torch's vectors are quicker."""
@@ -12,6 +28,7 @@ MAX_CLASSES = 48
 
 def cross_entropy(logits: Tensor, targets: Tensor, ignored: int, scale: float | None) -> tuple[Tensor, Tensor | None]:
     """Each client's mean loss, and with a ``scale`` that multiple of its gradient."""
+    require(_fit(logits, targets) and logits.shape[2] <= MAX_CLASSES, 'cross-entropy')
     clients = clients_in(logits, targets)
     logits, strays = spread(logits, clients), targets.new_empty(clients)
     loss, gradient = logits.new_empty(clients), None if scale is None else logits.new_empty(logits.shape)
@@ -23,10 +40,15 @@ def cross_entropy(logits: Tensor, targets: Tensor, ignored: int, scale: float | 
 
 def accuracy(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
     """Each client's share of rows whose first maximum, or first NaN, is at the target."""
+    require(_fit(logits, targets), 'accuracy')
     clients = clients_in(logits, targets)
     shares = logits.new_empty(clients, dtype=dtype)
     _accuracy(None, spread(logits, clients), spread(targets, clients), shares)
     return shares
+
+
+def _fit(logits: Tensor, targets: Tensor) -> bool:
+    return logits.dim() == 3 and logits.shape[2] > 0 and targets.shape[1:] == logits.shape[1:2]
 
 
 def _best(row: Array) -> tuple[Number, Number]:
@@ -74,3 +96,26 @@ def _accuracy(_: None, logits: Array, targets: Array, shares: Array) -> None:
         for row in loop(logits.shape[1]):
             hits.set(where(_best(logits[client, row])[1].differs(targets[client, row].scalar()), hits, hits + 1))
         shares[client].store(shares.number(hits) / logits.shape[1])
+
+
+def _example(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return dummy(logits, 2, 9, 5), dummy(targets, 2, 9).abs()
+
+
+@self_test(_cross_entropy)
+def _test_cross_entropy(run: Run, _: None, logits: Tensor, targets: Tensor, *others: Any) -> Pairs:
+    (logits, targets), ignored = _example(logits, targets), 3
+    loss, dx, strays = dummy(logits, 2), None if others[3] is None else torch.zeros_like(logits), dummy(targets, 2)
+    run(logits, targets, ignored, 0.5, loss, dx, strays)
+    logs, counted = logits.double().log_softmax(2), (targets != ignored).double()
+    shares, hot = (counted / counted.sum(1, keepdim=True))[..., None], targets[..., None] == torch.arange(5)
+    slopes = 0.5 * shares * (logs.exp() - hot.double())
+    return (loss, -(shares * logs * hot).sum((1, 2))), (dx, slopes), (strays, torch.zeros(2))
+
+
+@self_test(_accuracy)
+def _test_accuracy(run: Run, _: None, logits: Tensor, targets: Tensor, shares: Tensor) -> Pairs:
+    (logits, targets), shares = _example(logits, targets), dummy(shares, 2)
+    targets[:, ::2] = logits.argmax(2)[:, ::2]
+    run(logits, targets, shares)
+    return [(shares, (logits.argmax(2) == targets).double().mean(1))]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fling import jit
 from fling.engine.kernels.direct import Direct, Pair, pairs
 from fling.engine.kernels.layouts import PIXELS_FIRST, pixels_of
-from fling.engine.kernels.onednn import OneDNN, native_backward, uses_onednn
+from fling.engine.kernels.onednn import OneDNN, native_backward, tested_onednn, uses_onednn
 from fling.engine.kernels.winograd import TILE, Winograd
 from fling.utils.torch_internals import in_functorch_transform, onednn_has_bfloat16, version_of
 
@@ -92,7 +92,7 @@ def _choose(images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair
     if dtype == torch.bfloat16:
         short = (width + 2 * padding[1] - columns) // stride[1] < _MAX_BFLOAT16_WIDTH
         supported = onednn_has_bfloat16()
-        return OneDNN(stride, padding) if short and batch >= _MIN_BFLOAT16_BATCH and supported else None
+        return tested_onednn(stride, padding) if short and batch >= _MIN_BFLOAT16_BATCH and supported else None
     if dtype != torch.float32:  # such as float16 under autocast
         return None
     if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < _MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
@@ -127,17 +127,25 @@ def _constant(x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) ->
     if key not in copies:
         if len(copies) == 2:  # Full batches and the last one; inputs of ever new sizes must not fill the memory.
             copies.popitem()
-        copies[key] = method.packed(weight.to(x.dtype), pixels)
-    return method.forward(pixels, copies[key], _as(bias, x)).permute(PIXELS_FIRST)
+        taps = _taps(method, weight.detach())
+        copies[key] = method.packed((taps[0] if taps else weight).to(x.dtype), pixels), *taps
+    filters, *taps = copies[key]
+    return method.forward(pixels, filters, _as(bias, x), *taps).permute(PIXELS_FIRST)
+
+
+def _taps(method: Method, weight: Tensor) -> list[Any]:
+    """``Winograd`` also reads the weight itself, channels-last."""
+    return [weight.contiguous(memory_format=torch.channels_last)] if isinstance(method, Winograd) else []
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
-        ctx.method, filters = method, method.filters(weight)
-        pixels = pixels_of(x)
+        ctx.method, pixels, taps = method, pixels_of(x), _taps(method, weight)
+        filters = method.filters(taps[0] if taps else weight)
         ctx.save_for_backward(x, weight, pixels, filters)
-        return method.forward(pixels, filters, bias).permute(PIXELS_FIRST).detach()  # A view could not be written to.
+        y = method.forward(pixels, filters, bias, *taps)
+        return y.permute(PIXELS_FIRST).detach()  # A view could not be written to.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

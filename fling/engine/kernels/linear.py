@@ -1,5 +1,6 @@
 """Large matrix products by oneDNN, which on some processors is twice as fast as torch's BLAS."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fling.engine.kernels.onednn import uses_onednn
+from fling.jit import Pairs, dummy, verify
 from fling.utils.torch_internals import in_functorch_transform, onednn_linear
 
 _MIN_WORK = 2**20
@@ -19,10 +21,23 @@ _MIN_ROWS = 16
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias``, for two matrices and a row. It has no gradient."""
     if _suits(left, left.shape[0], right.numel(), _MIN_WORK):
+        _test_onednn()
         stored = right.mT if right.is_contiguous() else right.mT.contiguous()
         bias = None if bias is None else bias.contiguous()
         return onednn_linear(left, stored, bias, 'none', [], '')
     return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+@functools.cache
+def _test_onednn() -> None:
+    """The operator is private, so its arguments may come to mean something else."""
+
+    def test() -> Pairs:
+        like = torch.empty(0, dtype=torch.float32)
+        x, weight, bias = dummy(like, _MIN_ROWS, 16), dummy(like, 16, 16 + 1)[:, 1:].contiguous(), dummy(like, 16)
+        return [(onednn_linear(x, weight, bias, 'none', [], ''), x.double() @ weight.double().T + bias)]
+
+    verify("oneDNN's linear", test)
 
 
 def _suits(x: Tensor, rows: int, entries: int, least: int) -> bool:

@@ -4,11 +4,28 @@ Rows are summed in blocks of a fixed length, and the blocks in order, so no sum 
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fling.jit import Array, Index, Number, Variable, kernel, loop, minimum, multiply_add, shared_loop, strips
+from fling.jit import (
+    Array,
+    Index,
+    Number,
+    Pairs,
+    Run,
+    Variable,
+    dummy,
+    kernel,
+    loop,
+    minimum,
+    multiply_add,
+    require,
+    self_test,
+    shared_loop,
+    strips,
+)
 
 _BLOCK = 128
 _SIDE_BY_SIDE = 4
@@ -19,6 +36,7 @@ def batch_norm(
     x: Tensor, weight: Tensor, bias: Tensor, running: Sequence[Tensor], momentum: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the inverse standard deviation. A ``running`` mean and variance are updated."""
+    _require_fitting([x], [weight, bias, *running])
     blocks, y, (mean, inverse) = _new_blocks(x), torch.empty_like(x), x.new_empty(2, x.shape[1])
     _moments(None, x, blocks)
     _statistics(None, blocks, x.shape[0], mean, inverse, *(running or (None, None)), float(momentum), float(eps))
@@ -30,12 +48,20 @@ def batch_norm_backward(
     g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the input, the weight and the bias."""
+    _require_fitting([x, g], [weight, mean, inverse])
     blocks, dx = _new_blocks(x), torch.empty_like(x)
     _gradient_sums(None, g, x, mean, blocks)
     db, dw = blocks.sum(0)
     dw = dw * inverse
     _input_gradient(None, g, x, mean, inverse, weight, dw, db, dx)
     return dx, dw, db
+
+
+def _require_fitting(matrices: list[Tensor], vectors: list[Tensor]) -> None:
+    """Matrices of one shape, vectors as long as their rows, and all rows contiguous."""
+    shape = matrices[0].shape
+    fitting = all(x.shape == shape for x in matrices) and all(x.shape == shape[1:] for x in vectors)
+    require(fitting and (shape[1] <= 1 or all(x.stride(-1) == 1 for x in matrices + vectors)), 'batch norm')
 
 
 def _new_blocks(x: Tensor) -> Tensor:
@@ -155,3 +181,54 @@ def _input_gradient(
         for row in patch.rows():
             terms = zip(patch.read(g[row]), patch.read(x[row]), constants, strict=True)
             patch.write(dx[row], [(slope - multiply_add(value - c, a, b)) * s for slope, value, (c, a, b, s) in terms])
+
+
+_ROWS, _COLUMNS = _BLOCK + 5, 83
+"""Of the tests' matrices: a whole block and strip, and a part of each."""
+
+
+def _examples(*likes: Tensor) -> list[Tensor]:
+    """Small matrices and vectors in place of these, no two alike."""
+    return [dummy(x, index + 1, *(_ROWS, _COLUMNS)[-x.dim() :])[-1] for index, x in enumerate(likes)]
+
+
+def _moments_of_blocks(x: Tensor) -> Tensor:
+    blocks = x.double().split(_BLOCK)
+    return torch.stack([torch.stack([each.mean(0), (each - each.mean(0)).square().sum(0)]) for each in blocks])
+
+
+@self_test(_moments)
+def _test_moments(run: Run, _: None, x: Tensor, blocks: Tensor) -> Pairs:
+    (x,) = _examples(x)
+    run(x, blocks := _new_blocks(x))
+    return zip(blocks.unbind(1), _moments_of_blocks(x).unbind(1), strict=True)
+
+
+@self_test(_statistics)
+def _test_statistics(run: Run, _: None, blocks: Tensor, rows: int, *others: Any) -> Pairs:
+    x, results = dummy(blocks, _ROWS, _COLUMNS).double(), _examples(*(v for v in others[:4] if v is not None))
+    expected = [x.mean(0), (x.var(0, correction=0) + 0.5).rsqrt()]
+    expected += [old.double().lerp(new, 0.25) for old, new in zip(results[2:], (x.mean(0), x.var(0)), strict=False)]
+    run(_moments_of_blocks(x).to(blocks.dtype), _ROWS, *[*results, None, None][:4], 0.25, 0.5)
+    return zip(results, expected, strict=True)
+
+
+@self_test(_normalize)
+def _test_normalize(run: Run, _: None, *args: Tensor) -> Pairs:
+    x, mean, inverse, weight, bias, y = _examples(*args)
+    run(x, mean, inverse, weight, bias, y)
+    return [(y, (x - mean) * inverse * weight + bias)]
+
+
+@self_test(_gradient_sums)
+def _test_gradient_sums(run: Run, _: None, *args: Tensor) -> Pairs:
+    g, x, mean = _examples(*args[:3])
+    run(g, x, mean, blocks := _new_blocks(x))
+    return [(blocks, torch.stack([each.sum(0) for each in torch.stack([g, g * (x - mean)], 1).split(_BLOCK)]))]
+
+
+@self_test(_input_gradient)
+def _test_input_gradient(run: Run, _: None, *args: Tensor) -> Pairs:
+    g, x, mean, inverse, weight, dw, db, dx = _examples(*args)
+    run(g, x, mean, inverse, weight, dw, db, dx)
+    return [(dx, (g - (db + dw * (x - mean) * inverse).double() / _ROWS) * inverse * weight)]

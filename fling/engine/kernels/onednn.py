@@ -5,6 +5,7 @@ The rows of a small map are too short to pay for reading the weights. So the bat
 ``[1, C, H, W, batch]``, under a kernel one entry deep: its rows are a batch long, and all padding is skipped.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from fling.engine.kernels.direct import Pair
 from fling.engine.kernels.layouts import CHANNELS_LAST, PIXELS_FIRST
+from fling.jit import Pairs, dummy, verify
 from fling.utils.torch_internals import (
     missing,
     onednn_convolution,
@@ -26,7 +28,7 @@ _AVAILABLE = torch.backends.mkldnn.is_available()
 
 def uses_onednn() -> bool:
     """Whether torch has oneDNN, and the user has not turned it off."""
-    return _AVAILABLE and torch.backends.mkldnn.enabled and not missing()
+    return _AVAILABLE and bool(torch.backends.mkldnn.enabled) and not missing()
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,26 @@ class OneDNN:
             return to_weight.view(len(filters), *kernel, -1).permute(0, 3, 1, 2)
         grad, x = (t.permute(PIXELS_FIRST).contiguous(memory_format=torch.channels_last) for t in (grad, x))
         return native_backward(grad, x, filters.squeeze(4), self.stride, self.padding, (False, True))[1]
+
+
+def tested_onednn(stride: Pair, padding: Pair) -> OneDNN:
+    """The method, once a small case has shown that torch's private operators still mean what it takes them to."""
+    _test()
+    return OneDNN(stride, padding)
+
+
+@functools.cache
+def _test() -> None:
+    def test() -> Pairs:
+        like, method = torch.empty(0, dtype=torch.float32), OneDNN((2, 1), (1, 0))
+        x, weight, bias, grad = (dummy(like, *x) for x in ((4, 3, 2, 5), (6, 5, 3, 2), (6,), (2, 2, 2, 6)))
+        images, slopes = (each.permute(PIXELS_FIRST).double() for each in (x, grad))
+        y = F.conv2d(images, weight.double(), bias.double(), method.stride, method.padding)
+        to_x = native_backward(slopes, images, weight.double(), method.stride, method.padding, (True, False))[0]
+        yield method.forward(x, method.packed(weight, x), bias), y.permute(PIXELS_FIRST)
+        yield method.backward(grad, x, method.filters(weight), (True, False))[0], to_x.permute(PIXELS_FIRST)
+
+    verify("oneDNN's convolution", test)
 
 
 def native_backward(

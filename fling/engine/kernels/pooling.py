@@ -1,14 +1,31 @@
 """Max-pooling of ``[batch, H, W, C]`` with contiguous channels. Winners are torch's flat indices, in 32 bits."""
 
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fling.engine.kernels.direct import Pair, pairs
-from fling.jit import Array, Number, kernel, loop, minimum, shared_loop, strips, where
+from fling.jit import (
+    Array,
+    Number,
+    Pairs,
+    Run,
+    dummy,
+    kernel,
+    loop,
+    minimum,
+    require,
+    self_test,
+    shared_loop,
+    strips,
+    where,
+)
 
 _MAX_AREA = 16
 
@@ -35,12 +52,25 @@ class Window(NamedTuple):
         if not sizes or sizes[3] != (1, 1) or ceil_mode or return_indices:
             return None
         window = cls(*sizes[:3])
-        fits = all(s > 0 and 0 <= 2 * p <= k and 0 < k <= n + 2 * p for n, k, s, p in zip(image, *window, strict=True))
-        return window if fits and window.kernel[0] * window.kernel[1] <= _MAX_AREA else None
+        small = window.kernel[0] * window.kernel[1] <= _MAX_AREA
+        return window if small and _pooled(window, *image) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _pooled(window: Window, *image: int) -> tuple[int, ...]:
+    """The sides of the result, or nothing if the kernels cannot pool such an image."""
+    axes = list(zip(image, *window, strict=True))
+    fits = all(n > 0 and s > 0 and 0 <= 2 * p <= k and 0 < k <= n + 2 * p for n, k, s, p in axes)
+    return tuple((n + 2 * p - k) // s + 1 for n, k, s, p in axes) if fits and math.prod(image) < 2**31 else ()
+
+
+def _has_contiguous_channels(x: Tensor) -> bool:
+    return x.stride(3) == 1 or x.shape[3] == 1 or not x.numel()
 
 
 def max_pool(window: Window, x: Tensor, with_winners: bool) -> tuple[Tensor, Any]:
-    sides = [(n + 2 * p - k) // s + 1 for n, k, s, p in zip(x.shape[1:3], *window, strict=True)]
+    sides = _pooled(window, *x.shape[1:3])
+    require(sides and _has_contiguous_channels(x), 'max-pool')
     y = x.new_empty(len(x), *sides, x.shape[3])
     winners = torch.empty_like(y, dtype=torch.int32) if with_winners else None
     _pool(window, x, y, winners)
@@ -48,6 +78,8 @@ def max_pool(window: Window, x: Tensor, with_winners: bool) -> tuple[Tensor, Any
 
 
 def max_pool_backward(window: Window, g: Tensor, winners: Tensor, image: Sequence[int]) -> Tensor:
+    fitting = g.shape == winners.shape and g.shape[1:3] == _pooled(window, *image)
+    require(fitting and _has_contiguous_channels(g) and _has_contiguous_channels(winners), 'max-pool')
     dx = g.new_empty(len(g), *image, g.shape[3])
     _unpool(window, g, winners, dx)
     return dx
@@ -104,3 +136,28 @@ def _unpool(window: Window, g: Array, winners: Array, dx: Array) -> None:
                 for slope, winner, own in sources
             ]
             dx[image, *pixel].strided(1)[channel].store(sum(shares[1:], shares[0]), count)
+
+
+def _example(window: Window, like: Tensor) -> list[Tensor]:
+    """Images, and their pooled values and winners by torch."""
+    sides = [size + 2 * min(stride, _MAX_AREA) + 1 for size, stride in zip(*window[:2], strict=True)]
+    x = dummy(like, 2, *sides, 19)
+    pooled = F.max_pool2d(x.movedim(-1, 1).double(), *window, return_indices=True)
+    return [x, *(each.movedim(1, -1).contiguous() for each in pooled)]
+
+
+@self_test(_pool)
+def _test_pool(run: Run, window: Window, x: Tensor, *results: Tensor | None) -> Pairs:
+    x, *expected = _example(window, x)
+    ours = [None if each is None else dummy(each, *expected[0].shape) for each in results]
+    run(x, *ours)
+    return zip(ours, expected, strict=True)
+
+
+@self_test(_unpool)
+def _test_unpool(run: Run, window: Window, g: Tensor, winners: Tensor, _: Tensor) -> Pairs:
+    dx, y, places = _example(window, g)
+    g, expected = dummy(g, *y.shape), torch.zeros_like(dx)
+    run(g, places.to(winners.dtype), dx)
+    expected.flatten(1, 2).scatter_add_(1, places.flatten(1, 2), g.flatten(1, 2))
+    return [(dx, expected)]

@@ -2,21 +2,39 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fling import jit
-from fling.jit import Array, Index, Number, Variable, kernel, loop, minimum, multiply_add, shared_loop, strips, when
+from fling.jit import (
+    Array,
+    Index,
+    Number,
+    Pairs,
+    Run,
+    Variable,
+    dummy,
+    kernel,
+    loop,
+    minimum,
+    multiply_add,
+    self_test,
+    shared_loop,
+    strips,
+    when,
+)
 
 _TILES = [(6, 4), (5, 4), (4, 4), (8, 3), (10, 2), (8, 2), (10, 1)] if jit.REGISTERS == 32 else [(6, 2), (5, 2), (4, 3)]
 """Rows and vectors."""
 SKEW = 16
 """A gap between rows or matrices. At a distance of a large power of two, all would compete for a few cache lines."""
 _MAX_PANEL_DEPTH = 2048
-"""A panel lies on the stack."""
+"""A panel is to stay in the second-level cache."""
+_MAX_LENGTH = 2**31
+"""The mask of a vector is computed in 32 bits."""
 _DOT_COLUMNS = 4
 _MAX_DOT_ROWS, _MIN_DOT_DEPTH = 32, 64
 
@@ -28,13 +46,16 @@ class Sums(NamedTuple):
     """Matrix ``i`` is the sum over ``pairs[bounds[i] : bounds[i + 1]]``."""
     pairs: Tensor
     """Each row names a left and a right matrix."""
+    lefts: int
+    rights: int
+    """How many matrices each side must have."""
 
     @classmethod
     def of(cls, count: int, results: np.ndarray, lefts: np.ndarray, rights: np.ndarray) -> 'Sums':
         """For ``count`` matrices, from the three indices of each product."""
         order = np.argsort(results, kind='stable')
         bounds, pairs = np.searchsorted(results[order], np.arange(count + 1)), np.stack([lefts, rights], 1)[order]
-        return cls(torch.from_numpy(bounds), torch.from_numpy(pairs))
+        return cls(torch.from_numpy(bounds), torch.from_numpy(pairs), *(pairs.max(0, initial=-1) + 1).tolist())
 
 
 def products(
@@ -56,9 +77,10 @@ def products(
     out = left.new_empty(shape) if out is None else out
     if start is not None and start is not out:
         start = with_contiguous_rows(start.expand(shape))
-    fitting = out.shape == shape and right.shape[1] == depth and (sums or right.shape[0] == count)
+    enough = sums.lefts <= count and sums.rights <= right.shape[0] if sums else right.shape[0] == count
+    fitting = enough and out.shape == shape and right.shape[1] == depth and depth < _MAX_LENGTH > columns
     if not (fitting and _has_contiguous_rows(out) and left.dtype == right.dtype == out.dtype):
-        raise RuntimeError(f'cannot multiply {left.shape} by {right.shape} into {out.shape}')
+        raise jit.KernelError(f'the product kernel cannot multiply {left.shape} by {right.shape} into {out.shape}')
     if not sums and start is not out and _suits_dots(left, right):
         _dots(_dot_rows(rows), left, right, out, start, float(alpha), float(beta))
         return out
@@ -66,7 +88,7 @@ def products(
     right = right if by_panels else with_contiguous_rows(right)
     tiling = _tiling(rows, columns, jit.lanes_of(out.dtype), by_panels)
     start, beta = (out, 0) if start is None else (start, beta)
-    _products(tiling, left, right, out, start, float(alpha), float(beta), *(sums or (None, None)))
+    _products(tiling, left, right, out, start, float(alpha), float(beta), *(sums or (None, None))[:2])
     return out
 
 
@@ -119,7 +141,8 @@ def _products(
     """A tile's rows past the last are copies of the last."""
     (count, rows, columns), depth, lanes = out.shape, left.shape[2], out.lanes
     width, places = tiling.vectors * lanes, list(itertools.product(range(tiling.rows), range(tiling.vectors)))
-    panels, panel = (columns + width - 1) // width, out.scratch(depth + lanes if tiling.by_panels else 0, width)
+    panels = (columns + width - 1) // width
+    panel = out.scratch(_MAX_PANEL_DEPTH + lanes, width) if tiling.by_panels else out
     for turn in shared_loop(count * panels):
         matrix, panel_index = (turn % count, turn // count) if bounds else (turn // panels, turn % panels)
         column = panel_index * width
@@ -217,3 +240,34 @@ def _transpose_columns(matrix: Array, first: Index, rows: Array, ahead: Index) -
             else:
                 with when(top + row < depth):
                     rows[top + row].store(vector, columns - first)
+
+
+def _baddbmm(start: Tensor | None, products: Tensor) -> Tensor:
+    """With the factors that the tests give to the kernels."""
+    return -2 * products + (0 if start is None else 3 * start)
+
+
+@self_test(_products)
+def _test_products(run: Run, tiling: _Tiling, like: Tensor, *args: Any) -> Pairs:
+    rows, depth, columns = tiling.rows + 2, 21, 2 * tiling.vectors * jit.lanes_of(like.dtype) - 3 * tiling.ragged
+    left, start, out = dummy(like, 2, rows, depth), dummy(args[2], 2, rows, columns), like.new_zeros(2, rows, columns)
+    right = dummy(like, 2, columns, depth).mT if tiling.by_panels else dummy(like, 2, depth, columns)
+    sums = None if args[-1] is None else Sums.of(2, *np.array([[0, 1, 0], [0, 1, 1], [1, 1, 0]]))
+    run(left, right, out, start, -2.0, 3.0, *(sums or (None, None))[:2])
+    every = left.double()[:, None] @ right.double()
+    return [(out, _baddbmm(start, torch.stack([every[0, 1] + every[1, 0] if sums else every[0, 0], every[1, 1]])))]
+
+
+@self_test(_dots)
+def _test_dots(run: Run, height: int, like: Tensor, *args: Any) -> Pairs:
+    left, right, out = dummy(like, 2, height + 1, 37), dummy(like, 2, 7, 37).mT, like.new_zeros(2, height + 1, 7)
+    start = None if args[2] is None else dummy(args[2], *out.shape)
+    run(left, right, out, start, -2.0, 3.0)
+    return [(out, _baddbmm(start, left.double() @ right.double()))]
+
+
+@self_test(_transpose)
+def _test_transpose(run: Run, _: None, like: Tensor, out: Tensor) -> Pairs:
+    matrices, out = dummy(like, 2, 19, 21).mT, like.new_zeros(2, 21, 19)
+    run(matrices, out)
+    return [(out, matrices)]

@@ -8,16 +8,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fling import jit
+from fling.engine.cohort.narrow import reference
 from fling.engine.cohort.narrow.forward import convolve
 from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, order_of, round_up
 from fling.engine.cohort.rules import clients_in, spread
-from fling.jit import Array, Variable, kernel, loop, multiply_add, shared_loop
+from fling.jit import Array, Pairs, Run, Variable, kernel, loop, multiply_add, self_test, shared_loop
 
 
 def convolve_backward(
     layer: Layer, g: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     """As ``convolution_backward``. The input's gradient is a convolution of ``g`` with the filters turned round."""
+    layer.require_operands(x, weight)
+    layer.require_gradient(x, layer.result, g)
     dx = dw = db = None
     if wanted[0]:
         padding = tuple(size - 1 - pad for size, pad in zip(layer.kernel, layer.padding, strict=True))
@@ -72,3 +75,12 @@ def _filter_gradient(constants: tuple[Layer, str, str], g: Array, x: Array, dw: 
                 for tap in loop(across * layer.inputs):
                     shares = [sums[i, tap + pixel * layer.inputs, lane].scalar() for pixel, lane in lanes]
                     dw[client, output, i].strided(1)[tap].store(functools.reduce(operator.add, shares))
+
+
+@self_test(_filter_gradient)
+def _test_filter_gradient(run: Run, constants: tuple[Layer, str, str], g: Tensor, x: Tensor, *_: Tensor) -> Pairs:
+    layer, order_of_g, order_of_x = constants
+    g = reference.images(g, layer.outputs, layer.result, order_of_g)
+    x, results = reference.images(x, layer.inputs, layer.image, order_of_x), reference.blank_gradients(g, layer)
+    run(g, x, *results)
+    return zip(results, reference.gradients(layer, g, x, reference.filters(x, layer))[1:], strict=True)

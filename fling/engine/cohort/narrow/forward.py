@@ -2,21 +2,22 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fling import jit
-from fling.engine.cohort.narrow import planar
+from fling.engine.cohort.narrow import planar, reference
 from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, rectified, round_up
 from fling.engine.cohort.rules import clients_in, spread_each
 from fling.engine.kernels.pooling import best_of
-from fling.jit import Array, Variable, kernel, loop, multiply_add, shared_loop
+from fling.jit import Array, Pairs, Run, Variable, dummy, kernel, loop, multiply_add, self_test, shared_loop
 
 
 def convolve(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool = False) -> Tensor:
     """``flipped`` reads each filter backwards."""
+    layer.require_operands(x, weight, bias)
     y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.result, joined=True)
     _convolve((layer, order_of(x), flipped, False), *spread_each(len(y), x, weight, bias), y, None)
     return y
@@ -31,6 +32,7 @@ def convolve_and_pool(
     """
     if planar.suits(layer, x.dtype):
         return planar.convolve_and_pool(layer, relu, x, weight, bias)
+    layer.require_operands(x, weight, bias)
     y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.pooled, joined=False)
     winners = torch.empty_like(y, dtype=torch.int32)
     _convolve((layer, order_of(x), False, relu), *spread_each(len(y), x, weight, bias), y, winners)
@@ -124,3 +126,15 @@ def _pool(layer: Layer, relu: bool, result: Array, y: Array, winners: Array) -> 
                 pooled = best_of(corners)
                 for target, value in zip((y, winners), rectified(*pooled) if relu else pooled, strict=True):
                     target[channel, row, column].store(value, layer.outputs - channel)
+
+
+@self_test(_convolve)
+def _test_convolve(run: Run, constants: Any, x: Tensor, weight: Tensor, bias: Any, y: Tensor, winners: Any) -> Pairs:
+    layer, order, flipped, relu = constants
+    x, weight = reference.images(x, layer.inputs, layer.image, order), reference.filters(weight, layer)
+    bias = None if bias is None else dummy(bias, *weight.shape[:2])
+    y = reference.images(y, layer.outputs, layer.result if winners is None else layer.pooled, 'pixels')
+    winners = None if winners is None else torch.zeros_like(y, dtype=winners.dtype)
+    run(x, weight, bias, y, winners)
+    expected = reference.convolve(layer, x, weight.flip(3, 4) if flipped else weight, bias)
+    return [(y, expected)] if winners is None else zip((y, winners), reference.pool(expected, relu), strict=True)

@@ -17,7 +17,7 @@ _MAX_IMAGE = 2**15
 """A layer's filters and one image, before or after it, are to stay near the first-level cache."""
 _MAX_CHANNELS = 512
 _MAX_STRIP_BYTES = 2**19
-"""Scratch memory lies on the stack, and under ``ulimit -s unlimited`` a thread's has only 2 MiB."""
+"""The strips of an image are to stay in the second-level cache."""
 _MIN_PIXELS = 16
 """A smaller result does not pay for arranging the filters."""
 _MAX_KERNEL = 7
@@ -51,7 +51,7 @@ class Layer(NamedTuple):
         ):
             return None
         layer = cls(x.shape[1], weight.shape[0], x.shape[2:], weight.shape[2:], (*padding, *padding)[:2])
-        usual = all(pad < size <= _MAX_KERNEL for pad, size in zip(layer.padding, layer.kernel, strict=True))
+        usual = all(0 <= pad < size <= _MAX_KERNEL for pad, size in zip(layer.padding, layer.kernel, strict=True))
         channels = max(layer.inputs, layer.outputs)
         small = channels <= _MAX_CHANNELS and channels * math.prod(layer.padded) <= _MAX_IMAGE
         small = small and 0 < math.prod(weight.shape) <= _MAX_WEIGHTS
@@ -74,6 +74,20 @@ class Layer(NamedTuple):
         """Whether ``unpool_and_convolve`` has room for its copies of an image."""
         pitch = round_up(self.kernel[1] * self.inputs, jit.lanes_of(dtype))
         return math.prod(self.padded) * pitch * dtype.itemsize <= _MAX_STRIP_BYTES
+
+    def require_operands(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> None:
+        """The kernels take their sizes from the layer, so the tensors must have them."""
+        jit.require(
+            x.shape[2:] == (self.inputs, *self.image)
+            and (weight is None or weight.shape[1:] == (self.outputs, self.inputs, *self.kernel))
+            and (bias is None or bias.shape[1:] == (self.outputs,)),
+            'narrow convolution',
+        )
+
+    def require_gradient(self, x: Tensor, sides: Sequence[int], g: Tensor, winners: Tensor | None = None) -> None:
+        """That of a result with these sides, and its winners."""
+        shape = x.shape[1], self.outputs, *sides
+        jit.require(g.shape[1:] == shape and (winners is None or winners.shape[1:] == shape), 'narrow convolution')
 
     def folding(self, lanes: int) -> tuple[int, int]:
         """How many neighbouring pixels of the result share a vector, and the lanes that each one has."""

@@ -9,15 +9,31 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fling import jit
+from fling.engine.cohort.narrow import reference
 from fling.engine.cohort.narrow.layer import Layer, rectified, round_up
 from fling.engine.cohort.rules import clients_in, spread_each
 from fling.engine.kernels.pooling import best_of
-from fling.jit import Array, Index, Variable, kernel, loop, minimum, multiply_add, shared_loop, where
+from fling.jit import (
+    Array,
+    Index,
+    Pairs,
+    Run,
+    Variable,
+    dummy,
+    kernel,
+    loop,
+    minimum,
+    multiply_add,
+    self_test,
+    shared_loop,
+    where,
+)
 
 _CORNERS = tuple(itertools.product((0, 1), repeat=2))
 _MAX_SHEET_BYTES = 2**16
@@ -35,6 +51,7 @@ def suits(layer: Layer, dtype: torch.dtype) -> bool:
 
 def convolve_and_pool(layer: Layer, relu: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
     """As the function of that name in ``forward``, with contiguous results."""
+    layer.require_operands(x, weight, bias)
     clients = clients_in(x, weight, bias)
     y = x.new_empty(clients, x.shape[1], layer.outputs, *layer.pooled)
     winners = torch.empty_like(y, dtype=torch.int32)
@@ -46,6 +63,8 @@ def filter_gradient(
     layer: Layer, g: Tensor, winners: Tensor, x: Tensor, _: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     """``unpool_and_convolve`` for a 2x2 pool, without the input's gradient."""
+    layer.require_operands(x)
+    layer.require_gradient(x, layer.pooled, g, winners)
     clients = clients_in(g, winners, x)
     dw, db = g.new_empty(clients, layer.outputs, *layer.kernel, layer.inputs), g.new_empty(clients, layer.outputs)
     inputs = spread_each(clients, g.contiguous(), winners.contiguous(), x)
@@ -198,3 +217,24 @@ def _filter_gradient(constants: tuple[Layer, bool], g: Array, winners: Array, x:
                 for top in loop(down):
                     for j in range(across):
                         dw[client, output, top, j, channel].store(sums[output, channel, top, j].vector().total())
+
+
+@self_test(_forward)
+def _test_forward(run: Run, constants: Any, x: Tensor, weight: Tensor, bias: Any, *results: Tensor) -> Pairs:
+    layer, relu, by_rows = constants
+    x = reference.images(x, layer.inputs, layer.image, 'planes' if by_rows else 'pixels')
+    weight, ours = reference.filters(weight, layer), [reference.images(y, layer.outputs, layer.pooled) for y in results]
+    bias = None if bias is None else dummy(bias, *weight.shape[:2])
+    run(x, weight, bias, *ours)
+    return zip(ours, reference.pool(reference.convolve(layer, x, weight, bias), relu), strict=True)
+
+
+@self_test(_filter_gradient)
+def _test_filter_gradient(run: Run, constants: Any, g: Tensor, winners: Tensor, x: Tensor, *_: Tensor) -> Pairs:
+    layer, by_rows = constants
+    x = reference.images(x, layer.inputs, layer.image, 'planes' if by_rows else 'pixels')
+    winners = reference.pool(reference.images(g, layer.outputs, layer.result), relu=True)[1].to(winners.dtype)
+    g, results = reference.images(g, layer.outputs, layer.pooled), reference.blank_gradients(g, layer)
+    run(g, winners.contiguous(), x, *results)
+    expected = reference.gradients(layer, reference.unpool(layer, g, winners), x, reference.filters(x, layer))
+    return zip(results, expected[1:], strict=True)

@@ -7,14 +7,16 @@ first copied into upright strips as wide as the kernel, in which every patch is 
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fling import jit
+from fling.engine.cohort.narrow import reference
 from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, round_up
 from fling.engine.cohort.rules import clients_in, spread, spread_each
-from fling.jit import Array, Index, Number, Variable, kernel, loop, multiply_add, shared_loop
+from fling.jit import Array, Index, Number, Pairs, Run, Variable, kernel, loop, multiply_add, self_test, shared_loop
 
 
 def unpool_and_convolve(
@@ -22,8 +24,11 @@ def unpool_and_convolve(
 ) -> tuple[Tensor | None, ...]:
     """``convolution_backward`` of the gradient that ``g`` becomes on its way back through any max-pool.
 
-    A winner of -1 stands for no gradient.
+    Winners are flat indices into the layer's result, and -1 stands for no gradient.
     """
+    layer.require_operands(x, weight)
+    layer.require_gradient(x, g.shape[3:], g, winners)
+    jit.require(g.dim() == 5 and g.shape[3] * g.shape[4] <= math.prod(layer.result), 'narrow convolution')
     clients, order, dx = clients_in(g, winners, x, weight), order_of(x), None
     if wanted[0] and order == 'planes':
         dx = x.new_empty(clients, *x.shape[1:])
@@ -192,3 +197,15 @@ def _strip_pieces(layer: Layer, scratch: _Scratch, lanes: int) -> Iterator[tuple
         for row in loop(layer.padded[0]):
             for lane in range(0, layer.kernel[1] * layer.inputs, lanes):
                 yield scratch.image[row, column, lane], scratch.strips[column, row, lane]
+
+
+@self_test(_backward)
+def _test_backward(run: Run, constants: Any, g: Tensor, winners: Tensor, x: Tensor, filters: Any, *_: Any) -> Pairs:
+    (layer, order, _planar), cells, both = constants, g.shape[3:], filters is not None
+    g, x = reference.images(g, layer.outputs, cells), reference.images(x, layer.inputs, layer.image, order)
+    winners = (torch.arange(g.numel()) * 7919 % (math.prod(layer.result) + 1) - 1).to(winners.dtype).view(g.shape)
+    weight, (dw, db) = reference.filters(filters if both else x, layer), reference.blank_gradients(g, layer)
+    dx = reference.images(x, layer.inputs, layer.image, order if order == 'planes' else 'pixels') if both else None
+    run(g, winners, x, weight.movedim(2, -1).contiguous() if both else None, dx, dw, db)
+    expected = reference.gradients(layer, reference.unpool(layer, g, winners), x, weight, both)
+    return zip((dx, dw, db), expected, strict=True)
