@@ -27,6 +27,7 @@ OUR_OWN = {
 }
 """Attributes of fling's objects that have the name of one of torch's."""
 NOT_CONVERTED = {
+    'dataset/stores.py',
     'aggregation/compression.py',
     'aggregation/mean.py',
     'aggregation/privacy.py',
