@@ -5,7 +5,7 @@ from support import tiny
 
 from fling.component.faults import with_flipped_labels
 from fling.dataset import check_data, data_sampling, get_dataset
-from fling.dataset.upgrade import data_as_begun
+from fling.dataset.upgrade import keep_earlier_split
 from fling.dataset.validation import hold_out
 from fling.pipeline import generic_model_pipeline
 from fling.utils.errors import ConfigError
@@ -61,8 +61,10 @@ def test_coin_flips_score_as_coin_flips(tmp_path, launcher):
 
 def test_a_run_of_0_3_keeps_its_split():
     method = dict(name='iid', seed=None, train_num=500, test_num=100)
-    stored = dict(data=dict(sample_method=method), client=dict(val_frac=0.2), group={})
-    args, shards = divided(data_as_begun(check_data({'dataset': 'digits'}), stored)['sample_method'])
+    stored = dict(data=dict(sample_method=dict(method)), client=dict(val_frac=0.2), group={})
+    keep_earlier_split(now := {'data': check_data({'dataset': 'digits'})}, stored)
+    args, shards = divided(now['data']['sample_method'])
+    assert args.data.sample_method == method | {'as_in': '0.3'}
     assert shards.fingerprint() == '420428b7e2d1a7a6' != divided(method)[1].fingerprint()  # as 0.3.0 recorded it
     expected = shards[4].indices[numpy_stream(3, 'validation', 4).permutation(500)[:100]]
     assert np.array_equal(hold_out(shards[4], args, 4)[1].indices, expected)
