@@ -12,6 +12,7 @@ from fling.utils.torch_internals import OpOverload, op_function, op_schema
 
 Path = tuple[Any, ...]
 """Names an input or output of a step, such as ``('weights', 'fc.bias')`` or ``('batch', 'x')``."""
+_SEQUENCES = list, tuple
 
 
 class Unsupported(Exception):
@@ -155,6 +156,6 @@ class OnCopies:
 
 def flat_results(result: Any) -> list[Any]:
     """What an operator returned, as one list."""
-    if isinstance(result, list | tuple):
-        return [leaf for item in result for leaf in flat_results(item)]
-    return [result]
+    if not isinstance(result, _SEQUENCES):
+        return [result]
+    return [leaf for item in result for leaf in (flat_results(item) if isinstance(item, _SEQUENCES) else (item,))]

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tag, Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from fling.engine.cohort.admission import unmodelled, unrecordable
 from fling.engine.cohort.graph import (
@@ -180,6 +181,8 @@ class Recorder(TorchDispatchMode):
         if self.busy:
             return op(*args, **(kwargs or {}))
         with self._working():
+            if has_torch_function((op,)):  # A function mode is on. Pass through it once, not at each read of a shape.
+                return handle_torch_function(self._dispatch, (), op, args, kwargs or {})
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -203,8 +206,8 @@ class Recorder(TorchDispatchMode):
         if reason := unrecordable(op, given, self.varies):
             self.refuse(reason)
         if packet in _DRAWS_LIKE and not written:
-            given[0] = torch.zeros_like(given[0])
-        strides = tuple([tensor.stride() for tensor in _tensors_in(given)])
+            given[0] = tensors[0] = torch.zeros_like(given[0])
+        strides = tuple([tensor.stride() for tensor in tensors])
         node = Node(op, substitute(given, Tensor, self._value_of), (), strides)
         if Tag.inplace_view not in schema.tags:
             for tensor in written:

@@ -262,6 +262,12 @@ def _argmax(node: Node, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return x.max(_past_clients(dim), keepdim).indices  # the first maximum as well, and quicker than argmax
 
 
+@rule(aten.log_sigmoid_backward.default)
+def _log_sigmoid_backward(node: Node, *tensors: Tensor) -> Tensor:
+    """torch makes the result in the gradient's shape, and warns if it then has to broadcast that."""
+    return node.op(*spread_each(clients_in(*tensors), *tensors))
+
+
 @rule(aten.embedding.default)
 def _embedding(node: Node, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
     """``gather`` checks the range. Offsets into one long table would let a bad index read a neighbour's row."""
