@@ -111,13 +111,14 @@ _readings: 'weakref.WeakKeyDictionary[Any, _Reading]' = weakref.WeakKeyDictionar
 
 
 def _reading(root: Any) -> '_Reading':
-    """Made once, since an edit of the file does not change what this process has loaded."""
+    """Made once, since an edit of the file does not change what this process has loaded. Running a cell does."""
     with contextlib.suppress(KeyError, TypeError):
         return _readings[root]
     reading = _Reading()
     reading.take(root)
-    with contextlib.suppress(TypeError):
-        _readings[root] = reading
+    if not reading.from_cells:
+        with contextlib.suppress(TypeError):
+            _readings[root] = reading
     return reading
 
 
@@ -127,6 +128,7 @@ class _Reading:
     def __init__(self) -> None:
         self.texts: set[tuple[str, str]] = set()
         self.sources: dict[str, dict[str, Any]] = {}
+        self.from_cells = False
         self._seen: set[tuple[str, str]] = set()
 
     def take(self, entry: Any) -> None:
@@ -156,7 +158,7 @@ class _Reading:
         if os.path.isfile(file) and file not in self.sources:
             imported = None if module in (MODULE, '__main__') else module
             self.sources[file] = {'module': imported, 'sha256': file_digest(file)}
-        waiting = [*(defined if names is None else names), '*']
+        waiting = list(defined if names is None else names)
         while waiting:
             if (file, name := waiting.pop()) in self._seen:
                 continue
@@ -166,10 +168,15 @@ class _Reading:
                 waiting += definition.reads
                 for taken in definition.imports:
                     self._import(file, module or '', taken)
-            if name not in defined and namespace and '__file__' not in namespace:
-                self._take_from_another_cell(name, namespace.get(name))
+            if name not in defined:
+                for star in defined.get('*', ()):
+                    self._import(file, module or '', (*star.imports[0][:2], name))
+            if namespace and '__file__' not in namespace:
+                self._take_from_notebook(name, namespace.get(name))
 
-    def _take_from_another_cell(self, name: str, value: Any) -> None:
+    def _take_from_notebook(self, name: str, value: Any) -> None:
+        """Any cell may have given the name the value that it has now."""
+        self.from_cells = True
         if isinstance(value, int | float) and not name.startswith('_'):
             self.texts.add((name, repr(value)))
         elif (inspect.isfunction(value) or inspect.isclass(value)) and _is_own(value):

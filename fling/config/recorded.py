@@ -96,13 +96,13 @@ class Recorded:
         script = self.record.get('script')
         with self.at_home() if needed else contextlib.nullcontext():
             for kind, name, file in needed:
-                # It may have been registered by the script and not where it is defined, or under the main guard.
-                for source, as_main in dict.fromkeys([(file, False), (script, False), (script or file, True)]):
+                for source in dict.fromkeys((file, script)):  # the script may register what it has imported
                     if name not in REGISTRIES[kind].own and source and os.path.isfile(self.place(source)):
-                        self._execute(source, as_main)
+                        self._execute(source)
                 if name not in REGISTRIES[kind].own:
                     raise ConfigError(
-                        f'this run needs your {kind} {name!r}, which {self.place(file)} does not register'
+                        f'this run needs your {kind} {name!r}, which {self.place(file)} does not register; '
+                        'do that at the top level, outside the main guard, or first in Python'
                     )
 
     def _needed(self) -> list[Any]:
@@ -125,13 +125,13 @@ class Recorded:
             shown = ', '.join(now if now.isprintable() else ascii(now) for now in places.values())
             raise UntrustedError(f'this would execute {shown} for the run in {self.folder}, {why}', self.folder)
 
-    def _execute(self, file: str, as_main: bool) -> None:
-        """Import a module under the name that it had, or run a script up to its first run."""
+    def _execute(self, file: str) -> None:
+        """Import a module under the name that it had, or run a script with its main guard shut."""
         path, module = Path(self.place(file)), self.record.get('sources', {}).get(file, {}).get('module')
         if script := self.record.get('script'):
             import_first_from(Path(self.place(script)).parent)
         if module is None or module in sys.modules:
-            Script(path).run(Catcher(), as_main)
+            Script(path).run(Catcher(), as_main=False)
             return
         import_first_from(path.parents[module.count('.') + (path.name == '__init__.py')])
         with catching(Catcher()), contextlib.suppress(Caught):

@@ -20,11 +20,11 @@ _CONTAINER_LIMIT = Path('/sys/fs/cgroup/memory.max')
 
 
 def memory_limit() -> int:
-    """The most bytes that this process could ever hold."""
+    """The most bytes that this process could hold without swapping."""
     limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
     with contextlib.suppress(OSError, ValueError):
         limits.append(int(_CONTAINER_LIMIT.read_text()))
-    return min(limit for limit in limits if limit > 0) + psutil.swap_memory().total
+    return min(limit for limit in limits if limit > 0)
 
 
 def check_cohort_fits(args: Any) -> None:
@@ -38,5 +38,5 @@ def check_model_fits(model: nn.Module) -> None:
 
 
 def _check(need: int, what: str, advice: str) -> None:
-    if need > (limit := memory_limit()):
+    if need > memory_limit() and need > (limit := memory_limit() + psutil.swap_memory().total):
         raise ConfigError(f'{what} at least {need / 1e9:,.1f} GB of memory, and there are {limit / 1e9:,.1f}; {advice}')

@@ -52,7 +52,8 @@ def run_config(
     """
     path, seeds = find_config(config), list(dict.fromkeys(seeds or ()))
     runs = []
-    for seed in seeds or [None]:
+    turns: Sequence[int | None] = [*seeds] or [None]
+    for seed in turns:
         director = _Director(pipeline, seed, seeds, overrides or {})
         if path.suffix.lower() == '.json':
             experiment = load_config(path)

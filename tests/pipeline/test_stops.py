@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -204,6 +205,7 @@ def test_running_out_of_memory_keeps_the_rounds(tmp_path, whole, greedy):
 def test_a_run_that_cannot_fit_is_refused_in_a_line(tmp_path, monkeypatch, capsys, override, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr('fling.pipeline.capacity.memory_limit', lambda: 10**7)
+    monkeypatch.setattr('psutil.swap_memory', lambda: SimpleNamespace(total=0))
     assert main(['run', '-c', 'digits/fedavg', '-e', override]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(tmp_path.iterdir())
