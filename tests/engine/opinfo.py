@@ -135,6 +135,8 @@ def variants(case, chance, thorough):
         clients = [[x if place in own else first[place] for place, x in enumerate(each)] for each in case.clients]
         yield f'only operands {own} differ', clients, True
     poisoned = [x * torch.nan if x.is_floating_point() else x for x in first]
+    if 'grid_sample' in case.label:  # torch's own backward pass crashes on a grid that holds NaN
+        poisoned[1] = first[1]
     yield "the second client's operands are NaN", [first, poisoned, case.clients[2]], True
     if thorough:
         seed = chance.random()

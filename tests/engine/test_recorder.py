@@ -169,6 +169,7 @@ DIFFERENTIATED = {
     'solve': lambda x: torch.linalg.solve(x.T.contiguous(), x[0]),
     'flash attention': flash_attention,
     'trace': lambda x: x / torch.trace(x.T @ x),
+    'roll of a number': lambda x: x * x.sum().roll(1),
     'dropout after a copy': lambda x: F.dropout(x.T.contiguous(), 0.5),
     'dropout of a transpose': lambda x: F.dropout(x.T, 0.5),
     'large dropout after a copy': lambda x: F.dropout(x.repeat(16, 16).T.contiguous(), 0.5),

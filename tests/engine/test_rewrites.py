@@ -1,5 +1,7 @@
 """Each rewrite, fusion and stacked optimizer, where its precondition holds and where it just fails to."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -291,6 +293,17 @@ def test_the_group_norm_kernel_and_two_derivatives_agree_with_torch(layout, shap
         return first + with_gradients(slope)(x, *vectors)
 
     torch.testing.assert_close(derivatives(group_norm, laid_out), derivatives(F.group_norm, x), rtol=1e-8, atol=1e-8)
+
+
+@needs_kernels
+def test_the_group_norm_kernel_stays_within_its_tensors():
+    with jit.checking_bounds():
+        for channels, side in itertools.product((1, 7, 16, 33, 70), (2, 6, 9)):
+            tensors = random_clients((2, channels, side, side), (channels,), (channels,))[0]
+            ours, theirs = (
+                with_gradients(lambda x, *v, f=f: f(x, 1, *v))(*tensors) for f in (group_norm, F.group_norm)
+            )
+            torch.testing.assert_close(ours, theirs)
 
 
 @needs_kernels

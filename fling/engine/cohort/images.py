@@ -212,8 +212,7 @@ def _join_planes(x: Tensor, clients: int) -> Tensor:
 
 
 def _suits_group_kernel(x: Tensor, *others: Tensor | None) -> bool:
-    typed = all(each is None or each.dtype is x.dtype for each in others)
-    return typed and x.dim() > 4 and _worth_a_kernel(x)
+    return x.dim() > 4 and _worth_a_kernel(x) and all(each is None or each.dtype is x.dtype for each in others)
 
 
 @rule(aten.native_group_norm.default)

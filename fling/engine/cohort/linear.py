@@ -11,7 +11,7 @@ from fling.engine.cohort.graph import Node
 from fling.engine.cohort.rules import aten, rule, spread
 from fling.engine.kernels.linear import matmul
 from fling.engine.kernels.products import products
-from fling.jit import Array, Number, kernel, loop, multiply_add, shared_loop, strips
+from fling.jit import Array, Number, Pairs, Run, dummy, kernel, loop, multiply_add, self_test, shared_loop, strips
 
 _MIN_KERNEL_WORK = 2**17
 """Multiply-adds below which a kernel of our own is not worth compiling."""
@@ -54,6 +54,14 @@ def _add_to_rows(_: None, total: Array, places: Array, rows: Array, alpha: Numbe
                 target[column].store(
                     multiply_add(source[column].vector(count), alpha, target[column].vector(count)), count
                 )
+
+
+@self_test(_add_to_rows)
+def _test_add_to_rows(run: Run, _: None, total: Tensor, places: Tensor, rows: Tensor, alpha: float) -> Pairs:
+    total, places, rows = dummy(total, 2, 4, 19), dummy(places, 2, 5).abs(), dummy(rows, 2, 5, 19)
+    expected = total.scatter_add(1, places[..., None].expand_as(rows), rows * 0.5)
+    run(total, places, rows, 0.5)
+    return [(total, expected)]
 
 
 class Implicit(ABC):

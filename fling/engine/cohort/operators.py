@@ -2,8 +2,8 @@
 
 A name belongs here only if ``tests/engine/test_operators.py`` compares it with a call for each client, and that test
 fails for a name that it does not reach. Neither torch's ``pointwise`` tag nor the existence of a batching rule is
-enough: the rules for ``index_fill``, ``_cdist_backward`` and ``linalg_lu_solve`` give wrong results for some arguments,
-and that for ``adaptive_max_pool3d`` can crash.
+enough: the rules for ``index_fill``, ``roll``, ``_cdist_backward`` and ``linalg_lu_solve`` give wrong results for some
+arguments, and that for ``adaptive_max_pool3d`` can crash.
 """
 
 
@@ -43,7 +43,7 @@ BY_VMAP = _names("""
     gather scatter.src scatter.value scatter_add scatter_reduce.two masked_fill.Tensor
     index.Tensor index_add index_copy index_put index_select embedding_dense_backward
     select_backward slice_backward diagonal diagonal_backward diag_embed trace tril triu
-    flip roll rot90 repeat unfold im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle
+    flip rot90 repeat unfold im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle
     constant_pad_nd reflection_pad1d reflection_pad1d_backward reflection_pad2d reflection_pad2d_backward
     replication_pad1d replication_pad1d_backward replication_pad2d replication_pad2d_backward
     native_layer_norm native_layer_norm_backward

@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tag, Tensor
-from torch.overrides import handle_torch_function, has_torch_function
 
 from fling.engine.cohort.admission import unmodelled, unrecordable
 from fling.engine.cohort.graph import (
@@ -34,7 +33,7 @@ from fling.engine.cohort.graph import (
 )
 from fling.engine.cohort.memory import Geometry, copy_with_strides, fills_memory, length_of, read_window, write_window
 from fling.engine.cohort.rules import is_stacked
-from fling.utils.torch_internals import TorchDispatchMode, op_schema
+from fling.utils.torch_internals import TorchDispatchMode, op_schema, without_function_modes
 from fling.utils.torch_internals import storage_id as memory_of
 
 aten = torch.ops.aten
@@ -180,9 +179,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.busy:
             return op(*args, **(kwargs or {}))
-        with self._working():
-            if has_torch_function((op,)):  # A function mode is on. Pass through it once, not at each read of a shape.
-                return handle_torch_function(self._dispatch, (), op, args, kwargs or {})
+        with self._working(), without_function_modes():
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -216,6 +216,14 @@ def _convert(node: Node, x: Tensor, *_: Any) -> Tensor:
     return x.to(node.outs[0].device, node.outs[0].dtype)
 
 
+@rule(aten.roll.default)
+def _roll(node: Node, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    """torch's own rule rolls 0-d tensors from one client to the next."""
+    if x.dim() == 1:
+        return x
+    return x.roll(shifts, [*map(_past_clients, dims)]) if dims else x.flatten(1).roll(shifts, 1).view(x.shape)
+
+
 @rule(aten.cat.default, aten.stack.default)
 def _join(node: Node, tensors: Sequence[Tensor], dim: int) -> Tensor:
     clients = clients_in(tensors)

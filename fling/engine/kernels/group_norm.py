@@ -5,6 +5,7 @@ large beside the spread. Here every square is of a difference from a nearby valu
 no sum depends on the number of threads.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fling import jit
-from fling.jit import Array, Index, Number, Variable, kernel, loop, minimum, multiply_add, shared_loop, strips
+from fling.jit import (
+    Array,
+    Index,
+    Number,
+    Pairs,
+    Run,
+    Variable,
+    dummy,
+    kernel,
+    loop,
+    minimum,
+    multiply_add,
+    require,
+    self_test,
+    shared_loop,
+    strips,
+)
+from fling.utils.torch_internals import in_functorch_transform
 
 _BLOCK = 32
 """The rows that are summed about one pivot. If that is an outlier, their sum of squares loses up to five bits."""
@@ -28,7 +46,8 @@ def group_norm(
 
     The result is channels-last if the kernel can be used, and contiguous otherwise.
     """
-    if suits(input, weight, bias) and num_groups > 0 and not input.shape[1] % num_groups:
+    usual = not in_functorch_transform() and suits(input, weight, bias) and max(input.shape[2:]) > 1
+    if usual and num_groups > 0 and not input.shape[1] % num_groups:
         return _GroupNorm.apply(input, num_groups, weight, bias, eps)
     return F.group_norm(input.contiguous(), num_groups, weight, bias, eps)
 
@@ -38,25 +57,38 @@ def suits(x: Tensor, *vectors: Tensor | None) -> bool:
     if type(x) is not Tensor or x.layout is not torch.strided or x.dim() < 3 or not jit.supports(x.dtype, x.device):
         return False
     wanted = x.shape[1:2], x.dtype, x.device
-    return 0 < x.numel() > x.shape[0] * x.shape[1] and all(
-        each is None or (each.shape, each.dtype, each.device) == wanted for each in vectors
-    )
+    return x.numel() > 0 and all(each is None or (each.shape, each.dtype, each.device) == wanted for each in vectors)
 
 
 def forward(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
     """As ``native_group_norm``: the result, and each group's mean and inverse standard deviation."""
-    rows = _rows(x)
-    y, work = rows.new_empty(rows.shape), rows.new_zeros(len(x), 3, x.shape[1])
-    mean, inverse = rows.new_empty(2, len(x), groups)
-    _forward(None, rows, weight, bias, float(eps), work, y, mean, inverse)
-    return _images(y, x), mean, inverse
+    require(suits(x, weight, bias) and groups > 0 and not x.shape[1] % groups, 'group norm')
+    return _run_forward(functools.partial(_forward, None), x, groups, weight, bias, eps)
 
 
 def backward(g: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None) -> tuple[Tensor, ...]:
     """The gradients of the input, the weight and the bias."""
+    saved = mean.shape == inverse.shape and mean.shape[:-1] == x.shape[:1] and not x.shape[1] % mean.shape[1]
+    require(suits(x, weight) and g.shape == x.shape and saved and g.dtype == mean.dtype == x.dtype, 'group norm')
+    return _run_backward(functools.partial(_backward, None), g, x, mean, inverse, weight)
+
+
+def _run_forward(
+    run: Run, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    rows = _rows(x)
+    y, work = rows.new_empty(rows.shape), rows.new_zeros(len(x), 3, x.shape[1])
+    mean, inverse = rows.new_empty(2, len(x), groups)
+    run(rows, weight, bias, float(eps), work, y, mean, inverse)
+    return _images(y, x), mean, inverse
+
+
+def _run_backward(
+    run: Run, g: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None
+) -> tuple[Tensor, ...]:
     rows = _rows(x)
     dx, work = rows.new_empty(rows.shape), rows.new_zeros(len(x), 6, x.shape[1])
-    _backward(None, _rows(g), rows, mean, inverse, weight, work, dx)
+    run(_rows(g), rows, mean, inverse, weight, work, dx)
     return _images(dx, x), *work[:, :2].sum(0)
 
 
@@ -227,3 +259,32 @@ def _backward(
                 sources = slopes[row], rows[row], centres, of_slope, of_value, shifts
                 slope, value, centre, a, b, shift = (strip.read(each)[0] for each in sources)
                 strip.write(dx[sample, row], [slope * a - multiply_add(value - centre, b, shift)])
+
+
+_IMAGES, _GROUPS = (2, 81, _BLOCK + 5), 3
+"""Of the tests: a whole strip and block, and a part of each."""
+
+
+def _in_float64(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, ...]:
+    vectors = (None if each is None else each.double() for each in (weight, bias))
+    return torch.ops.aten.native_group_norm(x.double(), *vectors, *_IMAGES, _GROUPS, 0.5)
+
+
+def _vectors(*likes: Tensor | None) -> list[Tensor | None]:
+    return [None if like is None else dummy(like, index + 1, _IMAGES[1])[-1] for index, like in enumerate(likes)]
+
+
+@self_test(_forward)
+def _test_forward(run: Run, _: None, x: Tensor, weight: Tensor | None, bias: Tensor | None, *__: Any) -> Pairs:
+    x, (weight, bias) = dummy(x, *_IMAGES) + 2, _vectors(weight, bias)
+    return zip(_run_forward(run, x, _GROUPS, weight, bias, 0.5), _in_float64(x, weight, bias), strict=True)
+
+
+@self_test(_backward)
+def _test_backward(run: Run, _: None, g: Tensor, x: Tensor, *others: Any) -> Pairs:
+    g, x, (weight,) = dummy(g, 2, *_IMAGES)[1], dummy(x, *_IMAGES) + 2, _vectors(others[2])
+    mean, inverse = _in_float64(x, None, None)[1:]
+    factors = mean.new_ones(_IMAGES[1]) if weight is None else weight.double()
+    saved = g.double(), x.double(), mean, inverse, factors
+    expected = torch.ops.aten.native_group_norm_backward(*saved, *_IMAGES, _GROUPS, [True] * 3)
+    return zip(_run_backward(run, g, x, mean.to(x.dtype), inverse.to(x.dtype), weight), expected, strict=True)
