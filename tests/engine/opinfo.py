@@ -138,7 +138,7 @@ def variants(case, chance, thorough):
     if 'grid_sample' in case.label:  # torch's own backward pass crashes on a grid that holds NaN
         poisoned[1] = first[1]
     yield "the second client's operands are NaN", [first, poisoned, case.clients[2]], True
-    if thorough:
+    if thorough and 'flash_attention' not in case.label:  # That operator misreads rows with gaps, in torch too.
         seed = chance.random()
         yield 'odd layouts', [scrambled(each, random.Random(seed)) for each in case.clients[:2]], True
 

@@ -25,6 +25,7 @@ FEW = 2
 MORE_OF = {
     'all',
     'prod',
+    'cdist',
     *(f'nn.functional.{name}' for name in ('pad.reflect', 'pad.replicate', 'interpolate.nearest')),
 }
 """Their samples reach different operators."""
@@ -47,7 +48,7 @@ def compared(name):
         warnings.simplefilter('ignore')
         for dtype in dtypes[:1]:
             for index, case in enumerate(
-                opinfo.cases(info, dtype, None if THOROUGH else 20 if name in MORE_OF else FEW)
+                opinfo.cases(info, dtype, None if THOROUGH else 60 if name in MORE_OF else FEW)
             ):
                 least = 1 if index % 2 else 2**40  # Every other sample goes to the kernels for large stacks.
                 patch.setattr(images, '_MIN_KERNEL_ENTRIES', least)

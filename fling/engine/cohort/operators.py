@@ -17,7 +17,7 @@ POINTWISE = _names("""
     addcdiv addcmul lerp.Scalar lerp.Tensor neg reciprocal abs sgn sign signbit copysign.Scalar copysign.Tensor
     pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor sqrt rsqrt hypot
     exp exp2 expm1 log log10 log1p log2 logaddexp logaddexp2 logit logit_backward
-    xlogy.Tensor special_xlog1py special_entr
+    xlogy.Tensor xlogy.Scalar_Other special_xlog1py special_entr
     sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh sinc deg2rad rad2deg
     erf erfc erfinv special_erfcx special_log_ndtr special_ndtri lgamma digamma polygamma
     ceil floor trunc frac round round.decimals nan_to_num
@@ -39,7 +39,7 @@ BY_VMAP = _names("""
     all all.dim all.dims any any.dim any.dims count_nonzero.dim_IntList
     amin aminmax argmin max max.dim min min.dim median median.dim kthvalue sort sort.stable topk
     nansum prod prod.dim_int logsumexp cumsum cumprod cummax cummin logcumsumexp
-    std.correction std_mean.correction var.correction var_mean.correction linalg_vector_norm dist
+    std.correction std_mean.correction var.correction var_mean.correction linalg_vector_norm norm.ScalarOpt_dim dist
     gather scatter.src scatter.value scatter_add scatter_reduce.two masked_fill.Tensor
     index.Tensor index_add index_copy index_put index_select embedding_dense_backward
     select_backward slice_backward diagonal diagonal_backward diag_embed trace tril triu
@@ -48,7 +48,7 @@ BY_VMAP = _names("""
     replication_pad1d replication_pad1d_backward replication_pad2d replication_pad2d_backward
     native_layer_norm native_layer_norm_backward
     _prelu_kernel _prelu_kernel_backward glu glu_backward log_sigmoid_forward
-    binary_cross_entropy binary_cross_entropy_backward huber_loss smooth_l1_loss _cdist_forward
+    binary_cross_entropy binary_cross_entropy_backward huber_loss smooth_l1_loss _cdist_forward _euclidean_dist
     avg_pool3d avg_pool3d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward
     max_pool3d_with_indices max_pool3d_with_indices_backward
     upsample_nearest1d upsample_nearest1d_backward upsample_nearest2d upsample_nearest2d_backward

@@ -328,3 +328,13 @@ def _mse_loss(node: Node, x: Tensor, target: Tensor, reduction: int) -> Tensor:
         return squares
     total = squares.reshape(len(squares), -1).sum(1)
     return total / math.prod(squares.shape[1:]) if reduction == MEAN else total
+
+
+@rule(aten_op('_cdist_backward.default'))
+def _cdist_backward(node: Node, g: Tensor, left: Tensor, right: Tensor, p: float, distances: Tensor) -> Any:
+    """The operator takes any leading axes, and the clients become one of them."""
+    if left.dim() != right.dim():
+        return one_by_one(node, g, left, right, p, distances)
+    clients = clients_in(g, left, right, distances)
+    g, left, right, distances = (spread(x, clients).contiguous() for x in (g, left, right, distances))
+    return node.op(g, left, right, p, distances).view(clients, *shape_of(node))
