@@ -140,7 +140,7 @@ class _Contract:
         yield _judge('the same bits across a resume', self._resumed, f'{_OUTSIDE_STATE}: checkpoints hold neither.')
         advice = "A test must not change the group's or the server's state, nor anything that clients share."
         yield _judge('evaluation changes nothing', self._tested_often, advice)
-        advice = "Let step hooks depend on their arguments and the options alone, or set learn.engine='loop'."
+        advice = "Let step hooks depend on their arguments and the options alone, or set learn.engine='plain'."
         yield _judge('the engines agree', self._engines, advice)
         for key in self._options():
             yield _judge(f'{key} changes the result', functools.partial(self._matters, key), 'Use it, or remove it.')
@@ -232,7 +232,9 @@ class _Contract:
             stacked = self.trials.result(self._exact('cohort'))
         except ConfigError as refusal:
             raise _Skip(f'it runs on the loop engine only ({refusal})') from None
-        _same(self.trials.result(self._exact('loop')), stacked, ENGINE_TOLERANCE)
+        if demotion := self.trials.demotion:
+            raise _Breach(demotion)
+        _same(self.trials.result(self._exact('plain')), stacked, ENGINE_TOLERANCE)
 
     def _exact(self, engine: str) -> Config:
         """The subject in float64, with momentum and weight decay as far as it accepts them."""

@@ -62,6 +62,8 @@ class Trials(contextlib.ExitStack):
         super().__init__()
         self._simulation, self._seed = simulation, seed
         self._results: dict[str, Result] = {}
+        self.demotion: str | None = None
+        """Why the latest run left the engine that it asked for, if it did."""
         root = Path(self.enter_context(tempfile.TemporaryDirectory(prefix='fling-check-')))
         self._folders = (str(root / str(number)) for number in itertools.count())
         for registry, entry in ((MODEL_REGISTRY, StandIn), (PARTITION_REGISTRY, tiny_shards)):
@@ -88,6 +90,7 @@ class Trials(contextlib.ExitStack):
                 simulation.launcher = workers
                 workers.world.put(simulation.federation.world)
             figures = _last_figures(simulation.run())
+        self.demotion = None if simulation.plan.engine == simulation.args.learn.engine else simulation.plan.reason
         values = {f"the server's {name}": tensor for name, tensor in simulation.group.server.glob_dict.items()}
         return values | {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
 

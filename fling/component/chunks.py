@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from fling.component.guard import read_only
 from fling.component.population import Roster
 from fling.component.shared import Shared
 from fling.component.state import copy_of
+from fling.component.supervision import supervised
 from fling.component.tasks import start_task
 from fling.dataset import subset
 from fling.engine.modules import weights_of
@@ -46,6 +47,8 @@ class Call:
     """How to fold the uploads. Without rules the trained weights stay on the clients."""
     backlog: Backlog | None = None
     """The driver's. A worker has none, and finishes each chunk before it replies."""
+    audited: int | None = None
+    """The first client of the chunk that is audited, if one is."""
 
 
 @dataclass
@@ -54,6 +57,8 @@ class Reply:
     """Under the task's name and under each split's."""
     states: dict[int, bytes] = field(default_factory=dict)
     bundle: Bundle | None = None
+    notes: Iterable[str] = ()
+    """For the log: the fast paths that were not taken."""
 
 
 def run_chunk(codec: Codec, call: Call, chunk: Chunk) -> Reply:
@@ -79,7 +84,9 @@ def run_chunk(codec: Codec, call: Call, chunk: Chunk) -> Reply:
                 reply.states[client.client_id] = state
 
     guard = read_only(roster.kind, roster.args, call.shared, datasets)
-    with call.runtime.applied(device), guard, generators_kept(spare=True):
+    watch = supervised(roster.kind, roster.args, call.shared.blueprint.model, call.plan, chunk[0][0] == call.audited)
+    with call.runtime.applied(device), watch as oversight, guard, generators_kept(spare=True):
+        reply.notes = oversight.notes
         for entries in _batches(chunk, call.plan):
             awake = [roster.wake(codec, client_id, state) for client_id, state in entries]
             clients = [client for client, _ in awake]
@@ -135,10 +142,13 @@ def _evaluate(clients: Sequence[BaseClient], split: str, plan: Plan) -> list[Row
     return [(x.client_id, len(x.test_dataset or ()), renamed(readings.get(id(x), dict))) for x in clients]
 
 
-def score_slice(codec: Codec, common: tuple[Any, dict, Weights, Runtime], bounds: tuple[int, int]) -> dict[str, float]:
-    """The global model's metrics on a part of the common test set."""
-    kind, state, weights, runtime = common
-    server = kind.__new__(kind)
+def score_slice(
+    codec: Codec, common: tuple[Any, dict, Weights, Runtime, Plan, bool], bounds: tuple[int, int]
+) -> tuple[dict[str, float], Iterable[str]]:
+    """The global model's metrics on a part of the common test set, and notes for the log."""
+    kind, state, weights, runtime, plan, audit = common
+    server, model = kind.__new__(kind), codec.known['architecture']
     server.__dict__ = dict(state)
-    with runtime.applied(device_of(server.args)):
-        return server.test_weights(codec.known['architecture'], weights, subset(server.test_dataset, range(*bounds)))
+    watch = supervised(codec.known['roster'].kind, server.args, model, plan, audit and not bounds[0])
+    with runtime.applied(device_of(server.args)), watch as oversight:
+        return server.test_weights(model, weights, subset(server.test_dataset, range(*bounds))), oversight.notes

@@ -13,7 +13,7 @@ from fling.component.shared import Blueprint, Shared
 from fling.component.state import dump_state, revive, unpickling
 from fling.dataset import Shard
 from fling.utils.pickling import Codec
-from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
+from fling.utils.registry_utils import CLIENT_REGISTRY
 
 _SAMPLES = 'samples at birth'
 _PASSING = frozenset({'_shared', '_version', '_trainings', '_model', _SAMPLES})
@@ -66,7 +66,7 @@ class Roster:
 
 def _samples(client: BaseClient) -> list[tuple]:
     """What the client's shards hold, since a user's code may change them in place."""
-    shards = () if is_builtin(type(client)) else (x for x in vars(client).values() if type(x) is Shard)
+    shards = (x for x in vars(client).values() if type(x) is Shard)
     return [(id(x.dataset), x.train, np.asarray(x.indices).tobytes(), len(vars(x))) for x in shards]
 
 

@@ -1,6 +1,5 @@
 """How a model's output becomes a loss and metrics, for clients and servers alike."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fling.engine.job import Batch, Context
-from fling.engine.loop import as_batch
 from fling.engine.process import device_of, dtype_of
-from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY, is_builtin
+from fling.engine.step import as_batch
+from fling.utils.lazy import from_config
+from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY
 
 
 def overrides(instance: Any, base: type, *methods: str) -> bool:
@@ -24,19 +24,23 @@ class Scoring:
 
     args: Any
 
-    @functools.cached_property
+    @from_config
     def options(self) -> Any:
         """``args.learn``, which holds the keys that the class declares in its ``Options``."""
         return self.args.learn
 
-    @functools.cached_property
+    @from_config
     def device(self) -> str:
         return device_of(self.args)
 
-    @functools.cached_property
+    @from_config
     def criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
         """The loss that ``learn.loss`` names."""
         return LOSS_REGISTRY.get(self.args.learn.loss)
+
+    @from_config
+    def _metric_functions(self) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+        return {name: METRIC_REGISTRY.get(name) for name in self.args.learn.metrics or ('mae', 'acc')}
 
     def predict(self, model: Any, x: Tensor, context: Context) -> Tensor:
         """Step hook: the output that is scored. Of a model that returns several, the first."""
@@ -49,7 +53,7 @@ class Scoring:
         if names is None:
             names = ['mae'] if y.is_floating_point() else ['acc']
         loss = self.criterion(output, y)
-        metrics = {f'{split}_{name}': METRIC_REGISTRY.get(name)(output.detach(), y) for name in names}
+        metrics = {f'{split}_{name}': self._metric_functions[name](output.detach(), y) for name in names}
         return loss, {**metrics, f'{split}_loss': loss.detach()}
 
     def score(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
@@ -65,13 +69,6 @@ class Scoring:
             else value
             for key, value in as_batch(data).items()
         }
-
-    def _step_settings(self) -> Any:
-        """A job's ``settings``, for the run's own, unaltered architecture."""
-        learn, own = self.args.learn, vars(self)
-        parts = type(self), LOSS_REGISTRY.get(learn.loss), *map(METRIC_REGISTRY.get, learn.metrics or ())
-        patched = own.keys() & {'criterion', 'objective', 'gradient', 'score', 'predict', 'measure'}
-        return self.args if all(map(is_builtin, parts)) and not patched and own.get('options', learn) is learn else None
 
     def _drop_caches(self) -> None:
         """Before pickling: forget what belongs to this process."""

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fling.component import work
-from fling.component.client import BaseClient, Phase
-from fling.component.guard import read_only
+from fling.component.client import BaseClient
 from fling.component.scoring import overrides
-from fling.component.state import datasets_of
-from fling.engine import kernels, loop
-from fling.engine import plan as planning
+from fling.engine import kernels
+from fling.engine.oversight import Demotion
 from fling.engine.plan import Plan
 from fling.utils.errors import ConfigError, suggest
 
@@ -35,9 +33,9 @@ def start_task(
     for client in clients:
         client._catch_up()
     if plan.engine == 'cohort' and clients and not any(overrides(x, BaseClient, task_name) for x in clients):
-        with _blaming(clients, task_name):
+        with blaming(clients, task_name):
             works = [_work(client, task_name, keywords) for client in clients]
-            return work.finish_together(works, insist=clients[0].args.learn.engine == 'cohort')
+            return work.finish_together(works)
     return [_start_alone(client, task_name, keywords) for client in clients]
 
 
@@ -47,7 +45,7 @@ def _work(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> wo
 
 def _start_alone(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> Callable[[], Any]:
     moment = client._moment()
-    with _blaming([client], task_name):
+    with blaming([client], task_name):
         if not overrides(client, BaseClient, task_name):
             return work.finish(_work(client, task_name, keywords))
         fast = kernels.fast_builtin_models(client._shared.weights.values(), client.args.learn.batch_size)
@@ -59,9 +57,11 @@ def _start_alone(client: BaseClient, task_name: str, keywords: Mapping[str, Any]
 
 
 @contextlib.contextmanager
-def _blaming(clients: Sequence[BaseClient], task_name: str) -> Iterator[None]:
+def blaming(clients: Sequence[BaseClient], task_name: str) -> Iterator[None]:
     try:
         yield
+    except Demotion:
+        raise
     except Exception as error:
         ids = ', '.join(str(client.client_id) for client in clients)
         if str(error).startswith('Expected more than 1 value per channel'):
@@ -74,46 +74,3 @@ def _blaming(clients: Sequence[BaseClient], task_name: str) -> Iterator[None]:
             if not callable(value) and inspect.isfunction(getattr(BaseClient, name, None)):
                 error.add_note(f'Its attribute self.{name} hides the method of that name; rename the attribute.')
         raise
-
-
-def choose_plan(probe: BaseClient, cohort: int, lr: float) -> Plan:
-    """The engine for clients like ``probe``, a copy that may be spoiled."""
-    requested = probe.args.learn.engine
-    free = [name for name in ('train', 'train_step', 'preprocess_data') if overrides(probe, BaseClient, name)]
-    if 'train_dataloader' in vars(probe):
-        free.append('train_dataloader')
-    if free:
-        reason = f'{type(probe).__name__} has its own {free[0]}'
-    else:
-        with _blaming([probe], 'train'), read_only(type(probe), probe.args, probe._shared, datasets_of(probe)):
-            job = _first_training_job(probe, lr)
-        if job is not None and (job.model is not probe._model or job.model is probe._shared.blueprint.model):
-            return planning.choose(job, cohort, requested)
-        reason = f'{type(probe).__name__} ' + ('alters its own model' if job else 'takes no steps')
-    if requested == 'cohort':
-        raise ConfigError(f"learn.engine: 'cohort' cannot run this: {reason}; use the hooks, or engine 'auto'")
-    return Plan('loop', reason, 1)
-
-
-def choose_test_plan(probe: BaseClient, cohort: int, training: Plan) -> Plan:
-    """The engine for tests alone. Clients that train by methods of their own may still be scored together.
-
-    ``probe`` has never trained, so none of its round hooks is called: they may need what training leaves.
-    """
-    own_test = overrides(probe, BaseClient, 'test', 'test_step', 'preprocess_data', 'test_phases', 'find_weights')
-    if own_test or 'test_dataloader' in vars(probe) or not probe.test_dataset:
-        return training
-    if probe.args.learn.engine == 'loop' or not overrides(probe, BaseClient, 'train', 'train_step'):
-        return training
-    job = work.make_job(probe, Phase(train=False), probe.args.learn.optimizer.lr)
-    return planning.choose(job, cohort, 'auto') if job.model is probe._shared.blueprint.model else training
-
-
-def _first_training_job(probe: BaseClient, lr: float) -> Any:
-    training = probe._training(lr)
-    job = next(training, None)
-    with contextlib.suppress(StopIteration):
-        while job is not None and not job.train:
-            job = training.send(loop.run(job))
-        return job
-    return None

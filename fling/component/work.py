@@ -2,21 +2,22 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from fling.component.phase import Phase, Phases
-from fling.engine import loop
+from fling.engine import loop, oversight
+from fling.engine.cohort.trees import leaves_of
 from fling.engine.job import Batch, Job, Outcome
-from fling.engine.modules import instantiate
+from fling.engine.modules import instantiate, live_tensors
+from fling.engine.oversight import Demotion, Unsupported
 from fling.engine.readings import Reading, mean_of
-from fling.utils.errors import ConfigError
+from fling.utils.errors import ConfigError, FlingError, suggest
 from fling.utils.monitor import VariableMonitor
-from fling.utils.registry_utils import is_builtin
 from fling.utils.streams import derive, seeded
 from fling.utils.weights import Weights
 
@@ -42,6 +43,7 @@ def perform(
     """Go through a client's phases; returns their metrics. A phase that must call free methods is run right here."""
     logged: list[tuple[Reading, float]] = []
     own = client._has_own_phases()
+    unread: list[tuple[weakref.ref[Outcome], list[bool]]] = []
     outcome: Any = None
     phases: Any = None
     for turn in itertools.count():
@@ -59,14 +61,41 @@ def perform(
             step = free_steps[job.train] or ('train_step' if job.train else 'test_step')
             outcome = _run_free(client, phase, job, step)
         else:
-            altered = job.model is client._model and job.model is not client._shared.blueprint.model
-            outcome = loop.run(job) if altered and not job.train else (yield job)  # nobody could share its stack
+            outcome = yield job
             if job.train and phase.weights is None:
+                if client._model is not None:  # which may be the module that the outcome's weights lie in
+                    outcome.weights = outcome.weights.clone()
                 client._weights = outcome.weights
         if phase.prefix is not None:
             read = functools.partial(_prefixed, phase.prefix, outcome.read) if phase.prefix else outcome.read
             logged.append((read, outcome.samples))
+        if job.train and job.rate and phase.weights is not None and not phase.after_epoch:
+            outcome = _Watched(outcome)
+            unread.append((weakref.ref(outcome), outcome.was_read))
+    del outcome
+    if any(kept() is None and not was_read for kept, was_read in unread):
+        raise FlingError(
+            f'{type(client).__name__} trains a Phase with weights of its own and never looks at the result. Write '
+            '`outcome = yield Phase(...)` and keep `outcome.weights`, or leave `weights` out to train the client itself'
+        )
     return functools.partial(mean_of, logged)
+
+
+class _Watched(Outcome):
+    """An outcome that tells whether anybody has looked at it."""
+
+    was_read: list[bool]
+
+    def __init__(self, outcome: Outcome) -> None:
+        vars(self).update(vars(outcome), was_read=[])
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ('weights', 'context', 'metrics', 'steps', 'samples', 'read'):
+            super().__getattribute__('was_read').append(True)
+        return super().__getattribute__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outcome, (self.weights, self.context, self.steps, self.read, self.samples)
 
 
 def _prefixed(prefix: str, read: Reading) -> dict[str, float]:
@@ -74,16 +103,8 @@ def _prefixed(prefix: str, read: Reading) -> dict[str, float]:
 
 
 def own_randomness(client: 'ClientTemplate', *purpose: int | str) -> contextlib.AbstractContextManager[None]:
-    """Seed the global generators for a user's code. Built-in algorithms draw from them only by an assigned method."""
-    kind: Any = type(client)
-    if is_builtin(kind) and _methods_of(kind).isdisjoint(vars(client)):
-        return contextlib.nullcontext()
+    """Seed the global generators for this client's code."""
     return seeded(client.args.seed, *purpose, client.client_id)
-
-
-@functools.cache
-def _methods_of(kind: type) -> frozenset[str]:
-    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
 
 
 def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
@@ -105,6 +126,7 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
         seed=derive(args.seed, 'steps', client.client_id, *client._moment(), phase.stream),
         train=phase.train,
         autocast=torch.bfloat16 if args.learn.precision == 'bfloat16' else None,
+        plain=args.learn.engine == 'plain',
     )
     if phase.train:
         job.epochs = args.learn.local_eps if phase.epochs is None else phase.epochs
@@ -112,7 +134,9 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
         if model is not blueprint.model:
             job.trainable = tuple(name for name, tensor in model.named_parameters() if tensor.requires_grad)
         if phase.trainable is not None:
-            wanted = set(phase.trainable)
+            wanted = {blueprint.first_name.get(x, x) if model is blueprint.model else x for x in phase.trainable}
+            for name in sorted(wanted.difference(weights))[:1]:
+                raise FlingError(f'Phase(trainable=...): the model has no tensor {name!r}; {suggest(name, weights)}')
             job.trainable = tuple(name for name in job.trainable if name in wanted)
         if client._shared.active:
             resting = set(client.fed_keys).difference(client._shared.active)
@@ -123,8 +147,23 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
         job.after_epoch = phase.after_epoch
         if phase.second_batch:
             job.second_feed = client._feed(data, True, phase.batch_size, f'second {phase.stream}')
-    job.settings = client._step_settings() if model is blueprint.model else None
+    if phase.weights is None and phase.model is None:
+        job.own_module = functools.partial(client._lent_module, job.weights)
+    job.alone = _why_alone(client, phase, job)
     return job
+
+
+def _why_alone(client: 'BaseClient', phase: Phase, job: Job) -> str | None:
+    """Why the job needs the client's very module, or a copy of that and not of the run's, if it does."""
+    if phase.model is None and job.model is not client._shared.blueprint.model:
+        return f'{type(client).__name__} alters its own model'
+    if job.own_module and phase.after_epoch and oversight.current().reads_module:
+        return f'{type(client).__name__} may use self.model between epochs'
+    if job.own_module and client._model is not None and job.context:
+        held = {tensor.untyped_storage().data_ptr() for tensor in live_tensors(client._model).values()}
+        if any(x.untyped_storage().data_ptr() in held for x in leaves_of(job.context, ()).values() if not x.is_sparse):
+            return 'the context holds a tensor of self.model, which changes as that trains; clone it if it should not'
+    return None
 
 
 def _own_loader(client: 'BaseClient', phase: Phase) -> Any:
@@ -177,9 +216,8 @@ def step_in_progress(client: 'BaseClient', criterion: Any, train: bool) -> Itera
         client.criterion = usual
 
 
-def finish(work: Work[Result]) -> Result:
-    """Do one client's task on the loop engine."""
-    outcome: Any = None
+def finish(work: Work[Result], outcome: Any = None) -> Result:
+    """Do one client's task, or the rest of it, without stacking."""
     try:
         while True:
             outcome = loop.run(work.send(outcome))
@@ -187,26 +225,44 @@ def finish(work: Work[Result]) -> Result:
         return stop.value
 
 
-def finish_together(works: Sequence[Work[Result]], insist: bool) -> list[Result]:
-    """Do several clients' tasks on the cohort engine, phase by phase.
+def advance(work: Work[Result], outcome: Any) -> Job:
+    """The next job of a task that is run out of its turn.
 
-    A job that cannot be stacked goes to the loop engine, or is an error if ``insist`` and it trains.
+    If its round hooks have changed what other clients can see, the task is finished, so that they can undo that.
     """
-    from fling.engine import cohort
+    check = oversight.current().check
+    try:
+        job = work.send(outcome)
+    except StopIteration:
+        check()
+        raise
+    try:
+        check()
+    except Demotion:
+        finish(work, loop.run(job))
+        raise
+    return job
 
-    results: dict[int, Result] = {}
+
+def finish_together(works: Sequence[Work[Result]]) -> list[Result]:
+    """Do several clients' tasks on the cohort engine, phase by phase. A job that cannot be stacked runs alone."""
+    from fling.engine.cohort.engine import run
+
+    watch, results = oversight.current(), dict[int, Result]()
     outcomes: dict[int, Any] = dict.fromkeys(range(len(works)))
     while outcomes:
         jobs: dict[int, Job] = {}
         for index, outcome in outcomes.items():
             try:
-                jobs[index] = works[index].send(outcome)
+                jobs[index] = advance(works[index], outcome)
             except StopIteration as stop:
                 results[index] = stop.value
-        outcomes = dict(zip(jobs, cohort.run(list(jobs.values())), strict=True)) if jobs else {}
+        outcomes = dict(zip(jobs, run(list(jobs.values())), strict=True)) if jobs else {}
         for index, outcome in outcomes.items():
-            if isinstance(outcome, cohort.Unsupported):
-                if insist and jobs[index].train:
+            if isinstance(outcome, Unsupported):
+                if watch.insist and jobs[index].train:
                     raise ConfigError(f"learn.engine: 'cohort' cannot run this: {outcome}")
+                watch.note(f"Some clients' {'steps' if jobs[index].train else 'tests'} are not stacked: {outcome}")
                 outcomes[index] = loop.run(jobs[index])
+                watch.check()
     return [results[index] for index in range(len(works))]

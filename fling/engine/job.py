@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset.batches import Feed
-from fling.engine.modules import is_sealed
+from fling.engine import oversight
 from fling.engine.readings import Reading
+from fling.utils import torch_internals
+from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
 Batch = dict[str, Any]
@@ -94,12 +97,25 @@ class Job:
     after_epoch: Callable[[Outcome], None] | None = None
     """Called with the state after each epoch and that epoch's metrics. It may assign to the outcome's context."""
     autocast: torch.dtype | None = None
-    settings: Mapping[str, Any] | None = None
-    """Given only if the hooks run no code of a user's: all that they can read apart from this job."""
+    plain: bool = False
+    """Whether the config asks for the plain engine."""
+    own_module: Callable[[], AbstractContextManager[nn.Module]] | None = None
+    """Lends the client's own module, which holds ``weights``, to an engine that runs the step's Python each time."""
+    alone: str | None = None
+    """Why no copy of ``model`` can take the place of that module, if none can."""
 
-    def is_known(self) -> bool:
-        """Whether the step follows from the job and its settings, since neither hooks nor model run a user's code."""
-        return self.settings is not None and is_sealed(self.model)
+    @property
+    def rate(self) -> float:
+        return self.optimizer.get('lr', 0.0) if self.train and self.optimizer else 0.0
+
+    def is_plain(self) -> bool:
+        return self.plain or oversight.current().plain or bool(torch_internals.missing())
+
+    def report_epoch(self, epoch: int, outcome: Outcome) -> None:
+        """Call ``after_epoch``, on random streams of its own."""
+        assert self.after_epoch
+        with seeded(self.seed, 'after epoch', epoch):
+            self.after_epoch(outcome)
 
 
 class Stack(ABC):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fling.engine.job import Job
+from fling.engine.oversight import Unsupported
 from fling.utils.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -25,12 +26,6 @@ _MAX_FILTER_BYTES = 3 * 2**20
 """Nor if each client's convolutions have so many weights that few clients' fit in the cache."""
 _MAX_STEP_BYTES = 2**26
 _MAX_DEVICE_STEP_BYTES = 2**29
-_CALL_FLOPS = 3e5
-"""What it costs to call an operator, in arithmetic at the pace of a small model."""
-_RECORDING_CALLS = 8
-"""Recording an operator costs as much as calling it this often."""
-_SAVED_ARITHMETIC = 0.25
-"""The share of the time for arithmetic that larger kernels save; those for narrow convolutions save twice that."""
 _OPERATOR_FLOPS = 5e4
 """What an operator costs one client of a stack apart from its arithmetic."""
 _CHUNK_FLOPS = 6e9
@@ -48,22 +43,23 @@ _LOOP_CHUNK_SAMPLES = 500
 @dataclass(frozen=True)
 class Plan:
     engine: str
-    """``'loop'`` or ``'cohort'``."""
+    """``'plain'``, ``'loop'`` or ``'cohort'``."""
     reason: str
     width: int
     """A full chunk of the cohort engine has from this many to twice as many clients; 1 for the loop engine."""
     scores_alone: bool = False
     """Whether the cohort engine is the faster one even for scoring one model."""
+    local: bool = False
+    """Whether all clients must run in the driver's process."""
+    in_order: bool = False
+    """Whether they pass state to each other. No work can then be done twice, so nothing is left that needs an audit."""
 
 
-def choose(job: Job, cohort: int, requested: str) -> Plan:
-    """The engine for rounds of ``cohort`` clients with jobs like ``job``, which is left as it was."""
-    if requested == 'loop':
-        return Plan('loop', "learn.engine is 'loop'", 1)
+def choose(job: Job, requested: str) -> Plan:
+    """The engine for jobs like ``job``, which is left as it was. ``requested`` is auto or cohort."""
     on_cpu, filters = job.feed.device.type == 'cpu', [job.weights[name] for name in job.trainable]
     if requested == 'auto' and on_cpu and sum(each.nbytes for each in filters if each.dim() > 2) > _MAX_FILTER_BYTES:
         return Plan('loop', 'the convolutions have too many weights to gain from stacking', 1)
-    from fling.engine.cohort import Unsupported
     from fling.engine.cohort.cost import cost_of
 
     try:
@@ -73,7 +69,7 @@ def choose(job: Job, cohort: int, requested: str) -> Plan:
             raise ConfigError(f"learn.engine: 'cohort' cannot run this: {refusal}; use 'auto' or 'loop'") from refusal
         return Plan('loop', f'the cohort engine cannot run this: {refusal}', 1)
     steps = len(job.feed) * (job.epochs if job.train else 1)
-    if requested == 'auto' and (objection := _objection(cost, job, cohort, steps, on_cpu)):
+    if requested == 'auto' and (objection := _objection(cost, on_cpu)):
         return Plan('loop', objection, 1)
     worthwhile = math.ceil(_CHUNK_FLOPS / max(1, steps * (cost.flops + cost.operators * _OPERATOR_FLOPS)))
     wanted = max(worthwhile, min(cost.width, _GOOD_WIDTH)) if on_cpu else cost.width
@@ -82,7 +78,7 @@ def choose(job: Job, cohort: int, requested: str) -> Plan:
     return Plan('cohort', reason, width, cost.pooled)
 
 
-def _objection(cost: 'Cost', job: Job, cohort: int, steps: int, on_cpu: bool) -> str | None:
+def _objection(cost: 'Cost', on_cpu: bool) -> str | None:
     """Why stacking would not be faster, if it would not."""
     if cost.recurrent:
         return 'recurrent layers gain nothing from stacking'
@@ -90,11 +86,7 @@ def _objection(cost: 'Cost', job: Job, cohort: int, steps: int, on_cpu: bool) ->
         return f'steps of {_size(cost)} are too large to gain from stacking'
     if cost.peak_bytes > (_MAX_STEP_BYTES if on_cpu else _MAX_DEVICE_STEP_BYTES):
         return 'a step takes too much memory to gain from stacking'
-    chunks, calls, arithmetic = min(2, cohort), cost.operators * _CALL_FLOPS, cost.flops * on_cpu
-    share = _SAVED_ARITHMETIC * (2 if cost.narrow else cohort > chunks)
-    saved = steps * ((cohort - chunks) * calls + cohort * share * arithmetic)
-    recording = 0 if job.is_known() else chunks * (_RECORDING_CALLS * calls + arithmetic)
-    return 'a round has too few clients or steps to pay for recording them' if saved < recording else None
+    return None
 
 
 def _size(cost: 'Cost') -> str:
@@ -104,7 +96,7 @@ def _size(cost: 'Cost') -> str:
 def cut(sizes: Sequence[int], plan: Plan, training: bool = True) -> list[list[int]]:
     """The positions in ``sizes`` for each chunk, ascending; the heaviest chunk comes first.
 
-    Clients of like size share a chunk, since they stay in step for longest.
+    Clients of like size share a chunk, since they stay in step for longest. The plain engine keeps the given order.
     """
     if not len(sizes):
         return []
@@ -116,6 +108,8 @@ def cut(sizes: Sequence[int], plan: Plan, training: bool = True) -> list[list[in
         count = 2 * math.ceil(wanted / 2) if wanted > 16 else max(2, 2 ** math.floor(math.log2(wanted)))
     else:
         count = min(_MAX_LOOP_CHUNKS, 2 * math.ceil(samples.sum() / _LOOP_CHUNK_SAMPLES / 2))
+    if plan.engine == 'plain' or plan.in_order:
+        return [chunk.tolist() for chunk in np.split(np.arange(len(sizes)), _bounds(samples, min(count, len(sizes))))]
     order = np.argsort(-samples, kind='stable')
     chunks = np.split(order, _bounds(samples[order], min(count, len(sizes))))
     if plan.engine == 'cohort':  # many small clients beside a few large ones still have to fit in memory

@@ -22,7 +22,11 @@ class default_attribute(Generic[Value]):
     """Like a read-only ``property``, but a subclass may assign an attribute of its own under that name."""
 
     def __init__(self, getter: Callable[[Any], Value]) -> None:
-        self._getter, self.__doc__ = getter, getter.__doc__
+        self.func, self.__doc__ = getter, getter.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Value:
-        return self if instance is None else self._getter(instance)  # type: ignore[return-value]
+        return self if instance is None else self.func(instance)  # type: ignore[return-value]
+
+
+class from_config(default_attribute[Value]):
+    """One that follows from the config alone, so that working it out is no part of a step."""

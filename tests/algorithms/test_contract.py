@@ -11,7 +11,6 @@ from fling.analysis.contract import check_algorithm
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup
 from fling.component.server import BaseServer
-from fling.engine.loop import ModuleStep
 from fling.launcher import open_launcher
 from fling.utils.options import BaseOptions
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, MODEL_REGISTRY, SERVER_REGISTRY, is_builtin
@@ -75,7 +74,7 @@ def faulty_classes():
 
     class KnowsItsEngine(BaseClient):
         def gradient(self, step):
-            return step.grad() * (1 + 1e-6 * isinstance(step, ModuleStep))
+            return step.grad() * (1 + 1e-6 * (type(step).__name__ == 'ModuleStep'))
 
     class OnlyLogsItsOption(BaseClient):
         class Options(BaseOptions):

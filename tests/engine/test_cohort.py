@@ -1,4 +1,4 @@
-"""The cohort engine against the loop engine, which runs torch's own modules, autograd and optimizers."""
+"""The cohort engine against the plain engine, which runs torch's own modules, autograd and optimizers."""
 
 import collections
 import dataclasses
@@ -19,13 +19,14 @@ from fling import jit
 from fling.dataset.base import ArraySource
 from fling.dataset.batches import Feed
 from fling.dataset.shard import Shard
-from fling.engine import cohort, loop, readings
+from fling.engine import cohort, loop, plain, readings
 from fling.engine.cohort import engine, narrow
 from fling.engine.cohort.lowrank import History, Span
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job, Row
 from fling.engine.modules import weights_of
+from fling.engine.oversight import Oversight
 from fling.utils.weights import Weights
 
 UNEQUAL = (9, 14, 8, 3, 14, 11)
@@ -68,17 +69,18 @@ def make_jobs(model, shape, sizes=UNEQUAL, kind=Hooks, context=None, dtype=torch
     return jobs
 
 
-def by_loop(job):
+def by_plain(job):
     def anew(feed):
         return feed and Feed(feed.dataset, feed.batch_size, feed.seed, dtype=feed.dtype, merge_single=True)
 
-    return loop.run(
+    return plain.run(
         dataclasses.replace(job, feed=anew(job.feed), second_feed=anew(job.second_feed), context=dict(job.context))
     )
 
 
 def by_cohort(jobs):
-    outcomes = cohort.run(jobs)
+    with Oversight(insist=True, audit=True, reads_module=False).applied():
+        outcomes = cohort.run(jobs)
     for outcome in outcomes:
         if isinstance(outcome, cohort.Unsupported):
             raise outcome
@@ -90,7 +92,7 @@ def assert_agree(jobs, tolerance=1e-9):
     outcomes = by_cohort(jobs)
     for job, start, ours in zip(jobs, before, outcomes, strict=True):
         torch.testing.assert_close(dict(job.weights), dict(start), rtol=0, atol=0)
-        theirs = by_loop(job)
+        theirs = by_plain(job)
         assert (ours.steps, ours.samples) == (theirs.steps, theirs.samples)
         assert ours.metrics == pytest.approx(theirs.metrics, abs=tolerance)
         torch.testing.assert_close(dict(ours.weights), dict(theirs.weights), rtol=0, atol=tolerance)
@@ -308,7 +310,7 @@ def test_optimizers_agree(optimizer):
 
 @pytest.mark.skipif(not jit.supports(torch.float64, torch.device('cpu')), reason='the kernels are for x86')
 def test_pooled_convolutions_take_the_fused_kernels():
-    graph = Repertoire(make_jobs(lenet(), (1, 16, 16)), frozenset()).first.graph
+    graph = Repertoire(make_jobs(lenet(), (1, 16, 16))).first.graph
     convolutions = [node.op for node in graph.nodes if isinstance(node.args[0], narrow.Layer)]
     assert convolutions == [narrow.convolve_and_pool] * 2 + [narrow.unpool_and_convolve, narrow.planar.filter_gradient]
     left = [str(node.op) for node in graph.nodes if node.outs[0] and len(node.outs[0].shape) == 4]
@@ -510,7 +512,7 @@ def test_weighted_sums(optimizer):
     stack = rows[0].stack
     assert all(isinstance(row, Row) and row.stack is stack for row in rows)
     assert isinstance(stack._tensors['2.weight'], History)
-    factors, expected = torch.rand(len(jobs), dtype=torch.float64), [by_loop(job).weights for job in jobs]
+    factors, expected = torch.rand(len(jobs), dtype=torch.float64), [by_plain(job).weights for job in jobs]
     for name in start:
         for base in (start[name], None, start[name] + 1):
             changes = [each[name] - (0 if base is None else base) for each in expected]
@@ -647,6 +649,14 @@ def remember_on_model(self, model, loss):
     return previous
 
 
+def keep_on_self(self, model, loss):
+    self.last = loss
+
+
+def tick(self, model, loss):
+    self.clock.now += 1
+
+
 def swallow(self, model, loss):
     try:
         return loss.item()
@@ -662,22 +672,22 @@ REFUSED = {
     'numpy': (lambda self, model, loss: float(loss.detach().numpy()), 'numpy'),
     'list of tensors': (lambda self, model, loss: torch.tensor([loss.detach()]).sum(), 'torch.stack'),
     'mask': (lambda self, model, loss: model[0].bias[model[0].bias > 0].sum(), 'shape'),
-    'own number': (lambda self, model, loss: self.size, 'self.size'),
+    'own id': (lambda self, model, loss: self.client_id, 'self.client_id'),
     'own tensor': (lambda self, model, loss: self.counts.sum(), 'self.counts'),
-    'own number by a property': (lambda self, model, loss: self.twice, 'self.size'),
-    'own dict': (lambda self, model, loss: vars(self)['size'], 'self.size'),
-    'write': (lambda self, model, loss: setattr(self, 'last', loss), 'changes self.last'),
-    'class list': (lambda self, model, loss: self.history.append(1), 'self.history'),
+    'own id by a property': (lambda self, model, loss: self.twice, 'self.client_id'),
+    'own dict': (lambda self, model, loss: vars(self)['client_id'], 'computed names'),
+    'write': (keep_on_self, 'changes self.last'),
+    'class list': (lambda self, model, loss: self.history.append(1), 'Odd.history'),
     'class tensor': (lambda self, model, loss: self.steps.add_(1), 'writes to a tensor'),
     'global list': (lambda self, model, loss: CALLS.append(1), 'CALLS'),
     'model counter': (count_on_model, 'change'),
-    'model memory': (remember_on_model, 'change'),
-    'python chance': (lambda self, model, loss: random.random(), "Python's"),
-    'numpy chance': (lambda self, model, loss: np.random.beta(1, 1), "NumPy's"),
+    'model memory': (remember_on_model, 'left on the model'),
+    'python chance': (lambda self, model, loss: random.random(), 'the module random'),
+    'numpy chance': (lambda self, model, loss: np.random.beta(1, 1), 'np.random.beta'),
     'own generator': (lambda self, model, loss: float(OWN_GENERATOR.random() > 2), 'OWN_GENERATOR'),
-    'rewound generator': (rewind, 'rewinds'),
-    'class object': (lambda self, model, loss: setattr(self.clock, 'now', self.clock.now + 1), 'self.clock'),
-    'mode': (lambda self, model, loss: model.eval() and None, 'mode'),
+    'rewound generator': (rewind, 'fork_rng'),
+    'class object': (tick, 'Odd.clock.now'),
+    'mode': (lambda self, model, loss: model.eval() and None, 'Sequential.training'),
     'clamped weight': (lambda self, model, loss: model[0].bias.data.clamp_(0).sum(), '0.bias'),
     'bug': (lambda self, model, loss: 1 / 0, 'ZeroDivisionError'),
 }
@@ -689,7 +699,7 @@ def test_what_cannot_be_stacked_is_refused_without_effects(name):
 
     class Odd(Hooks):
         history, steps, clock = [], torch.zeros(()), Clock()
-        twice = property(lambda self: 2 * self.size)
+        twice = property(lambda self: 2 * self.client_id)
 
         def objective(self, model, batch, context):
             loss, metrics = super().objective(model, batch, context)
@@ -698,18 +708,18 @@ def test_what_cannot_be_stacked_is_refused_without_effects(name):
 
     jobs = make_jobs(small(), (6,), EQUAL, Odd)
     for client, job in enumerate(jobs):
-        job.hooks.size, job.hooks.counts = client, torch.ones(3)
+        job.hooks.client_id, job.hooks.counts = client, torch.ones(3)
     attributes = set(vars(jobs[0].model))
     for refusal in cohort.run(jobs):
         assert isinstance(refusal, cohort.Unsupported) and reason in str(refusal)
     assert (
         not CALLS and not Odd.history and not Odd.steps and not Odd.clock.now and set(vars(jobs[0].model)) == attributes
     )
-    assert all(set(vars(job.hooks)) == {'size', 'counts'} for job in jobs)
+    assert all(set(vars(job.hooks)) == {'client_id', 'counts'} for job in jobs)
     assert torch.equal(next(iter(jobs[0].feed))['input'], next(jobs[0].feed.epoch(0))['input'])
 
 
-def test_each_client_may_hold_its_own_copy_of_a_loss_but_not_its_own_settings():
+def test_each_client_may_hold_a_loss_with_settings_but_not_with_tensors():
     class Smoothed(Hooks):
         def objective(self, model, batch, context):
             return self.loss(model(batch['x']), batch['y']), {}
@@ -717,10 +727,11 @@ def test_each_client_may_hold_its_own_copy_of_a_loss_but_not_its_own_settings():
     jobs = make_jobs(small(), (6,), EQUAL, Smoothed)
     for job in jobs:
         job.hooks.loss = nn.CrossEntropyLoss(label_smoothing=0.1)
-    assert_agree(jobs)
-    for other in (nn.CrossEntropyLoss(), nn.CrossEntropyLoss(torch.rand(3), label_smoothing=0.1)):
-        jobs[2].hooks.loss = other
-        assert all('self.loss' in str(outcome) for outcome in cohort.run(jobs))
+    jobs[2].hooks.loss = nn.CrossEntropyLoss()
+    stacks = [outcome.weights.stack for outcome in assert_agree(jobs)]
+    assert stacks[0] is stacks[1] is not stacks[2]
+    jobs[2].hooks.loss = nn.CrossEntropyLoss(torch.rand(3), label_smoothing=0.1)
+    assert ['self.loss' in str(outcome) for outcome in cohort.run(jobs)] == [False, False, True]
 
 
 def test_a_refusal_spares_the_other_kinds():
@@ -784,7 +795,7 @@ def test_the_loop_engine_reads_the_device_only_when_asked_for_metrics(name, monk
 def test_a_gpu_agrees_with_the_cpu(name):
     build, shape = MODELS[name]
     model = build()
-    expected = [by_loop(job) for job in make_jobs(model, shape)]
+    expected = [by_plain(job) for job in make_jobs(model, shape)]
     for theirs, ours in zip(expected, by_cohort(make_jobs(model, shape, device='cuda:0')), strict=True):
         torch.testing.assert_close(dict(ours.weights), dict(theirs.weights), rtol=0, atol=1e-9, check_device=False)
 

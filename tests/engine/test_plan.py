@@ -1,4 +1,3 @@
-import dataclasses
 import subprocess
 import sys
 
@@ -42,30 +41,27 @@ def test_flops_by_hand():
 
 
 @pytest.mark.parametrize(
-    ('build', 'cohort', 'engine', 'reason'),
+    ('build', 'engine', 'reason'),
     [
-        (lambda: job_for(nn.Linear(4, 3), (4,)), 100, 'cohort', 'stacking pays'),
-        (lambda: job_for(nn.Linear(4, 3), (4,)), 1, 'loop', 'too few clients'),
-        (lambda: job_for(nn.Linear(4, 3), (4,)), 4, 'loop', 'too few clients or steps'),
-        (lambda: dataclasses.replace(job_for(nn.Linear(4, 3), (4,)), settings={}), 1, 'cohort', 'stacking pays'),
-        (lambda: job_for(nn.Conv2d(1024, 1024, 1), (1024, 1, 1)), 100, 'loop', 'too many weights'),
-        (lambda: job_for(nn.Conv2d(64, 64, 3), (64, 18, 18)), 100, 'loop', '377.5 MFLOP'),
-        (lambda: job_for(nn.Conv2d(64, 64, 3, 2), (64, 33, 33)), 100, 'cohort', '377.5 MFLOP'),
-        (lambda: job_for(nn.Conv2d(1, 8, 1), (1, 320, 320)), 100, 'loop', 'memory'),
-        (lambda: job_for(nn.LSTM(4, 3, batch_first=True), (2, 4)), 100, 'loop', 'recurrent'),
-        (lambda: job_for(nn.Linear(4, 3), (4,), curious), 100, 'loop', '.item()'),
+        (lambda: job_for(nn.Linear(4, 3), (4,)), 'cohort', 'stacking pays'),
+        (lambda: job_for(nn.Conv2d(1024, 1024, 1), (1024, 1, 1)), 'loop', 'too many weights'),
+        (lambda: job_for(nn.Conv2d(64, 64, 3), (64, 18, 18)), 'loop', '377.5 MFLOP'),
+        (lambda: job_for(nn.Conv2d(64, 64, 3, 2), (64, 33, 33)), 'cohort', '377.5 MFLOP'),
+        (lambda: job_for(nn.Conv2d(1, 8, 1), (1, 320, 320)), 'loop', 'memory'),
+        (lambda: job_for(nn.LSTM(4, 3, batch_first=True), (2, 4)), 'loop', 'recurrent'),
+        (lambda: job_for(nn.Linear(4, 3), (4,), curious), 'loop', '.item()'),
     ],
 )
-def test_auto_follows_its_rule_and_says_why(build, cohort, engine, reason):
-    plan = choose(build(), cohort, 'auto')
+def test_auto_follows_its_rule_and_says_why(build, engine, reason):
+    plan = choose(build(), 'auto')
     assert plan.engine == engine and reason in plan.reason
 
 
 def test_a_named_engine_is_used_or_refused():
-    job = job_for(nn.Linear(4, 3), (4,))
-    assert choose(job, 1, 'cohort').engine == 'cohort' and choose(job, 100, 'loop').engine == 'loop'
+    job = job_for(nn.LSTM(4, 3, batch_first=True), (2, 4))
+    assert choose(job, 'cohort').engine == 'cohort'
     with pytest.raises(ConfigError, match=r"learn.engine: 'cohort' cannot run this: .*\.item\(\)"):
-        choose(job_for(nn.Linear(4, 3), (4,), curious), 100, 'cohort')
+        choose(job_for(nn.Linear(4, 3), (4,), curious), 'cohort')
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -90,6 +86,7 @@ def test_chunks_by_hand():
     assert lengths([60] * 100, Plan('cohort', '', 20)) == [25] * 4
     assert lengths([60] * 10, Plan('cohort', '', 256)) == [5, 5]
     assert lengths([60] * 10_000, Plan('cohort', '', 25)) == [25] * 400
+    assert cut([100, 900, 200, 300], Plan('plain', '', 1)) == [[0], [1], [2], [3]]
     assert cut([10, 90, 20, 30, 30], Plan('cohort', '', 50)) == [[1], [0, 2, 3, 4]]
 
 

@@ -1,4 +1,4 @@
-"""A step is recorded again unless nothing but fling's own code and unchanged settings take part in it."""
+"""A step is recorded again only when something that it reads has changed."""
 
 import contextlib
 
@@ -7,7 +7,6 @@ import torch
 from support import same_bits, tiny
 
 from fling.engine.cohort import repertoire
-from fling.engine.cohort.step import Recording
 from fling.pipeline import Simulation
 from fling.utils.losses import cross_entropy
 from fling.utils.registry_utils import LOSS_REGISTRY, MODEL_REGISTRY
@@ -34,8 +33,8 @@ def builtin_with_scaled_head():
 
 @pytest.fixture
 def recordings(monkeypatch):
-    calls, record = [], Recording.record
-    monkeypatch.setattr(Recording, 'record', lambda *args, **kwargs: calls.append(1) or record(*args, **kwargs))
+    calls, record = [], repertoire.record
+    monkeypatch.setattr(repertoire, 'record', lambda *args, **kwargs: calls.append(1) or record(*args, **kwargs))
     return calls
 
 
@@ -54,16 +53,19 @@ def test_reuse_changes_no_bit(tmp_path, algorithm, recordings, monkeypatch):
                 recordings.clear()
                 simulation.play_round()
             results.append((len(recordings), dict(simulation.group.shared.weights)))
-        monkeypatch.setattr(repertoire.Repertoire, '_premises', lambda *_: None)
+        monkeypatch.setattr(repertoire, '_outlives_its_client', lambda *_: False)
     assert same_bits(results[0][1], results[1][1]) and results[1][0] > 0
     assert results[0][0] == 0 or algorithm in ('perfedavg', 'apfl')  # which may read the learning rate
 
 
 @pytest.mark.parametrize('own', [{'loss': 'scaled_from_outside'}, {'model': 'builtin_with_scaled_head'}])
-def test_a_users_code_is_recorded_afresh(tmp_path, own):
+def test_a_users_code_is_recorded_again_when_a_global_changes(tmp_path, own, recordings):
     SCALE[0] = 1.0
     with opened(tmp_path, **own) as simulation:
         simulation.play_round()
+        recordings.clear()
+        simulation.play_round()
+        assert not recordings
         before, SCALE[0] = simulation.group.shared.weights, 0.0
         simulation.play_round()
         assert same_bits(dict(before), dict(simulation.group.shared.weights))

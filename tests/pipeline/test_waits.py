@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from fling.component.exchange import Folder
 from fling.config import resolve
 from fling.engine import process, readings
-from fling.pipeline import Simulation, generic_model_pipeline, simulation
+from fling.pipeline import Simulation, dispatch, generic_model_pipeline
 from fling.utils import pickling
 from fling.utils.errors import DivergedError
 
@@ -96,5 +96,5 @@ def test_putting_off_the_reads_changes_no_result(tmp_path, monkeypatch, algorith
         return str(error.value), curves(finished), {name: x.tolist() for name, x in saved_weights(finished).items()}
 
     at_once = outcomes()
-    monkeypatch.setattr(simulation, 'Backlog', lambda device: readings.Backlog('cuda'))
+    monkeypatch.setattr(dispatch, 'Backlog', lambda device: readings.Backlog('cuda'))
     assert outcomes() == at_once

@@ -9,9 +9,9 @@ from fling.component import work
 from fling.component.client.client_template import ClientTemplate
 from fling.component.phase import Phase, Phases
 from fling.component.scoring import overrides
-from fling.engine import loop
 from fling.engine.job import Batch, Context, Outcome, Step
 from fling.engine.readings import Reading
+from fling.engine.step import step_on
 from fling.utils.monitor import VariableMonitor
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights
@@ -89,19 +89,20 @@ class BaseClient(ClientTemplate):
     def train_step(self, batch_data: Batch, criterion: Any, monitor: VariableMonitor, optimizer: Any) -> None:
         """One step of ``optimizer`` on ``self.model``."""
         with work.step_in_progress(self, criterion, train=True) as (job, second_batch):
-            loop.train_on(job, self.model, batch_data, second_batch, monitor, optimizer)
+            step_on(job, self.model, batch_data, second_batch, monitor, optimizer)
 
     finetune_step = train_step
 
     def test_step(self, batch_data: Batch, criterion: Any, monitor: VariableMonitor) -> None:
         """Score ``self.model`` on one batch."""
         with work.step_in_progress(self, criterion, train=False) as (job, _):
-            loop.score_on(job, self.model, batch_data, monitor)
+            step_on(job, self.model, batch_data, None, monitor)
 
     # The same three tasks as generators of jobs, so that an engine can take many clients' jobs at once.
 
     def _training(self, lr: float) -> work.Work[Reading]:
         vars(self).pop('_outbox', None)
+        vars(self).pop('_spare', None)
         read = yield from work.perform(self, lambda: self.phases(lr), lr, self._free_steps('train_step'))
         self._mark_trained()
         return read

@@ -1,6 +1,7 @@
 """A client's data and weights. The weights are lent: a client stores only what differs from the server's."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from fling.dataset import Shard
 from fling.dataset.batches import Feed
 from fling.dataset.validation import hold_out
 from fling.engine.frozen import Frozen
-from fling.engine.modules import instantiate, same_structure, weights_of
+from fling.engine.modules import instantiate, live_tensors, same_structure, weights_of
 from fling.engine.process import dtype_of
 from fling.utils.errors import FlingError
 from fling.utils.lazy import default_attribute
@@ -64,6 +65,8 @@ class ClientTemplate(Scoring):
     _version = -1  # the broadcast that the weights below have caught up with
     _own: Weights = _NO_WEIGHTS  # tensors that differ from the shared ones, while there is no module
     _model: nn.Module | None = None  # once somebody has asked for a module, it holds all the weights
+    _spare: nn.Module | None = None  # until then, the module that this task's steps have run on
+    _start: Weights | None = None  # while steps run on either, the weights that they began with
     _fed_keys: tuple[str, ...] | None = None
     _trainings = (-1, 0)  # a round, and how often the client has trained in it
 
@@ -92,14 +95,17 @@ class ClientTemplate(Scoring):
         """The client's module: the latest shared weights with its private ones, or what it has trained since."""
         self._catch_up()
         if self._model is None:
-            self._model = instantiate(self._shared.blueprint.model, self._weights)
-            vars(self).pop('_own', None)
+            self.model = (
+                self._spare if self._start is not None and self._spare is not None else self._module_on_weights()
+            )
+        assert self._model is not None
         return self._model
 
     @model.setter
     def model(self, model: nn.Module) -> None:
         self._model, self._version = model, self._shared.version
         vars(self).pop('_own', None)
+        vars(self).pop('_spare', None)
 
     @property
     def weights(self) -> Weights:
@@ -107,7 +113,7 @@ class ClientTemplate(Scoring):
 
         Assigning ``Weights`` changes those tensors of the model. A subclass may also use the name for something else.
         """
-        return vars(self).get('weights', self._weights)
+        return vars(self).get('weights', self._start or self._weights)
 
     @weights.setter
     def weights(self, value: Any) -> None:
@@ -216,8 +222,28 @@ class ClientTemplate(Scoring):
 
     def _architecture(self) -> nn.Module:
         """The run's model, unless this client has altered its own."""
-        template = self._shared.blueprint.model
-        return template if self._model is None or same_structure(self._model, template) else self._model
+        template, own = self._shared.blueprint.model, self._spare if self._model is None else self._model
+        return template if own is None or same_structure(own, template) else own
+
+    def _module_on_weights(self) -> nn.Module:
+        """A module that holds copies of the client's weights: the one that it has just trained, if there is one."""
+        weights = self._weights
+        if self._spare is None:
+            return instantiate(self._shared.blueprint.model, weights)
+        for name, tensor in live_tensors(self._spare).items():
+            tensor.data = weights[name].clone()
+        return self._spare
+
+    @contextlib.contextmanager
+    def _lent_module(self, start: Weights) -> Iterator[nn.Module]:
+        """The module for steps that run eagerly. It is ``self.model`` if anybody asks, but is stored only then."""
+        self._start = start
+        if self._model is None:
+            self._spare = self._module_on_weights()
+        try:
+            yield self._spare if self._model is None else self._model  # type: ignore[misc]
+        finally:
+            del self._start
 
     def _upload(self) -> dict[str, Any]:
         """``upload``, on seeded global generators if a user's code has a part in it."""
@@ -308,6 +334,7 @@ class ClientTemplate(Scoring):
     def _drop_caches(self) -> None:
         super()._drop_caches()
         vars(self).pop('_loaders', None)
+        vars(self).pop('_spare', None)
 
 
 _FRAME = frozenset({'args', '_shared', '_model', '_own', '_trainings', '_fed_keys', '_residual'})

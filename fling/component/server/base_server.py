@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from fling.component.scoring import Scoring, overrides
 from fling.dataset.batches import Feed
-from fling.engine import loop
+from fling.engine import loop, oversight
 from fling.engine.job import Batch, Context, Job, Outcome
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.process import dtype_of
+from fling.engine.step import step_on
 from fling.utils.monitor import VariableMonitor
 from fling.utils.options import BaseOptions
 from fling.utils.registry_utils import SERVER_REGISTRY
@@ -59,6 +60,7 @@ class BaseServer(Scoring):
         feed, (client, lent) = self._feed(dataset), self._stand_in
         autocast = torch.bfloat16 if self.args.learn.precision == 'bfloat16' else None
         job = Job(model, weights, feed, self, type(self).score, {}, feed.seed, train=False, autocast=autocast)
+        job.plain = self.args.learn.engine == 'plain'
         if not lent and not overrides(self, BaseServer, 'test_step', 'preprocess_data'):
             return self._by_engine(job).metrics
         module, server = instantiate(model, weights), self
@@ -70,7 +72,7 @@ class BaseServer(Scoring):
         def take_step(data: Any, second: None, tally: VariableMonitor, optimizer: None) -> None:
             batch = server.preprocess_data(data)
             if lent:
-                loop.score_on(replace(job, hooks=server), module, batch, tally)
+                step_on(replace(job, hooks=server), module, batch, None, tally)
             else:
                 self.test_step(module, batch, self.criterion, tally)
 
@@ -78,11 +80,12 @@ class BaseServer(Scoring):
 
     def _by_engine(self, job: Job) -> Outcome:
         if job.model is self._stackable:
-            from fling.engine import cohort
+            from fling.engine.cohort.engine import run
 
-            (outcome,) = cohort.run([replace(job, settings=self._step_settings())])
+            (outcome,) = run([job])
             if isinstance(outcome, Outcome):
                 return outcome
+            oversight.current().note(f'The global model is not scored by the cohort engine: {outcome}')
         return loop.run(job)
 
     def _feed(self, dataset: Any) -> Feed:

@@ -22,8 +22,6 @@ class Cost(NamedTuple):
     """Whether the step has a fused recurrent layer, which is run client by client."""
     width: int
     """How many clients would step together."""
-    narrow: bool
-    """Whether a convolution has a kernel for few channels, which pays even for one client at a time."""
     tiled_flops: int
     """The part of ``flops`` that the loop engine would reduce by Winograd's method."""
     peak_bytes: int
@@ -34,7 +32,7 @@ class Cost(NamedTuple):
 def cost_of(job: Job) -> Cost:
     """Raises ``Unsupported`` if the cohort engine cannot run ``job``."""
     kind_of(job, {})
-    repertoire = Repertoire([job], frozenset())
+    repertoire = Repertoire([job])
     graph = repertoire.first.graph
     values = graph.inputs | graph.outputs
     updates = [pair for terms in repertoire.first.terms.values() for _, *pair in terms.products]
@@ -43,9 +41,8 @@ def cost_of(job: Job) -> Cost:
     recurrent = any(word in str(node.op) for node in graph.nodes for word in ('_rnn', '_lstm', '_gru'))
     width = stack_width(repertoire, job, job_columns([job]))
     tiled = sum(map(_multiply_adds, filter(_tiled, graph.nodes)))
-    narrow = any(isinstance(node.args[0], Layer) for node in graph.nodes)
     pooled = any(node.op is convolve_and_pool for node in graph.nodes)
-    return Cost(2 * work, len(graph.nodes), recurrent, width, narrow, 2 * tiled, repertoire.first.peak_bytes, pooled)
+    return Cost(2 * work, len(graph.nodes), recurrent, width, 2 * tiled, repertoire.first.peak_bytes, pooled)
 
 
 def _tiled(node: Node) -> bool:

@@ -1,30 +1,34 @@
 """Sorts a chunk's jobs into kinds, cuts each kind into stacks that fit the cache, and runs them."""
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
+from fling.engine import oversight
 from fling.engine.cohort.graph import Path, Unsupported
 from fling.engine.cohort.lockstep import Client, Lockstep
 from fling.engine.cohort.lowrank import best_form
 from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.schedule import repeats_its_samples
-from fling.engine.cohort.trees import Columns, form_of, is_number, job_columns, leaves_of
+from fling.engine.cohort.trees import Columns, form_of, job_columns, leaves_of
 from fling.engine.job import Job, Outcome
+from fling.engine.oversight import OutOfTurn
 from fling.engine.readings import Reading, mean_of
-from fling.utils.errors import FlingError
-from fling.utils.streams import seeded
+from fling.utils.torch_internals import storage_id
 
 Result = Outcome | Unsupported
 
 _CACHE_BYTES = 16 * 2**20
 _DEVICE_BYTES = 2**31
 _MAX_WIDTH = 256
+_MAX_SMALL_GROUPS = 4
+_MIN_GROUP = 3
 
 
 def run(jobs: Sequence[Job]) -> list[Result]:
@@ -55,15 +59,12 @@ def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
             client, job = clients[place], clients[place].job
             if isinstance(result, Unsupported):
                 if place in results:
-                    raise FlingError(
-                        f"the cohort engine cannot go on after an epoch: {result}; set learn.engine='loop'"
-                    )
+                    raise OutOfTurn(f'the cohort engine cannot go on after an epoch: {result}')
                 results[place] = result
                 continue
-            assert job.after_epoch is not None
             epochs[place].append((result.read, 1))
-            with seeded(job.seed, 'after epoch', client.epoch):
-                job.after_epoch(result)
+            job.report_epoch(client.epoch, result)
+            oversight.current().check()
             client.job = dataclasses.replace(job, weights=result.weights, context=result.context)
             read, samples = functools.partial(mean_of, epochs[place]), result.samples * client.epoch
             results[place] = dataclasses.replace(result, read=read, samples=samples)
@@ -73,30 +74,39 @@ def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
 
 
 def _advance(clients: list[Client]) -> list[Result]:
-    forms: dict[int, Hashable] = {}
-    return _in_groups(clients, lambda job: kind_of(job, forms), _run_kind)
-
-
-def _in_groups(
-    clients: list[Client], key: Callable[[Job], Hashable], run_group: Callable[[list[Client]], list[Result]]
-) -> list[Result]:
-    """Call ``run_group`` on the clients of each key, largest first, and return the results in the given order."""
     results: dict[int, Result] = {}
-    groups: dict[Hashable, list[int]] = {}
+    kinds: dict[Hashable, list[int]] = {}
+    forms: dict[int, Hashable] = {}
     for place, client in enumerate(clients):
         try:
-            groups.setdefault(key(client.job), []).append(place)
+            kinds.setdefault(kind_of(client.job, forms), []).append(place)
         except Unsupported as refusal:
             results[place] = refusal
-    for places in groups.values():
-        places.sort(key=lambda place: -len(clients[place].job.feed.dataset))
-        results.update(zip(places, run_group([clients[place] for place in places]), strict=True))
+    reason = 'the plain numbers, texts or shapes in the context differ between clients; make a number a 0-d tensor'
+    results |= _run_groups(clients, list(kinds.values()), reason, clients)
     return [results[place] for place in range(len(clients))]
+
+
+def _run_groups(
+    clients: list[Client], groups: list[list[int]], reason: str, everyone: list[Client]
+) -> dict[int, Result]:
+    """Each group needs a recording of its own. If there are many, that pays only for those of some size."""
+    results: dict[int, Result] = {}
+    choosy = len(groups) > _MAX_SMALL_GROUPS and not oversight.current().insist and not clients[0].epoch
+    for places in groups:
+        places.sort(key=lambda place: -len(clients[place].job.feed.dataset))
+        if choosy and len(places) < _MIN_GROUP:
+            results |= dict.fromkeys(places, Unsupported(reason))
+        else:
+            results.update(zip(places, _run_kind([clients[place] for place in places], everyone), strict=True))
+    return results
 
 
 def kind_of(job: Job, forms: dict[int, Hashable]) -> tuple[Any, ...]:
     """Equal for jobs whose steps are the same computation."""
     feed, second = job.feed, job.second_feed
+    if job.alone:
+        raise Unsupported(job.alone)
     if not len(feed.dataset) or not _epochs(job):
         raise Unsupported('the job has no step to take')
     if job.train and not (job.trainable and job.optimizer):
@@ -111,32 +121,38 @@ def kind_of(job: Job, forms: dict[int, Hashable]) -> tuple[Any, ...]:
     return job.model, type(job.hooks), job.objective, job.autocast, training, data, form_of(job.context, forms)
 
 
-def _run_kind(clients: list[Client]) -> list[Result]:
-    """Numbers that differ between the contexts are tried as tensors. Failing that, each value gets its own stack."""
+def _run_kind(clients: list[Client], everyone: list[Client]) -> list[Result]:
     jobs = [client.job for client in clients]
-    columns = job_columns(jobs)
-    numbers = frozenset(path for path, column in columns.items() if len(column) > 1 and is_number(column[0]))
     try:
-        repertoire = Repertoire(jobs, numbers)
+        repertoire = Repertoire(jobs)
+        _check_written_tensors(jobs, repertoire.in_place, everyone)
     except Unsupported as refusal:
-        if numbers:
-            return _in_groups(clients, lambda job: _numbers_at(job, numbers), _run_kind)
         return [refusal] * len(clients)
-    results: list[Result] = []
+    if len(repertoire.groups) > 1:
+        reason = 'a step hook reads values on self that differ between clients; put them in the context, as tensors'
+        found = _run_groups(clients, repertoire.groups, reason, everyone)
+        return [found[place] for place in range(len(clients))]
+    columns, results = job_columns(jobs), list[Result]()
     while rest := clients[len(results) :]:
         stacks = math.ceil(len(rest) / stack_width(repertoire, rest[0].job, columns))
         results += _run_stack(rest[: math.ceil(len(rest) / stacks)], repertoire)
     return results
 
 
-def _numbers_at(job: Job, paths: frozenset[Path]) -> Hashable:
-    return tuple(repr(leaf) for path, leaf in leaves_of(job.context, ('context',)).items() if path in paths)
+def _check_written_tensors(jobs: Sequence[Job], paths: frozenset[Path], everyone: list[Client]) -> None:
+    """A stack writes to copies, so no other name and no other client may see a tensor that the step writes into."""
+    trees = [{'weights': x.job.weights, 'context': x.job.context} for x in everyone if paths]
+    users = collections.Counter(storage_id(tensor) for tensor in leaves_of(trees, ()).values())
+    for job in jobs if paths else ():
+        for path, tensor in leaves_of(job.context, ('context',)).items():
+            if path in paths and users[storage_id(tensor)] > 1:
+                raise Unsupported(f'the step writes into context{list(path[1:])}, whose memory has other users')
 
 
 def stack_width(repertoire: Repertoire, job: Job, columns: Columns) -> int:
     """How many clients no larger than ``job``'s step together: as many as keep a step's memory in the cache."""
     program, optimizer = repertoire.first, repertoire.optimizer
-    own = {path: column[0].nbytes for path, column in columns.items() if len(column) > 1 and not is_number(column[0])}
+    own = {path: column[0].nbytes for path, column in columns.items() if len(column) > 1}
     if optimizer is not None:
         for name in job.trainable:
             form = best_form(program, name, job, columns, len(optimizer.buffers))

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from fling.engine import readings
+from fling.engine.cohort.auditor import Auditor
 from fling.engine.cohort.chance import Stream
 from fling.engine.cohort.graph import Path, Unsupported
 from fling.engine.cohort.lowrank import Form, History, LowRank, Span, best_form
 from fling.engine.cohort.program import Program
-from fling.engine.cohort.recorder import memory_of
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Batches, Resident, streamed
-from fling.engine.cohort.trees import job_columns, replace_leaves
+from fling.engine.cohort.trees import job_columns, leaves_of, replace_leaves
 from fling.engine.job import Job, Outcome, Row, Stack
 from fling.utils.streams import derive
+from fling.utils.torch_internals import foreach_copy_, storage_id
 
 _Metric = tuple[str, slice, int, Tensor]
 """A name, the clients that took a step, the size of their batches, and their values."""
@@ -106,14 +107,12 @@ class Lockstep:
         self._owned_memory: set[int] = set()
         self._metrics: list[_Metric] = []
         self._resident: Resident | None = None
+        self._auditor = Auditor(clients)
         trained = self.job.trainable if self.job.train else ()
         for path, column in self.columns.items():
-            if path in repertoire.numbers:
-                numbers = torch.tensor(column, dtype=torch.float64)
-                self.state[path] = numbers.to(self.job.feed.device, non_blocking=True)
-            elif path[0] == 'weights' and path[1] in trained:
+            if path[0] == 'weights' and path[1] in trained:
                 self._add_trained(path[1], column)
-            elif isinstance(column[0], Tensor):
+            else:
                 self.state[path] = column[0].detach()[None] if len(column) == 1 else _stacked(column, self.size)
 
     def _add_trained(self, name: str, column: list[Tensor]) -> None:
@@ -131,7 +130,7 @@ class Lockstep:
     def _own(self, path: Path, tensor: Tensor) -> Tensor:
         self.state[path] = tensor
         self._owned.add(path)
-        self._owned_memory.add(memory_of(tensor))
+        self._owned_memory.add(storage_id(tensor))
         return tensor
 
     def _low_rank(self, form: Form, start: Tensor) -> LowRank:
@@ -157,18 +156,23 @@ class Lockstep:
         for path in written:
             if path not in self._owned:
                 self._own(path, _stacked(self.columns[path], self.size))
+        audited = self._auditor.start(program, rows, batches, self.state)
         with torch.inference_mode():
             values = batches | self.state
             if len(clients) < self.size:
                 values.update({path: x[rows] for path, x in self.state.items() if x.shape[0] > 1})
             outputs = program(values, [client.stream for client in clients])
             for path, tensor in outputs.items():
-                if memory_of(tensor) in self._owned_memory:  # about to be overwritten
+                if path[0] == 'unreached' and not tensor.is_meta and tensor.any():
+                    raise Unsupported(f'the gradient hook moves {path[1]}, which the loss does not depend on')
+                if storage_id(tensor) in self._owned_memory:  # about to be overwritten
                     outputs[path] = tensor.clone()
+            self._auditor.note(audited, program, outputs | values)
             for path in written:
                 values[path].copy_(outputs[path])
             if self.optimizer is not None:
                 self.optimizer.step(program, outputs | values, [client.steps for client in clients])
+        self._auditor.finish(audited, self.state)
         size = batches['batch', 'y'].shape[1]
         self._metrics += [(name, rows, size, outputs['metric', name]) for name in program.metrics]
         for client in clients:
@@ -196,9 +200,10 @@ class Lockstep:
         for row, client in enumerate(self.clients):
             job, context = client.job, dict(client.job.context)
             leaves = {path: self.state[path][row].clone(memory_format=torch.contiguous_format) for path in carried}
-            context.update(
-                {key: replace_leaves(context[key], ('context', key), leaves) for key in {p[1] for p in carried}}
-            )
+            for path, tensor in leaves_of(context, ('context',)).items() if self.repertoire.in_place else ():
+                if path in self.repertoire.in_place:
+                    tensor.copy_(leaves.pop(path))
+            context |= {key: replace_leaves(context[key], ('context', key), leaves) for key in {p[1] for p in leaves}}
             held = Row(stack, row) if job.train else job.weights
             read = functools.partial(means.of, row)
             outcomes.append(Outcome(held, context, client.steps, read, epochs * len(job.feed.dataset)))
@@ -222,5 +227,5 @@ def _stacked(column: Sequence[Tensor], clients: int) -> Tensor:
     if len(column) == 1:
         return stack.copy_(first)
     with torch.no_grad():
-        torch._foreach_copy_(stack.unbind(), list(column))
+        foreach_copy_(stack.unbind(), list(column))
     return stack

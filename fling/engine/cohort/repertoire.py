@@ -1,110 +1,171 @@
-"""The programs for one kind of job, one for each shape of batch, and their reuse from call to call.
-
-Recording is cheap next to a chunk's training, and compiling every shape anew is not. So each call records one step
-afresh, and takes over the programs of an earlier call only if that began with the very same recording. A setting, a
-global or a constant that has changed in between therefore never meets a stale program. Only where all the code
-is fling's or torch's is it enough to compare the job and its settings.
-"""
+"""Recordings and their programs, which are kept from call to call for as long as their premises hold."""
 
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from fling.engine.cohort.graph import Graph, Path
+from fling.engine import oversight
+from fling.engine.ambient import thread_state
+from fling.engine.cohort.graph import Path
 from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.program import Program
+from fling.engine.cohort.recording import Recording, record
 from fling.engine.cohort.schedule import Batches, batches_of
-from fling.engine.cohort.step import Recording
-from fling.engine.cohort.trees import form_of, is_number, leaves_of
+from fling.engine.cohort.trees import form_of
 from fling.engine.job import Job
+from fling.engine.oversight import Unsupported
+from fling.engine.python import own
 
-_MAX_FAMILIES = 32
-_MAX_SHAPES = 256
+_MAX_KEYS = 256
+_MAX_VARIANTS = 16
+_TRIAL_SAMPLES = 2
 
 
 @dataclass
-class _Family:
-    key: tuple[Any, ...]
-    first: Graph
-    programs: dict[Hashable, Program] = field(default_factory=dict)
-    premises: tuple[Any, ...] | None = None
-    rate: float | None = None
-    """The learning rate, if the step reads it."""
-
-    def follows_from(self, premises: tuple[Any, ...] | None, job: Job) -> bool:
-        return (
-            premises is not None and premises == self.premises and self.rate in (None, (job.optimizer or {}).get('lr'))
-        )
+class _Entry:
+    recording: Recording
+    program: Program | None = None
 
 
-_FAMILIES: weakref.WeakKeyDictionary[nn.Module, list[_Family]] = weakref.WeakKeyDictionary()
+_ENTRIES: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, list[_Entry]]] = weakref.WeakKeyDictionary()
+"""For each architecture and key, the recordings for different values on the client."""
 
 
-def _shapes(batches: Batches) -> Hashable:
-    return tuple([(tensor.shape[1:], tensor.dtype) for tensor in batches.values()])
+class OwnValues:
+    """The fingerprints of clients' attributes. Most are the very same objects, which are looked at once."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, Hashable]] = {}
+
+    def _fingerprint(self, value: Any) -> Hashable:
+        if id(value) not in self._known:
+            self._known[id(value)] = value, own.fingerprint(value)
+        return self._known[id(value)][1]
+
+    def match(self, job: Job, read: dict[str, Hashable]) -> bool:
+        return all(self._fingerprint(own.value_of(job.hooks, name)) == print_ for name, print_ in read.items())
+
+    def groups(self, jobs: Sequence[Job], read: dict[str, Hashable]) -> list[list[int]]:
+        """The places of the jobs that agree on these attributes. Whatever a client lacks follows from its config."""
+        names, by_identity = read.keys() | {'args'}, dict[Hashable, list[int]]()
+        for place, job in enumerate(jobs):
+            held = getattr(job.hooks, '__dict__', {})
+            by_identity.setdefault(frozenset([(x, id(held[x])) for x in names & held.keys()]), []).append(place)
+        by_value: dict[Hashable, list[int]] = {}
+        for places in by_identity.values() if len(by_identity) > 1 else ():
+            key = tuple([self._fingerprint(own.value_of(jobs[places[0]].hooks, name)) for name in read])
+            by_value.setdefault(key, []).extend(places)
+        return [sorted(places) for places in (by_value or by_identity).values()]
 
 
-def _first_client(batches: Batches) -> dict[str, Any]:
+def _entry(job: Job, purpose: Hashable, values: OwnValues, make: Any) -> _Entry:
+    """The entry for this step, from an earlier call or from ``make()``."""
+    hooks = job.objective, job.gradient
+    if not all(_outlives_its_client(hook, type(job.hooks)) for hook in hooks):
+        return _Entry(make())
+    settings = job.train, tuple(job.trainable), job.autocast, job.feed.device, thread_state()
+    key = type(job.hooks), hooks, settings, form_of(job.context), purpose
+    entries = _ENTRIES.setdefault(job.model, {})
+    variants = entries[key] = entries.pop(key, [])  # the latest comes last
+    for entry in list(variants):
+        if entry.recording.rate in (None, job.rate) and values.match(job, entry.recording.read):
+            if not entry.recording.premises.changes():
+                return entry
+            variants[:] = [each for each in variants if each is not entry]
+    variants[:] = [_Entry(make()), *variants[: _MAX_VARIANTS - 1]]
+    if len(entries) > _MAX_KEYS:
+        del entries[next(iter(entries))]
+    return variants[0]
+
+
+def _outlives_its_client(hook: Any, kind: type) -> bool:
+    """A function that a round hook has made is not worth keeping, and may hold on to its client."""
+    name = getattr(hook, '__name__', '')
+    return not getattr(hook, '__closure__', None) or any(vars(base).get(name) is hook for base in kind.__mro__)
+
+
+def _admitted(recording: Recording) -> Recording:
+    if recording.refusal:
+        raise Unsupported(recording.refusal)
+    if recording.scratch and oversight.current().reads_module:
+        raise Unsupported(f'the step leaves a tensor in {recording.scratch[0][0]}, and the client may read self.model')
+    return recording
+
+
+def _first_batches(job: Job) -> Batches:
+    second = job.second_feed and job.second_feed.first_batch()
+    return {path: tensor[None] for path, tensor in batches_of(job.feed.first_batch(), second or None).items()}
+
+
+def _first_client(batches: Batches, samples: int | None = None) -> dict[str, Any]:
     trees: dict[str, Any] = {'batch': None, 'second': None}
     for (which, key), tensor in batches.items():
-        trees[which] = {**(trees[which] or {}), key: tensor[0]}
+        trees[which] = {**(trees[which] or {}), key: tensor[0, :samples]}
     return trees
 
 
-class Repertoire:
-    """For ``jobs`` of one kind. ``numbers`` are the places in their contexts where plain numbers differ."""
+def admit_to_kernels(job: Job) -> None:
+    """Raises ``Unsupported`` unless the job's step may run on copies in the layouts of the loop engine's kernels."""
+    if job.alone:
+        raise Unsupported(job.alone)
 
-    def __init__(self, jobs: Sequence[Job], numbers: frozenset[Path]) -> None:
-        self.jobs, self.numbers = jobs, numbers
-        job = jobs[0]
+    def trial() -> Recording:
+        recording = record(job, _first_client(_first_batches(job), _TRIAL_SAMPLES), confirm=False)
+        recording.graph.constants.clear()
+        return recording
+
+    recording = _admitted(_entry(job, 'kernels', OwnValues(), trial).recording)
+    if recording.depends_on_layout or recording.in_place:
+        raise Unsupported(recording.depends_on_layout or 'the step writes into a tensor of its context')
+
+
+class Repertoire:
+    """The programs for ``jobs`` of one kind, one for each shape of batch."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs, job = jobs, jobs[0]
         self.optimizer = optimizer_of(job.optimizer or {}) if job.train else None
         self._split = self.optimizer is not None and self.optimizer.takes_terms
-        second = job.second_feed and job.second_feed.first_batch()
-        batches = {path: tensor[None] for path, tensor in batches_of(job.feed.first_batch(), second or None).items()}
-        families, premises = _FAMILIES.setdefault(job.model, []), self._premises(batches)
-        family = next((each for each in families if each.follows_from(premises, job)), None)
-        family = family or self._recorded(families, batches, premises)
-        families[:] = [family, *(each for each in families if each is not family)][:_MAX_FAMILIES]
-        self._programs = family.programs
-        self.first = self.program_for(batches)
-
-    def _fixed_numbers(self) -> dict[Path, Any]:
-        leaves = leaves_of(self.jobs[0].context, ('context',))
-        return {path: leaf for path, leaf in leaves.items() if is_number(leaf) and path not in self.numbers}
-
-    def _premises(self, batches: Batches) -> tuple[Any, ...] | None:
-        """Everything that the step follows from, if that is known."""
-        job = self.jobs[0]
-        if not job.is_known() or any(each.settings is not job.settings for each in self.jobs):
-            return None
-        code = type(job.hooks), job.objective, job.gradient, job.train, job.trainable, job.autocast, self._split
-        inputs = form_of(job.context), self._fixed_numbers(), tuple(batches), _shapes(batches), job.feed.device
-        return code, inputs, repr(job.settings)
-
-    def _recorded(self, families: list[_Family], batches: Batches, premises: tuple[Any, ...] | None) -> _Family:
-        job = self.jobs[0]
-        with Recording(self.jobs, self.numbers) as recording:
-            graph = recording.record(_first_client(batches))
-            code = [getattr(hook, '__code__', None) for hook in (job.objective, job.gradient)]
-            key = code, self._fixed_numbers(), dict(recording.seen), self._split
-            family = next((each for each in families if each.key == key and each.first.same_as(graph)), None)
-            if family is None:
-                recording.confirm(graph, _first_client(batches))
-        family = family or _Family(key, graph, {_shapes(batches): Program(graph, self._split)})
-        family.rate = recording.seen.pop('step.lr', None)
-        family.premises = None if recording.seen else premises
-        return family
+        self._values = OwnValues()
+        batches = _first_batches(job)
+        entry = self._entry_for(batches)
+        self._recording, self.first = entry.recording, self._program(entry)
+        self._programs = {_shapes(batches): self.first}
+        self.in_place: frozenset[Path] = self._recording.in_place
+        self.groups = self._values.groups(jobs, self._recording.read)
+        """The places of the jobs that agree on what the step reads from ``self``. Only one group can be stacked."""
 
     def program_for(self, batches: Batches) -> Program:
         shapes = _shapes(batches)
         if shapes not in self._programs:
-            with Recording(self.jobs, self.numbers) as recording:
-                graph = recording.record(_first_client(batches))
-                recording.confirm(graph, _first_client(batches))
-            if len(self._programs) >= _MAX_SHAPES:
-                self._programs.clear()
-            self._programs[shapes] = Program(graph, self._split)
+            entry, first = self._entry_for(batches), self._recording
+            recording, program = entry.recording, self._program(entry)
+            alike = (recording.in_place, recording.scratch) == (first.in_place, first.scratch)
+            if not alike or _trained_by(program) != _trained_by(
+                self.first
+            ):  # optimizers count steps for each parameter
+                raise Unsupported('the step trains or changes other tensors for some batch sizes')
+            if recording.read.keys() - first.read.keys() and len(self._values.groups(self.jobs, recording.read)) > 1:
+                raise Unsupported('for some batch sizes, a step hook reads values on self that differ between clients')
+            self._programs[shapes] = program
         return self._programs[shapes]
+
+    def _entry_for(self, batches: Batches) -> _Entry:
+        job, purpose = self.jobs[0], (tuple(batches), _shapes(batches), self._split)
+        return _entry(job, purpose, self._values, lambda: record(job, _first_client(batches)))
+
+    def _program(self, entry: _Entry) -> Program:
+        graph = _admitted(entry.recording).graph
+        entry.program = entry.program or Program(graph, self._split)
+        return entry.program
+
+
+def _trained_by(program: Program) -> set[str]:
+    return {*program.gradients, *program.terms}
+
+
+def _shapes(batches: Batches) -> Hashable:
+    return tuple([(tensor.shape[1:], tensor.dtype) for tensor in batches.values()])

@@ -1,7 +1,6 @@
 """In evaluation mode a batch norm scales and shifts each channel, which the convolution before it can do for free."""
 
 import collections
-import copy
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,9 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
+from fling.engine.modules import instantiate, weights_of
 from fling.utils.streams import seeded
+from fling.utils.torch_internals import has_hooks
 
 Pairs = list[tuple[str, str]]
 _known: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Any, ...], Pairs]] = weakref.WeakKeyDictionary()
@@ -20,7 +21,7 @@ def fold_batch_norms(model: nn.Module, template: nn.Module, keywords: Mapping[st
     known = _known.setdefault(template, {})
     key = (*keywords.items(), *((name, type(module), _unaltered(module)) for name, module in model.named_modules()))
     if key not in known:
-        known[key] = _pairs(copy.deepcopy(model), keywords)
+        known[key] = _pairs(instantiate(model, weights_of(model)), keywords)
     for conv, norm in ([model.get_submodule(name) for name in pair] for pair in known[key]):
         statistics: Any = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
         conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
@@ -29,7 +30,7 @@ def fold_batch_norms(model: nn.Module, template: nn.Module, keywords: Mapping[st
 
 def _unaltered(module: nn.Module) -> bool:
     """Whether it has no hook or patch, and if it is a batch norm, uses stored statistics."""
-    patched = module._forward_hooks or module._forward_pre_hooks or 'forward' in vars(module)
+    patched = has_hooks(module) or 'forward' in vars(module)
     return not patched and not module.training and getattr(module, 'running_var', ()) is not None
 
 

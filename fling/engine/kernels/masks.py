@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fling import jit
 from fling.jit import Array, Number, Variable, kernel, loop, minimum, shared_loop, when, where
+from fling.utils.torch_internals import in_functorch_transform
 
 _WORDS, _TAP = 624, 397
 _LEFT, _NEXT, _STATE = 1, 2, 3
@@ -39,10 +40,15 @@ def bernoulli(states: Tensor, like: Tensor, p: float, value: float = 1.0) -> Ten
     return masks.as_strided((len(states), *like.shape), (like.numel(), *torch.empty_like(like).stride()))
 
 
-def dropout(usual: Callable[..., Tensor], input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
-    """As ``F.dropout``, which is the ``usual`` one."""
+def dropout(
+    usual: Callable[..., Tensor], in_order: bool, input: Tensor, p: float, training: bool, inplace: bool
+) -> Tensor:
+    """As ``F.dropout``, which is the ``usual`` one. ``in_order`` draws the mask as for a contiguous input."""
+    if in_order and training and not input.is_contiguous():
+        mask = torch.empty_like(input).copy_(dropout(usual, False, input.new_ones(input.shape), p, True, True))
+        return input.mul_(mask) if inplace else input * mask
     plain = type(input) is Tensor and input.layout is torch.strided and not input.is_nested
-    plain = plain and not torch._C._are_functorch_transforms_active()
+    plain = plain and not in_functorch_transform()
     if not (training and plain and isinstance(p, float) and 0 < p < 1 and suits(input.numel(), input)):
         return usual(input, p, training, inplace)
     state = torch.get_rng_state()

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from fling import jit
 from fling.engine.kernels.convolution import conv2d
@@ -21,11 +20,23 @@ from fling.engine.kernels.linear import linear
 from fling.engine.kernels.masks import dropout
 from fling.engine.modules import is_sealed
 from fling.model.classifier import Classifier
+from fling.utils import torch_internals
+from fling.utils.torch_internals import version_of
 
 _MIN_CONVOLUTION_WEIGHTS = 2**13
 _MIN_MATRIX_WORK = 2**23
 """Without a convolution of that many weights, or this many weights in matrices times the batch size, the detour through
 Python costs more than the kernels gain."""
+
+_VIEW_OR_COPY = {
+    *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel, Tensor.contiguous),
+    *(torch.reshape, torch.flatten, torch.ravel),
+}
+_DEPEND_ON_LAYOUT = {
+    *(Tensor.as_strided, Tensor.as_strided_, torch.as_strided, Tensor.numpy),
+    torch.native_batch_norm,  # whose gradient can be wrong on these layouts
+}
+_DRAW_IN_PLACE = {Tensor.bernoulli_, torch.dropout, torch.dropout_, F.alpha_dropout, torch.alpha_dropout}
 
 _attention = FunctionType(
     F.multi_head_attention_forward.__code__,
@@ -42,28 +53,28 @@ def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
     ]
     convolves = any(weight.dim() == 4 and weight.numel() >= _MIN_CONVOLUTION_WEIGHTS for weight in usable)
     multiplies = batch_size * sum(weight.numel() for weight in usable if weight.dim() == 2) >= _MIN_MATRIX_WORK
-    return (convolves or multiplies) and torch.backends.mkldnn.is_available()
+    return (convolves or multiplies) and torch.backends.mkldnn.is_available() and not torch_internals.missing()
 
 
 class FastKernels(TorchFunctionMode):
     """Within it ``conv2d`` and ``linear`` are the faster ones, and so images are not contiguous.
 
-    Code written for contiguous tensors may ``view`` them in ways that other layouts do not allow, and gets a copy. That
-    is as good as a view while neither side is written to. If one is, leaving the mode raises a ``RuntimeError``.
-    So does activation checkpointing: it repeats layers outside the mode, and would hand torch's saved tensors to ours.
+    It is for admitted steps and built-in models. What could tell the layouts from torch's raises a ``RuntimeError``.
+    Reshaping may make a copy where torch's layout gives a view, which is as good while neither side is written to; if
+    one is, leaving the mode raises the error.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._copied: list[tuple[Tensor, int]] = []
+        self._reshaped: list[tuple[Tensor, int]] = []
+        self._convolved = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_unusual_autograd():
-            raise RuntimeError('the kernels cannot be used under hooks for saved tensors, nor for forward derivatives')
-        if func is torch.native_batch_norm:
-            raise RuntimeError('its gradient can be wrong on these layouts')
+        if _is_unusual_autograd():  # checkpointing repeats layers outside the mode, on what ours have saved
+            raise RuntimeError('the step uses hooks for saved tensors, or forward derivatives')
         if func is torch.conv2d:
+            self._convolved = True
             return conv2d(*args, **kwargs)
         if func is F.linear:
             return linear(*args, **kwargs)
@@ -71,27 +82,35 @@ class FastKernels(TorchFunctionMode):
             with FastKernels():
                 return _attention(*args, **kwargs)
         if func is F.dropout:
-            return dropout(func, *args, **kwargs)
+            return dropout(func, self._convolved, *args, **kwargs)
         if func is torch.cat:
             return cat(*args, **kwargs)
         if func in LAYERS and args and is_pixels_first(args[0]):
             return LAYERS[func](func, *args, **kwargs)
         if is_norm_of_one_sample(func, args, kwargs):
             return contiguous_both_ways(func, *args, **kwargs)
+        if func in _DEPEND_ON_LAYOUT or (func in _DRAW_IN_PLACE and self._convolved and not args[0].is_contiguous()):
+            raise RuntimeError(f'the step calls {func.__name__}, whose result depends on the layout')
+        if func in _VIEW_OR_COPY or 'memory_format' in kwargs:
+            return self._reshape(func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _reshape(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         except RuntimeError:
             if func not in (Tensor.view, Tensor.view_as):
                 raise
-        copy = args[0].contiguous()
-        self._copied += [(args[0], args[0]._version), (copy, copy._version)]
-        return func(copy, *args[1:], **kwargs)
+            result = func(args[0].contiguous(), *args[1:], **kwargs)
+        tensors = [x for x in (*args[:1], *kwargs.values(), result) if isinstance(x, Tensor)]
+        self._reshaped += [(x, version_of(x)) for x in tensors if not x.is_inference()]
+        return result
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        copied, self._copied = self._copied, []
-        if error[0] is None and any(tensor._version != version for tensor, version in copied):
-            raise RuntimeError('a view that had to be a copy was written to')
+        reshaped, self._reshaped = self._reshaped, []
+        if error[0] is None and any(version_of(tensor) != version for tensor, version in reshaped):
+            raise RuntimeError('a tensor is written to after reshaping, which may have made a copy')
 
 
 @contextlib.contextmanager
@@ -107,9 +126,10 @@ def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> Iterator[
     thread = threading.current_thread()
     inside: dict[nn.Module, FastKernels] = {}
 
-    def enter(module: nn.Module, _: Any) -> None:
+    def enter(module: nn.Module, inputs: Any) -> None:
         ours = isinstance(module, Classifier) and threading.current_thread() is thread
-        if ours and not (_already_fast() or _is_unusual_autograd() or _is_traced()) and is_sealed(module):
+        ours = ours and bool(inputs) and isinstance(inputs[0], Tensor) and inputs[0].is_contiguous()
+        if ours and not (in_use() or _is_unusual_autograd() or _is_traced()) and is_sealed(module):
             inside[module] = FastKernels().__enter__()
 
     def leave(module: nn.Module, *_: Any) -> None:
@@ -125,13 +145,13 @@ def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> Iterator[
 
 
 def _is_unusual_autograd() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None or forward_ad._current_level >= 0
+    return torch_internals.saved_tensor_hooks() is not None or torch_internals.forward_ad_level() >= 0
 
 
 def _is_traced() -> bool:
     """A tracer or a counter of operators would not see what a compiled kernel computes."""
-    return torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.jit.is_tracing() or bool(torch_internals.dispatch_modes())
 
 
-def _already_fast() -> bool:
-    return any(isinstance(mode, FastKernels) for mode in _get_current_function_mode_stack())
+def in_use() -> bool:
+    return not torch_internals.missing() and any(isinstance(x, FastKernels) for x in torch_internals.function_modes())

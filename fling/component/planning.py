@@ -1,0 +1,80 @@
+"""Which engine suits a class of clients, found on a copy of one of them."""
+
+import contextlib
+from typing import Any
+
+from fling import jit
+from fling.component import work
+from fling.component.client import BaseClient, Phase
+from fling.component.guard import read_only
+from fling.component.scoring import overrides
+from fling.component.state import datasets_of
+from fling.component.supervision import demoted, supervised
+from fling.component.tasks import blaming
+from fling.engine import loop
+from fling.engine.job import Job
+from fling.engine.oversight import Demotion
+from fling.engine.plan import Plan, choose
+from fling.utils import torch_internals
+from fling.utils.errors import ConfigError
+
+_TRIAL = Plan('loop', '', 1)
+
+
+def choose_plan(probe: BaseClient, lr: float) -> Plan:
+    """The engine for clients like ``probe``, a copy that is used up."""
+    args, requested = probe.args, probe.args.learn.engine
+    if missing := torch_internals.missing():
+        return Plan('plain', f'this version of torch lacks {", ".join(missing)}', 1)
+    try:
+        with supervised(type(probe), args, probe._shared.blueprint.model, _TRIAL):
+            plan = _plan_for(probe, lr) if requested in ('auto', 'cohort') else None
+    except Demotion as demotion:
+        return demoted(_TRIAL, demotion, args)
+    plan = plan or Plan(requested, f'learn.engine is {requested!r}', 1)
+    if requested != 'plain' and (lacking := jit.unavailable()):
+        return Plan(plan.engine, f"{plan.reason}; without fling's CPU kernels, as {lacking}", plan.width)
+    return plan
+
+
+def _plan_for(probe: BaseClient, lr: float) -> Plan:
+    requested, name = probe.args.learn.engine, type(probe).__name__
+    free = [method for method in ('train', 'train_step', 'preprocess_data') if overrides(probe, BaseClient, method)]
+    if 'train_dataloader' in vars(probe):
+        free.append('train_dataloader')
+    if free:
+        reason = f'{name} has its own {free[0]}'
+    else:
+        with blaming([probe], 'train'), read_only(type(probe), probe.args, probe._shared, datasets_of(probe)):
+            job = _first_training_job(probe, lr)
+        if job is not None:
+            return choose(job, requested)
+        reason = f'{name} takes no steps'
+    if requested == 'cohort':
+        raise ConfigError(f"learn.engine: 'cohort' cannot run this: {reason}; use the hooks, or engine 'auto'")
+    return Plan('loop', reason, 1)
+
+
+def _first_training_job(probe: BaseClient, lr: float) -> Job | None:
+    training = probe._training(lr)
+    outcome: Any = None
+    with contextlib.closing(training), contextlib.suppress(StopIteration):
+        while not (job := work.advance(training, outcome)).train:
+            outcome = loop.run(job)
+        return job
+    return None
+
+
+def choose_test_plan(probe: BaseClient, training: Plan) -> Plan:
+    """The engine for tests alone. Clients that train by methods of their own may still be scored together.
+
+    ``probe`` has never trained, so none of its round hooks is called: they may need what training leaves.
+    """
+    own_test = overrides(probe, BaseClient, 'test', 'test_step', 'preprocess_data', 'test_phases', 'find_weights')
+    if own_test or 'test_dataloader' in vars(probe) or not probe.test_dataset:
+        return training
+    if probe.args.learn.engine == 'loop' or not overrides(probe, BaseClient, 'train', 'train_step'):
+        return training
+    if training.engine == 'plain' or training.in_order:
+        return training
+    return choose(work.make_job(probe, Phase(train=False), probe.args.learn.optimizer.lr), 'auto')

@@ -1,0 +1,180 @@
+"""Repeats a few of a fast engine's steps on the plain engine, from the same weights, and compares the results.
+
+Whole trainings drift apart by rounding, so each step is compared on its own: first its gradients, metrics, buffers and
+context, and then what torch's optimizer makes of the fast engine's gradients.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fling import jit
+from fling.engine import oversight
+from fling.engine.cohort.recorder import global_generator
+from fling.engine.cohort.trees import leaves_of, replace_leaves
+from fling.engine.job import Batch, Context, Job
+from fling.engine.modules import instantiate, live_tensors
+from fling.engine.optimizers import local_optimizer
+from fling.engine.oversight import Demotion
+from fling.engine.plain import prepared
+from fling.engine.step import Gradients, ModuleStep
+from fling.utils.streams import generators_kept, torch_stream
+
+Results = dict[str, Tensor]
+"""By a description, such as ``'the gradient of fc.bias'``."""
+
+
+class _Precision(NamedTuple):
+    tolerance: float
+    """The relative difference that always passes."""
+    noise: float
+    """Some ten times the rounding of a layer."""
+
+
+_PRECISIONS = {torch.float64: _Precision(1e-8, 1e-13), torch.float32: _Precision(1e-3, 1e-5)}
+_HALF = _Precision(0.05, 0.02)
+_SENSITIVITY_FACTOR = 3
+_GRADIENT = 'the gradient of '
+
+
+class Audit:
+    """For one client. Call ``start`` before each audited step, and ``finish`` after it."""
+
+    STEPS = 2
+    """The steps that are audited from a job's start: with the second, the optimizer has a state."""
+
+    @classmethod
+    def if_due(cls, job: Job) -> 'Audit | None':
+        kind = job.objective, job.gradient, job.train, job.trainable, len(leaves_of(job.context, ()))
+        return cls(job) if job.feed.device.type != 'meta' and oversight.current().wants_audit(kind) else None
+
+    def __init__(self, job: Job) -> None:
+        self.steps = 0
+        self._job, self._model = job, instantiate(job.model, job.weights)
+        self._trained = {name: x for name, x in self._model.named_parameters() if job.train and name in job.trainable}
+        self._optimizer = (
+            local_optimizer(self._trained.values(), **job.optimizer) if job.train and job.optimizer else None
+        )
+        dtypes = {job.autocast, job.feed.dtype, *(x.dtype for x in job.weights.values() if x.is_floating_point())} - {
+            None
+        }
+        self._precision = max(_PRECISIONS.get(dtype, _HALF) for dtype in dtypes)  # type: ignore[arg-type]
+
+    def start(
+        self,
+        weights: Mapping[str, Tensor],
+        context: Context,
+        batch: Batch,
+        second_batch: Batch | None,
+        generator: Tensor | None = None,
+    ) -> None:
+        """``generator`` is the state from which the step draws; by default that of the global one."""
+        self._load(weights)
+        self._buffers = {
+            name: x.clone() for name, x in weights.items() if name not in dict(self._model.named_parameters())
+        }
+        self._inputs = _cloned({'context': context, 'batch': batch, 'second': second_batch})
+        self._generator = global_generator(self._job.feed.device).get_state() if generator is None else generator
+
+    def finish(
+        self, gradients: Gradients, metrics: Mapping[str, Any], weights: Mapping[str, Tensor], context: Context
+    ) -> None:
+        """Raises ``Demotion`` unless these are the plain engine's results. The last two are as after the step."""
+        found, expected = self._results(gradients, metrics, weights, context), self._plain_step()
+        for name in found.keys() ^ expected.keys():
+            raise Demotion(f'the audit found that only one of the fast and the plain engine computes {name}')
+        gaps = {name: _distance(found[name], value) for name, value in expected.items() if value.isfinite().all()}
+        largest = max((_size(expected[name]) for name in gaps if name.startswith(_GRADIENT)), default=0.0)
+        sizes = {name: _size(expected[name]) + name.startswith(_GRADIENT) * 0.01 * largest for name in gaps}
+        suspects = {name: gap for name, gap in gaps.items() if not gap <= self._precision.tolerance * sizes[name]}
+        for trial in range(4):
+            if suspects:
+                near = self._disturbed_step(trial // 2, (-1) ** trial * self._precision.noise)
+                limits = {name: _SENSITIVITY_FACTOR * _distance(near[name], expected[name]) for name in suspects}
+                suspects = {name: gap for name, gap in suspects.items() if not gap <= limits[name]}
+        for name, gap in suspects.items():
+            raise _mismatch(name, gap, sizes[name])
+        if self._optimizer and self.steps < self.STEPS:
+            self._check_optimizer(gradients, weights)
+        self.steps += 1
+
+    def _load(self, weights: Mapping[str, Tensor]) -> None:
+        tensors = live_tensors(self._model)
+        with torch.no_grad():
+            for name, value in weights.items():
+                tensors[name].copy_(value)
+
+    def _results(
+        self, gradients: Gradients, metrics: Mapping[str, Any], weights: Mapping[str, Tensor], context: Context
+    ) -> Results:
+        results = {_GRADIENT + name: x for name, x in gradients.items() if x is not None}
+        results |= {f'the metric {name}': torch.as_tensor(x).detach().reshape(()) for name, x in metrics.items()}
+        results |= {f'the buffer {name}': weights[name].clone() for name in self._buffers}
+        return results | {f'context{list(path)}': x.detach() for path, x in leaves_of(context, ()).items()}
+
+    def _plain_step(self, noise: Any = None) -> Results:
+        self._load(self._buffers)
+        inputs = _cloned(self._inputs)
+        for x in (inputs['batch']['x'], *(inputs['second'] or {}).values()) if noise else ():
+            noise(x)
+        job = dataclasses.replace(self._job, context=inputs['context'])
+        with jit.turned_off(), generators_kept(), prepared(self._model, job):
+            global_generator(job.feed.device).set_state(self._generator)
+            step = ModuleStep(job, self._model, inputs['batch'], inputs['second'], job.rate)
+            gradients = step.without_unused(step.take())
+            return self._results(gradients, step.metrics, live_tensors(self._model), job.context)
+
+    def _disturbed_step(self, seed: int, scale: float) -> Results:
+        """The plain step on weights and inputs that are off by a little more than rounding.
+
+        Where that moves a result as much as the fast engine does, as at the kink of a ReLU, neither value is wrong.
+        """
+        stream = torch_stream(seed, 'audit')
+
+        def noise(x: Tensor) -> None:
+            if x.is_floating_point():
+                x.detach().mul_(1 + scale * torch.randn(x.shape, generator=stream, dtype=torch.float64).to(x))
+
+        exact = {name: x.detach().clone() for name, x in self._model.named_parameters()}
+        for parameter in self._model.parameters():
+            noise(parameter)
+        results = self._plain_step(noise)
+        self._load(exact)
+        return results
+
+    def _check_optimizer(self, gradients: Gradients, weights: Mapping[str, Tensor]) -> None:
+        assert self._optimizer
+        moves = {name: _distance(weights[name], x) for name, x in self._trained.items()}
+        for name, parameter in self._trained.items():
+            gradient = gradients.get(name)
+            parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+        self._optimizer.step()
+        largest = max(filter(math.isfinite, moves.values()), default=0.0)
+        for name, parameter in self._trained.items():
+            gap, rounding = _distance(weights[name], parameter), 8 * torch.finfo(parameter.dtype).eps * _size(parameter)
+            allowed = self._precision.tolerance * (moves[name] + 0.01 * largest) + rounding
+            if parameter.isfinite().all() and not gap <= allowed:
+                raise _mismatch(f"the optimizer's update of {name}", gap, moves[name])
+
+
+def _cloned(tree: Any) -> Any:
+    """A teacher is only read, so it stays as it is."""
+    copies = {path: x.detach().clone() for path, x in leaves_of(tree, (), teachers=False).items()}
+    return replace_leaves(tree, (), copies)
+
+
+def _size(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x.detach() if x.is_floating_point() else x.double()))
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
+    return _size(a.detach().to(b) - b.detach() if b.is_floating_point() else a.to(b) != b)
+
+
+def _mismatch(what: str, gap: float, size: float) -> Demotion:
+    amount = f' by {gap / size:.1e} of its size' if size else ''
+    return Demotion(f"the audit found that {what} differs from the plain engine's{amount}; please report this")

@@ -1,0 +1,279 @@
+"""Runs one client's step on a copy of its model, with the recorder listening and the tracer following its Python."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fling import jit
+from fling.engine.ambient import in_autocast, thread_state
+from fling.engine.cohort import scratch
+from fling.engine.cohort.calls import ValueGuard
+from fling.engine.cohort.graph import Graph, Path, flat_results, is_random
+from fling.engine.cohort.recorder import Recorder
+from fling.engine.cohort.trees import form_of, leaves_of, replace_leaves, teachers_of
+from fling.engine.job import Job
+from fling.engine.modules import instantiate, live_tensors
+from fling.engine.oversight import Unsupported
+from fling.engine.plain import prepared
+from fling.engine.python.snapshot import Snapshot
+from fling.engine.python.tracer import Impure, Tracer
+from fling.engine.step import Gradients, PureStep
+from fling.utils import torch_internals
+from fling.utils.streams import seeded
+from fling.utils.torch_internals import storage_id
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass
+class Recording:
+    """A step's operators, or the reason why it cannot be recorded, and what either follows from."""
+
+    premises: Snapshot
+    """The objects outside the client that the step can read."""
+    read: dict[str, Hashable]
+    """A fingerprint of each attribute of the client that it reads."""
+    rate: float | None = None
+    """The learning rate, if it reads that."""
+    refusal: str | None = None
+    graph: Graph = dataclasses.field(default_factory=Graph)
+    in_place: frozenset[Path] = frozenset()
+    """The tensors of the context that it writes into."""
+    scratch: tuple[tuple[str, int], ...] = ()
+    """Where it leaves tensors on the model that no later step reads."""
+    depends_on_layout: str | None = None
+    """Why it could not run on tensors in other layouts than torch's."""
+
+
+class _Recorder(Recorder):
+    draws_in_memory_order = False
+    """Whether other layouts would give a random operator's numbers to other entries; dropout is seen to."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_random(op) and (tensors := [x for x in flat_results(args) if isinstance(x, Tensor)]):
+            with self._working():
+                self.draws_in_memory_order |= op is not aten.bernoulli_.float or not tensors[0].is_contiguous()
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+class _Step(PureStep):
+    tracer: Tracer
+    reads_rate = python_in_backward = False
+
+    @property
+    def lr(self) -> float:  # type: ignore[override]
+        self.reads_rate = True
+        return self.job.rate
+
+    @lr.setter
+    def lr(self, _: float) -> None:
+        pass
+
+    def differentiate(self, loss: Tensor) -> Sequence[Tensor | None]:
+        calls = self.tracer.calls
+        gradients = super().differentiate(loss)
+        self.python_in_backward |= self.tracer.calls > calls
+        return gradients
+
+    def moving_with_model(self, value: Any) -> dict[Path, Tensor]:
+        with self.tracer.aside():
+            return super().moving_with_model(value)
+
+
+@contextlib.contextmanager
+def _portable_operators() -> Iterator[None]:
+    """Have torch choose operators that are the same on every device and stack well, and keep to this thread."""
+    fast_attention, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch_internals.set_cudnn_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH), torch.autograd.set_multithreading_enabled(False), jit.turned_off():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_attention)
+        torch_internals.set_cudnn_enabled(cudnn)
+
+
+def record(job: Job, batches: dict[str, Any], confirm: bool = True) -> Recording:
+    """``batches`` has one client's ``batch`` and ``second``. Nothing that the step touches is left changed.
+
+    With ``confirm``, a second step on other values must give the same operators. If the step raises an error, which
+    may be down to this batch, that is ``Unsupported``; any other refusal is part of the result.
+    """
+    if in_autocast():
+        raise Unsupported("torch.autocast is on around the step; learn.precision='bfloat16' does the same")
+    trial = _Trial(job, batches)
+    with seeded(0), _portable_operators(), prepared(trial.model, job):
+        first = trial.take(disturbed=False)
+        if first.refusal is None and (confirm or first.scratch):
+            second = trial.take(disturbed=True)
+            same = first.graph.same_as(second.graph) and (first.scratch, first.read) == (second.scratch, second.read)
+            first.refusal = second.refusal or (None if same else trial.changing(first, second))
+    if first.refusal:
+        first.graph = Graph()
+    return first
+
+
+class _Trial:
+    """Copies of a job's model and teachers, on which steps are recorded one after another."""
+
+    def __init__(self, job: Job, batches: dict[str, Any]) -> None:
+        self.job, self.model = job, instantiate(job.model, job.weights)
+        self._trees = {'weights': dict(job.weights), 'context': job.context, **batches}
+        teachers = teachers_of(job.context, ('context',))
+        self._templates = [job.model, *(teacher.model for teacher in teachers.values())]
+        self._modules: dict[Path, nn.Module] = {('weights',): self.model}
+        self._modules |= {path: instantiate(x.model, x.weights).eval() for path, x in teachers.items()}
+        self._tensors = {(*path, name): x for path, m in self._modules.items() for name, x in live_tensors(m).items()}
+
+    def changing(self, first: Recording, second: Recording) -> str:
+        label = next((label for label, _ in set(first.scratch) ^ set(second.scratch)), None)
+        if label:
+            return f'the step changes {label}{self._tracer.places.of(label)}'
+        return 'the operators or constants of the step change from one call to the next'
+
+    def take(self, disturbed: bool) -> Recording:
+        recorder = _Recorder(self.job.feed.device)
+        self._tracer = tracer = Tracer(self.job.hooks, recorder)
+        result = Recording(tracer.outside.snapshot, tracer.read)
+        inputs = {
+            path: recorder.add_input(path, _disturb(leaf) if disturbed else leaf)
+            for path, leaf in leaves_of(self._trees, ()).items()
+        }
+        for path, tensor in self._tensors.items():
+            tensor.data = inputs[path]
+        trees = replace_leaves(self._trees, (), inputs, lambda path, x: x.on(self._modules[path]))
+        job = dataclasses.replace(self.job, hooks=tracer.twin, context=trees['context'])
+        step, form = _Step(job, self.model, trees['batch'], trees['second'], job.rate), form_of(job.context)
+        step.tracer = tracer
+        try:
+            gradients = self._run(step, recorder, inputs)
+            after = self._state_after(step, form)
+            result.in_place = self._note_state(recorder, inputs, after, step)
+            self._note_results(recorder, step, gradients)
+            result.scratch = scratch.set_aside(tracer, self._modules.values())
+        except Impure:
+            result.refusal = tracer.refusal
+        except Unsupported as refusal:
+            if refusal.__cause__:
+                raise
+            result.refusal = str(refusal)
+        result.graph, result.rate = recorder.graph, job.rate if step.reads_rate else None
+        if step.python_in_backward:
+            result.depends_on_layout = 'the step runs code of yours in its backward pass'
+        elif recorder.draws_in_memory_order and any(x.dim() == 4 for x in job.weights.values()):
+            result.depends_on_layout = 'the step draws random numbers in the order of memory'
+        return result
+
+    def _run(self, step: _Step, recorder: Recorder, inputs: dict[Path, Tensor]) -> Gradients:
+        tracer, before, failure = self._tracer, thread_state(), None
+        try:
+            self._show_roots(step, inputs)
+            with recorder, ValueGuard(recorder), tracer.tracing():
+                self.model.train(self.job.train)  # again, since a model may have a method of its own for this
+                gradients = step.take()
+            recorder.check_chance()
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            failure = error
+        finally:
+            tracer.undo()
+        if tracer.refusal:
+            raise Impure
+        if recorder.refusal and recorder.refusal.__traceback__:
+            raise Unsupported(f'{recorder.refusal}{tracer.place_of(traceback.walk_tb(recorder.refusal.__traceback__))}')
+        failure = failure or recorder.refusal  # an operator's error, which the step has caught
+        if failure:
+            place = tracer.place_of(traceback.walk_tb(failure.__traceback__))
+            if isinstance(failure, Unsupported) and failure is not recorder.refusal:
+                raise Unsupported(f'{failure}{place}')
+            raise Unsupported(f'the step raised {type(failure).__name__}: {failure}{place}') from failure
+        if thread_state() != before:
+            raise Unsupported("the step changes one of torch's settings or global hooks")
+        return gradients
+
+    def _show_roots(self, step: _Step, inputs: dict[Path, Tensor]) -> None:
+        """Whatever reaches the step other than by a name in its code."""
+        tracer, job = self._tracer, self.job
+        for path, tensor in self._tensors.items():
+            if torch_internals.tensor_hooks(tensor):
+                tracer.refuse(f'{path[-1]} has a hook')
+        tracer.add_client()
+        tracer.templates = self._templates
+        tracer.outside.inputs.update(id(x) for each in self._templates for x in live_tensors(each).values())
+        tracer.modules.inputs.update(map(id, self._tensors.values()))
+        tracer.given.inputs.update(map(id, inputs.values()))
+        tracer.given.seen |= {id(x): x for x in teachers_of(step.context, ()).values()}
+        hooks = [state for name, state in torch_internals.ambient_hooks() if name == 'a global module hook']
+        for thing in (*self._templates, job.objective, job.gradient, *hooks):
+            tracer.outside.add('the model' if isinstance(thing, nn.Module) else 'a hook', thing)
+        for module in self._modules.values():
+            tracer.modules.add('the model', module)
+        for key, value in step.context.items():
+            tracer.given.add(f'context[{key!r}]', value)
+
+    def _state_after(self, step: _Step, form: Hashable) -> dict[Path, Tensor]:
+        """The tensors that the next step would start from. The modules get their own back."""
+        if form_of(step.context) != form:
+            raise Unsupported(
+                "the step changes its context's keys, shapes or plain numbers; a counter must be a tensor"
+            )
+        after = leaves_of(step.context, ('context',))
+        for path, module in self._modules.items():
+            for name, tensor in live_tensors(module).items():
+                own = self._tensors.get((*path, name))
+                if own is None or (tensor is not own and isinstance(own, nn.Parameter)):
+                    raise Unsupported(f'the step replaces {name}')
+                after[*path, name] = tensor
+                if tensor is not own:
+                    owner, _, key = name.rpartition('.')
+                    setattr(module.get_submodule(owner), key, own)
+        return after
+
+    def _note_state(
+        self, recorder: Recorder, inputs: dict[Path, Tensor], after: dict[Path, Tensor], step: _Step
+    ) -> frozenset[Path]:
+        """Make outputs of the tensors that have changed; returns those of the context that were written into."""
+        graph = recorder.graph
+        written = {path for path in after if recorder.value_of(inputs[path]) != graph.inputs[path]}
+        moving = {storage_id(inputs[path]) for path in (*written, *(('weights', name) for name in step.parameters))}
+        for path, leaf in after.items():
+            value, name = recorder.value_of(leaf), path[-1] if path[0] == 'weights' else f'context{list(path[1:])}'
+            if value == graph.inputs[path] and path not in written:
+                continue
+            if path in self._tensors and (path[0] == 'context' or path[1] in step.parameters):
+                raise Unsupported(f'the step itself changes {name}')
+            if value[1:] != graph.inputs[path][1:] or leaf.requires_grad:
+                raise Unsupported(f'the step changes the shape or type of {name}, or does not detach it')
+            if storage_id(leaf) != storage_id(inputs[path]) and (path in written or storage_id(leaf) in moving):
+                raise Unsupported(f'the step makes {name} share its memory with a tensor that changes')
+            graph.outputs[path] = value
+        return frozenset(path for path in written if path[0] == 'context')
+
+    def _note_results(self, recorder: Recorder, step: _Step, gradients: Gradients) -> None:
+        graph = recorder.graph
+        for name, gradient in gradients.items():
+            if gradient is not None:
+                if (gradient.shape, gradient.dtype) != (step.weights[name].shape, step.weights[name].dtype):
+                    raise Unsupported(f'the gradient of {name} does not have its shape and type')
+                unused = name in (step.unreached or ())
+                if not unused or recorder.varies(gradient) or gradient.is_meta or gradient.any():
+                    graph.outputs['unreached' if unused else 'gradient', name] = recorder.value_of(gradient)
+        for name, metric in step.metrics.items():
+            if isinstance(metric, int | float):
+                metric = torch.full((), metric, dtype=torch.float64, device=self.job.feed.device)
+            if not isinstance(metric, Tensor) or metric.numel() != 1:
+                raise Unsupported(f'the metric {name} is not a single number')
+            graph.outputs['metric', name] = recorder.value_of(metric)
+
+
+def _disturb(tensor: Tensor) -> Tensor:
+    """Other values that are valid wherever these are."""
+    return tensor * 0.75 if tensor.is_floating_point() else tensor.roll(1)

@@ -1,0 +1,67 @@
+"""The plain engine: stock PyTorch, one client after another. It defines what a job means."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fling.engine.job import Job, Outcome
+from fling.engine.modules import instantiate, set_mode, weights_of
+from fling.engine.readings import Tally, mean_of
+from fling.engine.step import as_batch, step_on
+from fling.utils.optimizer import get_optimizer
+from fling.utils.streams import seeded
+
+TakeStep = Callable[[Any, Any, Tally, Any], None]
+"""``(data, second data or None, tally, optimizer or None)``: do whatever one batch calls for."""
+
+
+def run(job: Job, make_optimizer: Callable[..., Any] = get_optimizer) -> Outcome:
+    """Do a job by its hooks, on the client's own module or on a new one."""
+    with job.own_module() if job.own_module else contextlib.nullcontext(instantiate(job.model, job.weights)) as model:
+
+        def take_step(data: Any, second: Any, tally: Tally, optimizer: Any) -> None:
+            step_on(job, model, as_batch(data), second and as_batch(second), tally, optimizer)
+
+        return run_epochs(job, model, take_step, make_optimizer)
+
+
+def run_epochs(
+    job: Job, model: nn.Module, take_step: TakeStep, make_optimizer: Callable[..., Any] = get_optimizer
+) -> Outcome:
+    """Go through the job's batches on ``model`` itself. The outcome's weights share the model's memory."""
+    steps, samples = 0, len(job.feed.dataset)
+    tallies = [Tally() for _ in range(job.epochs if job.train else 1)]
+    with seeded(job.seed), torch.set_grad_enabled(job.train), prepared(model, job) as trained:
+        optimizer = make_optimizer(trained, **job.optimizer) if job.train and job.optimizer else None
+        for epoch, tally in enumerate(tallies, 1):
+            seconds = iter(job.second_feed or ())
+            for data in job.feed:
+                take_step(data, next(seconds, None), tally, optimizer)
+                steps += 1
+            if job.after_epoch:
+                job.report_epoch(
+                    epoch, Outcome(weights_of(model).clone(), job.context, steps, tally.variable_mean, samples)
+                )
+    read = functools.partial(mean_of, [(tally.variable_mean, 1) for tally in tallies])
+    weights = weights_of(model) if job.train else job.weights
+    return Outcome(weights, job.context, steps, read, samples * len(tallies))
+
+
+@contextlib.contextmanager
+def prepared(model: nn.Module, job: Job) -> Iterator[list[Tensor]]:
+    """For a while the model is in the job's mode, and only the job's parameters take gradients; gives those."""
+    named, wanted, was_training = list(model.named_parameters()), set(job.trainable), model.training
+    set_mode(model, job.train)
+    flags = [parameter.requires_grad for _, parameter in named]
+    try:
+        for name, parameter in named if job.train else ():
+            parameter.requires_grad_(name in wanted and parameter.requires_grad)
+        yield [parameter for name, parameter in named if name in wanted]
+    finally:
+        set_mode(model, was_training)
+        for (_, parameter), flag in zip(named, flags, strict=True):
+            parameter.requires_grad_(flag).grad = None

@@ -1,0 +1,101 @@
+"""The state that all clients of a process share: the globals, closures and class attributes that their code names.
+
+A client that changes such state passes something on to the next one. The result then depends on the order of the
+clients and on which process has which, so only one client after another, in one process, is right.
+"""
+
+import logging
+import pathlib
+import threading
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from fling.engine.python import known, snapshot
+from fling.engine.python.bytecode import lines_of
+from fling.engine.python.reach import Reach
+from fling.engine.python.tracer import Places, describe
+from fling.utils.weights import Weights
+
+_PASS_NOTHING_ON = (logging.Logger, logging.LoggerAdapter, pathlib.PurePath, type(threading.Lock()))
+
+
+class SharedState(Reach):
+    """Found without running anything, from every method of ``classes`` and from ``functions``.
+
+    The code that these name is read in turn, unless it is part of an installed package.
+    """
+
+    def __init__(self, classes: Iterable[type], functions: Iterable[Any]) -> None:
+        super().__init__(self._cannot_watch)
+        self.unwatchable: str | None = None
+        """Something that the code names whose state cannot be copied, such as an iterator or a random generator."""
+        self._places = Places()
+        self._read: set[tuple[types.CodeType, int]] = set()
+        classes = [kind for kind in classes if not known.is_library(kind)]
+        self._methods = {id(x) for kind in classes for x in vars(kind).values()}
+        for thing in (*classes, *functions):
+            self.add(getattr(thing, '__name__', 'a hook'), thing)
+
+    def change(self, large: bool = True) -> str | None:
+        """What has changed, and where. Without ``large``, only what is quick to compare is looked at."""
+        label = next((copy.describe() for copy in self.snapshot.changes(large)), None)
+        return label and label + self._places.of(label)
+
+    def restore(self) -> bool:
+        """Returns whether everything could be put back."""
+        changes = self.snapshot.changes()
+        for copy in changes:
+            if copy.restorable:
+                copy.restore()
+        return all(copy.restorable for copy in changes)
+
+    def _cannot_watch(self, label: str, thing: Any) -> None:
+        stateless = callable(thing) or hasattr(type(thing), '__get__') or isinstance(thing, types.ModuleType)
+        if not stateless and not isinstance(thing, _PASS_NOTHING_ON):
+            self.unwatchable = self.unwatchable or describe(label, thing) + self._places.of(label)
+
+    def _function(self, label: str, function: types.FunctionType) -> None:
+        self.add(label, vars(function).get('__wrapped__'))
+        if id(function) in self._methods or not _is_installed(function):
+            self._attributes(label, function, snapshot.Attributes)
+            self._read_code(function.__code__, function.__globals__)
+            self._closure(label, function)
+
+    def _read_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        if (code, id(namespace)) in self._read:
+            return
+        self._read.add((code, id(namespace)))
+        for number, line in lines_of(code).items():
+            self._places.add(line, f'{code.co_filename}:{number}')
+            followed = [self.follow(namespace, chain) for chain in line.globals]
+            chains = [rest for _, rest in followed] + [rest for _, *rest in line.locals]
+            self.name({*line.loose, *line.texts}.union(*chains))
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                self._read_code(inner, namespace)
+
+    def _class(self, label: str, kind: type) -> None:
+        if not _is_installed(kind) or not self._methods.isdisjoint(map(id, filter(callable, vars(kind).values()))):
+            super()._class(label, kind)
+
+    def _enters(self, module: types.ModuleType) -> bool:
+        return not _is_installed(module)
+
+    def _instance(self, label: str, thing: Any) -> None:
+        ours = known.is_fling_file(known.file_of(type(thing))) and not isinstance(thing, nn.Module | Weights)
+        if not ours and not isinstance(thing, _PASS_NOTHING_ON):
+            super()._instance(label, thing)
+
+    def _may_look_into(self, kind: type) -> bool:
+        return True
+
+    def _copier(self, thing: Any) -> type[snapshot.Attributes]:
+        return snapshot.AttributesButMode if isinstance(thing, nn.Module) else snapshot.Attributes
+
+
+def _is_installed(thing: Any) -> bool:
+    path = known.file_of(thing)
+    return known.is_library_file(path) or known.is_fling_file(path) or '-packages' in path

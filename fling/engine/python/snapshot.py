@@ -1,0 +1,260 @@
+"""Copies of the state of Python objects, to tell whether it has changed and to put it back."""
+
+import collections
+import contextlib
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from types import CellType
+from typing import Any
+
+import numpy as np
+import torch
+from isal import isal_zlib
+from torch import Tensor
+
+from fling.engine.python.known import ATOMS
+from fling.utils import torch_internals
+
+MISSING: Any = type('Missing', (), {})()
+_MAX_COPY_BYTES = 2**24
+"""Larger arrays are watched by a checksum, and larger tensors by their count of writes. They cannot be put back."""
+_QUICK_SIZE = 2**12
+
+
+def same(now: Any, before: Any) -> bool:
+    return now is before or (type(now) is type(before) and type(now) in ATOMS and repr(now) == repr(before))
+
+
+class Copy(ABC):
+    """One object's state. ``label`` is how the code names the object."""
+
+    label: str
+    size = 0
+    restorable = True
+
+    @abstractmethod
+    def changed(self) -> bool: ...
+
+    @abstractmethod
+    def restore(self) -> None: ...
+
+    def describe(self) -> str:
+        """The name of what has changed."""
+        return self.label
+
+
+class Items(Copy):
+    """Of a dict, list, set or deque. The items themselves have copies of their own."""
+
+    def __init__(self, label: str, container: Any) -> None:
+        self.label, self.container, self.size = label, container, len(container)
+        self.before = self.now()
+
+    def now(self) -> list[Any]:
+        """The keys of a dict, then its values."""
+        held = self.container
+        return [*held, *held.values()] if isinstance(held, dict) else list(held)
+
+    def changed(self) -> bool:
+        if len(self.container) != self.size:
+            return True
+        now = self.now()
+        return not (all(map(operator.is_, now, self.before)) or all(map(same, now, self.before)))
+
+    def restore(self) -> None:
+        held = self.container
+        kind: Any = next(
+            x for x in (collections.OrderedDict, dict, list, set, collections.deque) if isinstance(held, x)
+        )
+        kind.clear(held)
+        if isinstance(held, dict):
+            for key, value in self.pairs_before().items():
+                kind.__setitem__(held, key, value)
+        else:
+            (kind.update if kind is set else kind.extend)(held, self.before)
+
+    def pairs_before(self) -> dict[Any, Any]:
+        return dict(zip(self.before[: self.size], self.before[self.size :], strict=True))
+
+    def describe(self) -> str:
+        if not isinstance(self.container, dict):
+            return self.label
+        key = next(_differing(self.container, self.pairs_before()), None)
+        return self.label if key is None else self._member(key)
+
+    def _member(self, key: Any) -> str:
+        return f'{self.label}[{key!r}]'
+
+
+class Attributes(Items):
+    """Of an object's ``__dict__``."""
+
+    def _member(self, key: Any) -> str:
+        return f'{self.label}.{key}'
+
+
+class AttributesButMode(Attributes):
+    """Of a module that may be put into training or evaluation mode."""
+
+    def __init__(self, label: str, container: Any) -> None:
+        self._mode = container.get('training')
+        super().__init__(label, container)
+
+    def now(self) -> list[Any]:
+        return [*self.container, *(self.container | {'training': None}).values()]
+
+    def pairs_before(self) -> dict[Any, Any]:
+        return super().pairs_before() | {'training': self._mode}
+
+
+def _differing(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> Iterator[Any]:
+    return (key for key in {**before, **now} if not same(now.get(key, MISSING), before.get(key, MISSING)))
+
+
+class ClassAttributes(Copy):
+    """Python itself adds caches to classes, under names with two underscores."""
+
+    def __init__(self, kind: type) -> None:
+        self.label, self._kind, self._before = kind.__name__, kind, dict(vars(kind))
+
+    def _names(self) -> list[str]:
+        now = vars(self._kind)
+        if len(now) == len(self._before) and all(map(operator.is_, now.values(), self._before.values())):
+            return []
+        return [name for name in _differing(now, self._before) if name in self._before or not name.endswith('__')]
+
+    def changed(self) -> bool:
+        return bool(self._names())
+
+    def restore(self) -> None:
+        for name in self._names():
+            setattr(self._kind, name, self._before[name]) if name in self._before else delattr(self._kind, name)
+
+    def describe(self) -> str:
+        return f'{self.label}.{self._names()[0]}'
+
+
+class Variable(Copy):
+    """A global, which need not exist."""
+
+    def __init__(self, label: str, namespace: dict[str, Any], name: str) -> None:
+        self.label, self._namespace, self._name, self._before = label, namespace, name, namespace.get(name, MISSING)
+
+    def changed(self) -> bool:
+        return not same(self._namespace.get(self._name, MISSING), self._before)
+
+    def restore(self) -> None:
+        self._namespace[self._name] = self._before
+        if self._before is MISSING:
+            del self._namespace[self._name]
+
+
+class Cell(Copy):
+    """A variable of an enclosing function."""
+
+    def __init__(self, label: str, cell: CellType) -> None:
+        self.label, self._cell = label, cell
+        self.before = self._now()
+
+    def _now(self) -> Any:
+        with contextlib.suppress(ValueError):  # not assigned yet
+            return self._cell.cell_contents
+        return MISSING
+
+    def changed(self) -> bool:
+        return not same(self._now(), self.before)
+
+    def restore(self) -> None:
+        self._cell.cell_contents = self.before
+        if self.before is MISSING:
+            del self._cell.cell_contents
+
+
+class Array(Copy):
+    def __init__(self, label: str, array: np.ndarray) -> None:
+        self.label, self._array, self.size = label, array, array.size
+        self.restorable = array.nbytes <= _MAX_COPY_BYTES
+        self._copy, self._before = array.copy() if self.restorable else None, self._digest()
+
+    def _digest(self) -> Any:
+        array = self._array
+        return array.shape, array.tobytes() if self.size <= _QUICK_SIZE else isal_zlib.crc32(array.ravel('K').view('B'))
+
+    def changed(self) -> bool:
+        return self._digest() != self._before
+
+    def restore(self) -> None:
+        self._array[...] = self._copy
+
+
+class Flags(Copy):
+    """What a tensor has apart from its values."""
+
+    def __init__(self, label: str, tensor: Tensor) -> None:
+        self.label, self._tensor = label, tensor
+        self._before = self._now()
+
+    def _now(self) -> tuple[Any, ...]:
+        tensor = self._tensor
+        return tensor.requires_grad, len(torch_internals.tensor_hooks(tensor)), tensor.is_leaf and tensor.grad is None
+
+    def changed(self) -> bool:
+        return self._now() != self._before
+
+    def restore(self) -> None:
+        if self._tensor.is_leaf:
+            self._tensor.requires_grad_(self._before[0])
+            self._tensor.grad = None if self._before[2] else self._tensor.grad
+
+
+class Values(Copy):
+    """Of a dense tensor. Writes through ``.data`` or NumPy are not counted by torch, so small ones are compared."""
+
+    def __init__(self, label: str, tensor: Tensor) -> None:
+        self.label, self._tensor, self.size = label, tensor, tensor.numel()
+        self.restorable = tensor.nbytes <= _MAX_COPY_BYTES and not tensor.is_meta
+        self._copy = tensor.detach().clone() if self.restorable else None
+        self._before = self._stamp()
+
+    def _stamp(self) -> tuple[Any, ...]:
+        tensor = self._tensor
+        writes = None if self.restorable or tensor.is_inference() else torch_internals.version_of(tensor)
+        return tensor.shape, tensor.dtype, tensor.device, None if self.restorable else (tensor.data_ptr(), writes)
+
+    def changed(self) -> bool:
+        if self._stamp() != self._before:
+            return True
+        if self._copy is None or torch.equal(self._tensor, self._copy):
+            return False
+        return not torch.isclose(self._tensor, self._copy, rtol=0, atol=0, equal_nan=True).all()
+
+    def restore(self) -> None:
+        assert self._copy is not None
+        if self._stamp() == self._before:
+            self._tensor.data.copy_(self._copy)
+        else:
+            self._tensor.data = self._copy.clone()
+
+
+class Snapshot:
+    """The copies of many objects."""
+
+    def __init__(self) -> None:
+        self._small: list[Copy] = []
+        self._large: list[Copy] = []
+        self._empty: list[Items] = []
+        self._empty_containers: list[Any] = []  # a module has a dozen, and `any` checks them all at once
+
+    def add(self, copy: Copy) -> None:
+        if isinstance(copy, Items) and not copy.size:
+            self._empty.append(copy)
+            self._empty_containers.append(copy.container)
+        else:
+            (self._small if copy.size <= _QUICK_SIZE else self._large).append(copy)
+
+    def changes(self, large: bool = True) -> list[Copy]:
+        """The copies that no longer match their objects. Without ``large``, only those that are quick to compare."""
+        filled = self._empty if any(self._empty_containers) else ()
+        return [copy for copy in itertools.chain(filled, self._small, self._large if large else ()) if copy.changed()]
