@@ -10,13 +10,23 @@ EXTRAS = {
     'serve': ['starlette>=1.5.1', 'uvicorn>=0.34', 'h11>=0.16', 'python-multipart>=0.0.32', 'httpx>=0.28.1'],
     'ray': ['ray>=2.56'],
     'report': ['matplotlib>=3.10'],
-    'table': ['pyarrow>=19'],
+    'table': ['pyarrow>=19', 'python-calamine>=0.12'],
     'svhn': ['scipy>=1.15'],
     'hub': ['datasets>=3.2'],
     'privacy': ['dp-accounting>=0.5'],
 }
 EXTRAS['all'] = sorted({package for extra in EXTRAS.values() for package in extra})
-EXTRAS['dev'] = [*EXTRAS['all'], 'pytest', 'hypothesis', 'playwright', 'ruff', 'mypy', 'import-linter']
+EXTRAS['dev'] = [
+    *EXTRAS['all'],
+    'pytest',
+    'hypothesis',
+    'playwright',
+    'expecttest',
+    'openpyxl',
+    'ruff',
+    'mypy',
+    'import-linter',
+]
 
 setup(
     name='fling-federated',

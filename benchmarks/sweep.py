@@ -46,7 +46,7 @@ def time_sweep(folder: Path, data: str | None) -> None:
     sweep = ('sweep', *config, *grid, '-s', ','.join(map(str, SEEDS)), '-o')
     swept, separate = [fling(*sweep, folder / 'first')], 0.0
     for algorithm, alpha, seed in itertools.product(ALGORITHMS, ALPHAS, SEEDS):
-        name = f'small/algorithm={algorithm},alpha={alpha}/seed_{seed}'
+        name = f'small/algorithm-{algorithm},alpha-{alpha}/seed_{seed}'
         changes = (f'algorithm={algorithm}', f'alpha={alpha}', f'other.logging_path={folder / "alone" / name}')
         separate += fling('run', *config, '-s', seed, *(word for change in changes for word in ('-e', change)))
         if len({(folder / way / name / 'model.ckpt').read_bytes() for way in ('first', 'alone')}) > 1:

@@ -227,6 +227,14 @@ class Converts(Net):
         return {name: tensor.detach().cpu() for name, tensor in super().state_dict(*args, **kwargs).items()}
 
 
+class Masked(Net):
+    def setup(self):
+        self.register_buffer('mask', torch.tensor([0.0] * 7 + [-torch.inf]))
+
+    def first(self, x):
+        return (self.a(x) + self.mask).softmax(1)
+
+
 class Graph(Net):
     def setup(self):
         self.register_buffer('edges', torch.eye(8).roll(1, 0).to_sparse())

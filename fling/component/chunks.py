@@ -117,7 +117,7 @@ def _batches(chunk: Chunk, plan: Plan) -> Iterator[Chunk]:
 def _check_finite(client: BaseClient, metrics: Any) -> None:
     """Uploads are checked as they are folded; this catches what stays on the client."""
     kept = client._own if client._model is None else weights_of(client._model)
-    bad = first_non_finite(kept) if kept else None
+    bad = first_non_finite(kept, client._shared.blueprint.initial) if kept else None
     if bad is None and isinstance(metrics, Mapping):
         bad = next((name for name, x in metrics.items() if name.endswith('loss') and not math.isfinite(x)), None)
     if bad is not None:

@@ -9,7 +9,7 @@ from fling.component.client import BaseClient
 from fling.component.guard import read_only
 from fling.component.planning import choose_plan, choose_test_plan
 from fling.component.shared import Shared
-from fling.component.state import apart, datasets_of, dump_state, known_parts, revive, root_dataset
+from fling.component.state import apart, datasets_of, dump_state, known_parts, restore, revive, root_dataset
 from fling.component.supervision import demoted, is_audited, localised, shared_state, supervised
 from fling.component.tasks import check_task, run_task
 from fling.dataset import Shard
@@ -117,7 +117,7 @@ class ClientLauncher:
             for position, (results[position], state) in zip(chunk, replies, strict=True):
                 if state is not None:
                     client = clients[position]
-                    client.__dict__ = codec.loads(state)
+                    restore(codec, client, state)
                     client._shared.trained.add(client.client_id)
         return results
 

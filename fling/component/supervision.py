@@ -18,6 +18,10 @@ from fling.utils import torch_internals
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY
 
+_HOOK_TABLES = (
+    *(torch_internals.forward_pre_hooks, torch_internals.forward_hooks),
+    *(torch_internals.backward_pre_hooks, torch_internals.backward_hooks),
+)
 _STATES: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, SharedState]] = weakref.WeakKeyDictionary()
 
 
@@ -37,9 +41,7 @@ def shared_state(kind: type, args: Any, model: nn.Module) -> SharedState:
 
 
 def _code_of(module: nn.Module) -> list[Any]:
-    tables = torch_internals.forward_pre_hooks, torch_internals.forward_hooks
-    tables += torch_internals.backward_pre_hooks, torch_internals.backward_hooks
-    hooks = [hook for table in tables for hook in table(module).values()]
+    hooks = [hook for table in _HOOK_TABLES for hook in table(module).values()]
     hooks += [hook for x in module.parameters(recurse=False) for hook in torch_internals.tensor_hooks(x)]
     return [type(module), *filter(callable, vars(module).values()), *hooks]
 

@@ -11,11 +11,11 @@ import torch
 
 from fling.component.phase import Phase, Phases
 from fling.engine import loop, oversight
-from fling.engine.cohort.trees import leaves_of
 from fling.engine.job import Batch, Job, Outcome
 from fling.engine.modules import instantiate, live_tensors
 from fling.engine.oversight import Demotion, Unsupported
 from fling.engine.readings import Reading, mean_of
+from fling.engine.trees import leaves_of
 from fling.utils.errors import ConfigError, FlingError, suggest
 from fling.utils.monitor import VariableMonitor
 from fling.utils.streams import derive, seeded

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,12 +94,19 @@ def load_data_config(config: str | Path) -> Experiment:
 def _read_json(path: Path) -> Any:
     """A run's record as ``Recorded``, and any other file's content as it is."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f'{path}: not valid JSON: {error}') from None
     if isinstance(content, dict) and 'config' in content:
         return Recorded(read_record(path), path.parent)
     return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(f'the key {key!r} is given twice in one object')
+    return dict(pairs)
 
 
 def _load_python(script: Script, as_main: bool) -> Experiment:

@@ -14,15 +14,14 @@ from torch import Tensor
 
 from fling import jit
 from fling.engine import oversight
-from fling.engine.cohort.recorder import global_generator
-from fling.engine.cohort.trees import leaves_of, replace_leaves
 from fling.engine.job import Batch, Context, Job
 from fling.engine.modules import instantiate, live_tensors
 from fling.engine.optimizers import local_optimizer
 from fling.engine.oversight import Demotion
 from fling.engine.plain import prepared
 from fling.engine.step import Gradients, ModuleStep
-from fling.utils.streams import generators_kept, torch_stream
+from fling.engine.trees import leaves_of, replace_leaves
+from fling.utils.streams import generators_kept, global_generator, torch_stream
 
 Results = dict[str, Tensor]
 """By a description, such as ``'the gradient of fc.bias'``."""

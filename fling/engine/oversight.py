@@ -5,8 +5,11 @@ import contextvars
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
-from fling.engine.cohort.graph import Unsupported as Unsupported
 from fling.utils.errors import FlingError
+
+
+class Unsupported(Exception):
+    """A fast path cannot take a job, which is left as it was. The text says why."""
 
 
 class Demotion(FlingError):

@@ -51,7 +51,8 @@ class Runtime:
                 stack.enter_context(torch.cuda.device(device))
             for kind in filter(torch.is_autocast_enabled, ('cpu', 'cuda')):  # Its cache lasts as long as a context.
                 stack.enter_context(torch.autocast(kind))
-            with reusing_memory(), torch.enable_grad():
+            # TorchScript would rewrite a model after its first calls, so the bits would depend on what ran before.
+            with reusing_memory(), torch.enable_grad(), torch.jit.optimized_execution(False):
                 yield
 
     def _set(self, current: Settings | None = None) -> None:

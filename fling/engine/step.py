@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.engine.cohort.trees import Path, leaves_of, replace_leaves
 from fling.engine.job import Batch, Context, Job, Step
+from fling.engine.trees import Path, leaves_of, replace_leaves
 from fling.utils.monitor import VariableMonitor
 from fling.utils.weights import Weights
 

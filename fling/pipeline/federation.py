@@ -125,6 +125,6 @@ def _is_within(tensors: Mapping[str, Any], weights: Weights) -> bool:
 
     def same(ours: Any, theirs: torch.Tensor) -> bool:
         alike = type(ours) is torch.Tensor and (ours.dtype, ours.device) == (theirs.dtype, theirs.device)
-        return alike and torch.equal(ours, theirs)
+        return alike and not ours.is_sparse and torch.equal(ours, theirs)
 
     return type(tensors) is dict and all(name in weights and same(x, weights[name]) for name, x in tensors.items())

@@ -19,6 +19,7 @@ from fling.config.code import Code, own_code
 from fling.config.dicts import as_json, beyond_json, differences, merge
 from fling.config.recorded import signature_of
 from fling.config.resolve import resolve_config
+from fling.dataset.upgrade import LATER_KEYS
 from fling.pipeline.provenance import Provenance
 from fling.utils import folders
 from fling.utils.console import notice
@@ -133,7 +134,8 @@ def changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[tu
         found = differences(_with_new_keys(earlier), later)
     for key, (before, now) in found.items():
         moved = key.startswith('data.') and key.endswith('_path') and None not in (before, now)
-        if not (f'{key}.'.startswith(_MAY_CHANGE) or moved or _same_class(key, before, now)):
+        added = before is None and key in LATER_KEYS
+        if not (f'{key}.'.startswith(_MAY_CHANGE) or moved or added or _same_class(key, before, now)):
             yield key, before, now
 
 

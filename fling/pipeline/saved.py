@@ -14,6 +14,7 @@ from fling.config.code import Code
 from fling.config.dicts import merge
 from fling.config.recorded import Recorded, with_tuples
 from fling.config.resolve import resolve_config
+from fling.dataset.upgrade import keep_earlier_split
 from fling.engine import loop
 from fling.engine.modules import instantiate
 from fling.pipeline.federation import Federation
@@ -75,6 +76,8 @@ class SavedClients:
         with self._recorded.at_home():
             here = {'learn': {'device': 'cpu'}, 'other': {'logging_path': self._path}}
             args = resolve_config({**merge(self._recorded.config(), here), 'launcher': {}}, run.record['seed'])
+            if 'provenance' not in run.record:
+                keep_earlier_split(args, run.record['config'])
             self._federation = Federation(args, personalized=run.record['personalized'])
             now = provenance_of(self._federation, code := Code(args), complete=False)
         found = run.provenance.differences(now).get('data', [])

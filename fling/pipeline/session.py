@@ -17,7 +17,8 @@ from fling.config.code import Code
 from fling.config.dicts import as_json, merge
 from fling.config.recorded import Recorded
 from fling.config.resolve import resolve_config
-from fling.engine.memory import give_back_memory
+from fling.dataset.upgrade import keep_earlier_split
+from fling.engine.memory import keeping_memory
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, devices_of
 from fling.launcher import open_launcher
@@ -57,7 +58,7 @@ class Session:
         self._can_undo = False
         self._log_sizes: dict[str, int] | None = None
         self._exit = contextlib.ExitStack()
-        self._exit.callback(give_back_memory)
+        self._exit.enter_context(keeping_memory())
         try:
             self._open()
         except BaseException as error:
@@ -93,6 +94,8 @@ class Session:
             first_weights = Recorded(record, Path(other.resume_path)).with_paths()['other'].get('resume_path')
             other.logging_path, other.resume_path = other.resume_path, first_weights
             args.learn.threads = args.learn.threads or record['config'].get('learn', {}).get('threads')
+            if 'provenance' not in record:
+                keep_earlier_split(args, record['config'])
         self.federation = Federation(args, self.personalized)
         facts = {
             'pipeline': self.pipeline if is_builtin(type(self)) else type(self).__name__,
@@ -161,8 +164,7 @@ class Session:
         if faults := args.client.faults:
             count = len(faulty_clients(args.seed, args.client.client_num, faults.fraction))
             say(f'Faulty clients: {count:,} of {args.client.client_num:,} ({faults.name}).')
-        if not self.round:
-            log_overview(self.logger, args, roster.train_sets)
+        log_overview(self.logger, args, roster.train_sets)
         say(f'Engine: {self.plan.engine} ({self.plan.reason}), on {", ".join(devices_of(args))}.')
         for name in () if self.federation.personalized else self._unused:
             say(
@@ -234,6 +236,8 @@ class Session:
         except Exception as error:
             if words := full_disk(error) or (isinstance(error, sqlite3.OperationalError) and str(error)):
                 raise FlingError(f'cannot write the run ({words}); once there is room, {how}') from None
+            cause = type(error).__name__ + ('' if self.args.group.privacy else f': {error}')
+            self.logger.add_row({'status': 'failed', 'step': self.round, 'message': cause})
             if lack := shortage(error):
                 raise lack from None
             raise

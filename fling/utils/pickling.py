@@ -6,13 +6,15 @@ Two tensors that are the same elements, as a parameter and its entry in ``state_
 a view of a module's tensor. Tensors keep their hooks and attributes, but not their gradients or history.
 """
 
+import importlib
 import io
 import marshal
 import pickle
+import sys
 import weakref
 from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from types import CellType, CodeType, FunctionType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -73,6 +75,8 @@ class _Pickler(cloudpickle.Pickler):
                 return OrderedDict, ()
             if all(type(key) is int and callable(hook) for key, hook in value.items()):
                 return recipes.hook_table, (max(value),), None, None, iter(value.items())
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)  # such as torch.backends.mkldnn
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is torch.jit.ScriptFunction:  # it comes back as a module, which is called the same way

@@ -103,6 +103,8 @@ onednn_transposed_convolution = _onednn_op('_convolution_transpose_pointwise.def
 onednn_reorder_weight = _onednn_op('_reorder_convolution_weight')
 onednn_has_bfloat16 = _onednn_op('_is_mkldnn_bf16_supported')
 
+assertion = getattr(torch, '_assert', None)
+"""Models that are written to be traced call it, and nothing here does."""
 OpOverload = _find('torch:_ops.OpOverload')
 TorchDispatchMode = _find('torch.utils._python_dispatch:TorchDispatchMode')
 op_schema = _reader(torch.ops.aten.add.Tensor, '_schema')

@@ -17,8 +17,9 @@ from engine import opinfo
 from engine.replaying import random_clients, with_gradients
 
 from fling.engine.cohort import images, linear, rules
-from fling.engine.cohort.graph import Unsupported, is_aten
+from fling.engine.cohort.graph import is_aten
 from fling.engine.cohort.operators import BY_VMAP, POINTWISE
+from fling.engine.oversight import Unsupported
 
 THOROUGH = os.environ.get('FLING_ALL_SAMPLES') == '1'
 FEW = 2

@@ -11,9 +11,9 @@ from engine.replaying import CPU, assert_replays, random_clients, record, replay
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from fling.engine.cohort.graph import Unsupported
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recorder import Recorder
+from fling.engine.oversight import Unsupported
 
 
 class Tagged(torch.Tensor):

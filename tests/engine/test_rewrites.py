@@ -10,12 +10,12 @@ from engine.replaying import CPU, assert_replays, plainly, random_clients, recor
 from fling import jit
 from fling.engine.cohort import narrow, scores
 from fling.engine.cohort.calls import ValueGuard
-from fling.engine.cohort.graph import Unsupported
 from fling.engine.cohort.lowrank import History
 from fling.engine.cohort.optimizers import SGD, optimizer_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recorder import Recorder
 from fling.engine.kernels.group_norm import group_norm
+from fling.engine.oversight import Unsupported
 
 aten = torch.ops.aten
 needs_kernels = pytest.mark.skipif(not jit.supports(torch.float64, CPU), reason='the kernels are for x86')

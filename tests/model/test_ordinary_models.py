@@ -1,7 +1,5 @@
 """Whole runs on the models that PyTorch trains, against FedAvg written by hand."""
 
-import re
-
 import pytest
 import torch
 from ordinary import MODELS, Forwarding, Net, layers, make, pruned
@@ -11,6 +9,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
 from fling.component.client import BaseClient
+from fling.component.launch import get_launcher
 from fling.component.shared import initial_model
 from fling.model import features_and_logits, get_model
 from fling.model.features import takes_mode
@@ -103,7 +102,7 @@ class Keeps(BaseClient):
         monitor.append({'train_loss': loss.item()}, len(batch_data['y']))
 
 
-KINDS = [kind for kind in MODELS if kind not in ('Graph', 'Reentrant')]
+KINDS = list(MODELS)
 
 
 @pytest.mark.parametrize('client', [None, Keeps])
@@ -112,7 +111,7 @@ def test_a_run_gives_the_weights_of_plain_pytorch(tmp_path, kind, client):
     assert_holds(go(tmp_path, kind, client).model(), by_hand(kind))
 
 
-AWKWARD = ['Hooked', 'Viewed', 'Lazy', 'Fourier', 'spectral_norm', 'pruned', 'compiled']
+AWKWARD = ['Hooked', 'Viewed', 'Lazy', 'Fourier', 'spectral_norm', 'pruned', 'compiled', 'scripted']
 
 
 @pytest.mark.parametrize('client', [None, Keeps])
@@ -135,9 +134,9 @@ class Crowd(nn.Module):
         return sum(member(x) for member in self.members) / 8
 
 
-@pytest.mark.parametrize('client', [None])
+@pytest.mark.parametrize('client', [None, Keeps])
 def test_workers_give_the_same_bits(tmp_path, monkeypatch, client):
-    kinds = [kind for kind in KINDS if not re.search('script|traced|Converts', kind)]
+    kinds = [kind for kind in AWKWARD if kind != 'compiled'] + ['Closure', 'Helped', 'old_weight_norm', 'traced', 'fx']
     monkeypatch.setitem(MODEL_REGISTRY.own, 'crowd', lambda kind: Crowd(kinds))
     serial, spread = (
         go(tmp_path / launcher['name'], 'all', client, model=dict(name='crowd'), launcher=launcher)
@@ -147,7 +146,7 @@ def test_workers_give_the_same_bits(tmp_path, monkeypatch, client):
 
 
 @pytest.mark.parametrize('algorithm', ['fedmoon', 'fedproto', 'fedper'])
-@pytest.mark.parametrize('kind', ['compiled', 'compiled_in_place', 'parallel', 'forwarding', 'fx'])
+@pytest.mark.parametrize('kind', ['compiled', 'compiled_in_place', 'parallel', 'forwarding', 'fx', 'traced'])
 def test_a_wrapper_changes_nothing_for_algorithms_that_need_the_head(tmp_path, kind, algorithm):
     bare, wrapped = (go(tmp_path / name, name, algorithm=algorithm) for name in ('plain', kind))
     if algorithm == 'fedmoon':
@@ -292,6 +291,22 @@ def test_lazy_layers_after_an_embedding_get_token_ids():
         built = initial_model(args, dataset=texts)
     assert built[3].weight.shape == (3, 10) and built.training
     assert not built[2].running_mean.any() and built[2].num_batches_tracked == 0
+
+
+def test_a_hand_written_pipeline_keeps_a_method_of_the_client_as_a_hook(tmp_path):
+    config = dict(data=dict(dataset='digits'), model=dict(name='ordinary', kind='Flags'), launcher=dict(name='serial'))
+    args = compile_config(dict(config, learn=dict(local_eps=1), other=dict(logging_path=str(tmp_path), quiet=True)))
+    client, launcher = Masks(args, 0, Points(args, True)), get_launcher(args)
+    for _ in range(2):
+        launcher.launch([client], 'train', lr=LR)
+    before = client.calls
+    client.model(X[0])
+    assert client.calls == before + 1 > 1
+
+
+def test_lazy_layers_fit_the_data_that_a_client_is_given():
+    args = compile_config(dict(data=dict(dataset='digits'), model=dict(name='ordinary', kind='Lazy')))
+    assert BaseClient(args, 0, Points(args, True)).model.a.weight.shape == (8, 6)
 
 
 def test_complex_weights_follow_the_precision(tmp_path):

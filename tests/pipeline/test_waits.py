@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fling.component.exchange import Folder
 from fling.config import resolve
-from fling.engine import process, readings
+from fling.engine import readings
 from fling.pipeline import Simulation, dispatch, generic_model_pipeline
 from fling.utils import pickling
 from fling.utils.errors import DivergedError
@@ -55,7 +55,7 @@ def waits_before_the_last_client(folder, monkeypatch, **sections):
     """In the second round, once the data is on the device and the step is recorded."""
     events, add = [], Folder.add
     monkeypatch.setattr(resolve, '_resolve_device', lambda asked: 'meta')
-    monkeypatch.setattr(process, '_deterministic_on', lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, 'device', lambda device: contextlib.nullcontext())
     monkeypatch.setattr(pickling, '_tensor', on_the_device)
     monkeypatch.setattr(Folder, 'add', lambda *args: add(*args) or events.append('trained'))
     with Waits(events), contextlib.closing(Simulation(tiny(folder, **sections))) as run:

@@ -26,30 +26,6 @@ OUR_OWN = {
     'dataset/batches.py': '_indices',
 }
 """Attributes of fling's objects that have the name of one of torch's."""
-NOT_CONVERTED = {
-    'dataset/stores.py',
-    'aggregation/compression.py',
-    'aggregation/mean.py',
-    'aggregation/privacy.py',
-    'component/guard.py',
-    'component/lending.py',
-    'engine/cohort/chance.py',
-    'engine/cohort/fusion.py',
-    'engine/cohort/graph.py',
-    'engine/cohort/guards.py',
-    'engine/cohort/images.py',
-    'engine/cohort/lockstep.py',
-    'engine/cohort/optimizers.py',
-    'engine/cohort/recorder.py',
-    'engine/cohort/rules.py',
-    'engine/cohort/step.py',
-    'engine/kernels/folding.py',
-    'engine/kernels/masks.py',
-    'engine/kernels/mode.py',
-    'engine/modules.py',
-    'utils/logger.py',
-    'utils/recipes.py',
-}
 
 
 @functools.cache
@@ -109,7 +85,7 @@ def test_private_names_live_in_one_file():
     found = {str(path.relative_to(ROOT)): set(private_names(path.read_text())) for path in ROOT.rglob('*.py')}
     assert found.pop('utils/torch_internals.py')
     found = {path: names - {OUR_OWN.get(path)} for path, names in found.items()}
-    assert {path: names for path, names in found.items() if names and path not in NOT_CONVERTED} == {}
+    assert {path: names for path, names in found.items() if names} == {}
 
 
 def test_this_torch_has_every_name():

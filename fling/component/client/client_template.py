@@ -79,7 +79,7 @@ class ClientTemplate(Scoring):
         self.test_dataset = test_dataset
         self.sample_num = len(self.train_dataset)
         if '_shared' not in vars(self):
-            self._shared = Shared.at_start(blueprint_of(args))
+            self._shared = Shared.at_start(blueprint_of(args, train_dataset))
 
     @classmethod
     def check(cls, args: Any) -> None:

@@ -1,7 +1,6 @@
 """FedAvg's server side, and the hooks through which an algorithm changes it."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from fling.component.stand_in import appoint_stand_in
 from fling.component.state import apart
 from fling.engine.process import device_of
 from fling.engine.readings import Backlog
+from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY
@@ -188,7 +188,7 @@ class ParameterServerGroup:
             self.sync()
 
     def check_finite(self, train_round: int) -> None:
-        bad = first_non_finite(self.server.glob_dict)
+        bad = first_non_finite(self.server.glob_dict, self.shared.blueprint.initial)
         if bad is not None:
             raise DivergedError(f'round {train_round}: after aggregation the server has NaN or infinity in {bad}')
 
@@ -246,7 +246,7 @@ class ParameterServerGroup:
         """Start all clients on a new broadcast. If the first has altered its model, that is the architecture."""
         first = self.clients[0] if len(self.clients) else None
         if first is not None and first._architecture() is first._model:
-            blueprint = Blueprint(copy.deepcopy(first._model))
+            blueprint = Blueprint(copy_model(first._model))
         self.shared = Shared(blueprint, blueprint.initial, shared_names(blueprint, self.args))
         if not isinstance(self.clients, list):
             self.clients.lend(self.shared)

@@ -12,7 +12,7 @@ from fling.component.pairing import require_client
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Positive
 from fling.utils.registry_utils import GROUP_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, as_real
 
 MAX_CLIENTS = 1000
 _BLOCK = 2**19  # entries of all models that are in float64 at once
@@ -105,7 +105,7 @@ class FedAMPGroup(ParameterServerGroup):
 def _squared_distances(models: Weights, some: list[int]) -> Tensor:
     """``[len(some), N]``, on the CPU. The models are centred first, so that the products lose no digits."""
     products = norms = torch.zeros((), dtype=torch.float64)
-    for rows in models.values():
+    for rows in map(as_real, models.values()):
         for block in rows.reshape(len(rows), -1).split(_BLOCK // len(rows), dim=1):
             centred = (block - block[0]).double()
             products, norms = products + centred[some] @ centred.T, norms + torch.linalg.vecdot(centred, centred)

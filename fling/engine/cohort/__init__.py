@@ -8,4 +8,4 @@ is then rewritten (``rewrite``) and turned into a ``program`` whose operators ha
 
 from fling.utils.lazy import exports
 
-__getattr__ = exports(__name__, {'run': 'fling.engine.cohort.engine', 'Unsupported': 'fling.engine.cohort.graph'})
+__getattr__ = exports(__name__, {'run': 'fling.engine.cohort.engine', 'Unsupported': 'fling.engine.oversight'})

@@ -1,6 +1,5 @@
 """Shows the audit what a stack's first and last client do: their first steps, and one with each further batch size."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fling.engine.audit import Audit
-from fling.engine.cohort.graph import Path
 from fling.engine.cohort.lowrank import LowRank
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.schedule import Batches
-from fling.engine.cohort.trees import leaves_of, replace_leaves
+from fling.engine.trees import Path, leaves_of, replace_leaves
 
 if TYPE_CHECKING:
     from fling.engine.cohort.lockstep import Client
@@ -76,8 +74,4 @@ class Auditor:
 
 
 def _row(held: Tensor | LowRank, row: int) -> Tensor:
-    if isinstance(held, LowRank):
-        held = copy.copy(held)
-        vars(held)['_filled'] = list(vars(held).get('_filled', ()))
-        return held.dense()[row]
-    return held[row % len(held)]
+    return held.one(row) if isinstance(held, LowRank) else held[row % len(held)]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fling.engine.cohort.graph import Node, OnCopies
 from fling.engine.cohort.memory import fills_memory
-from fling.engine.cohort.recorder import global_generator
 from fling.engine.cohort.rules import aten, client_by_client
 from fling.engine.kernels import masks
+from fling.utils.streams import global_generator
 from fling.utils.torch_internals import foreach_copy_
 
 

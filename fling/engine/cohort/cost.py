@@ -9,9 +9,9 @@ from fling.engine.cohort.linear import product
 from fling.engine.cohort.narrow import Layer, convolve, convolve_and_pool
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import aten
-from fling.engine.cohort.trees import job_columns
 from fling.engine.job import Job
 from fling.engine.kernels.convolution import suits_winograd
+from fling.engine.trees import job_columns
 
 
 class Cost(NamedTuple):

@@ -10,16 +10,15 @@ from typing import Any
 import torch
 
 from fling.engine import oversight
-from fling.engine.cohort.graph import Path, Unsupported
 from fling.engine.cohort.lockstep import Client, Lockstep
 from fling.engine.cohort.lowrank import best_form
 from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.schedule import repeats_its_samples
-from fling.engine.cohort.trees import Columns, form_of, job_columns, leaves_of
 from fling.engine.job import Job, Outcome
-from fling.engine.oversight import OutOfTurn
+from fling.engine.oversight import OutOfTurn, Unsupported
 from fling.engine.readings import Reading, mean_of
+from fling.engine.trees import Columns, Path, form_of, job_columns, leaves_of
 from fling.utils.torch_internals import storage_id
 
 Result = Outcome | Unsupported

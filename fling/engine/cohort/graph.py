@@ -8,15 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fling.engine.trees import Path
 from fling.utils.torch_internals import OpOverload, op_function, op_schema
 
-Path = tuple[Any, ...]
-"""Names an input or output of a step, such as ``('weights', 'fc.bias')`` or ``('batch', 'x')``."""
-_SEQUENCES = list, tuple
-
-
-class Unsupported(Exception):
-    """The cohort engine cannot run a job. The text says why."""
+_SEQUENCES = (list, tuple)
 
 
 class Value(NamedTuple):

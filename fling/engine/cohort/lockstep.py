@@ -13,14 +13,14 @@ from torch import Tensor
 from fling.engine import readings
 from fling.engine.cohort.auditor import Auditor
 from fling.engine.cohort.chance import Stream
-from fling.engine.cohort.graph import Path, Unsupported
 from fling.engine.cohort.lowrank import Form, History, LowRank, Span, best_form
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Batches, Resident, streamed
-from fling.engine.cohort.trees import job_columns, leaves_of, replace_leaves
 from fling.engine.job import Job, Outcome, Row, Stack
+from fling.engine.oversight import Unsupported
+from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves
 from fling.utils.streams import derive
 from fling.utils.torch_internals import foreach_copy_, storage_id
 

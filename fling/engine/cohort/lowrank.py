@@ -15,14 +15,14 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.graph import Unsupported
 from fling.engine.cohort.linear import Implicit, add_each_matmul, add_to_rows, each_matmul
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Resident, repeats_its_samples
-from fling.engine.cohort.trees import Columns
 from fling.engine.job import Job
 from fling.engine.kernels.linear import matmul
+from fling.engine.oversight import Unsupported
+from fling.engine.trees import Columns
 
 Products = Sequence[tuple[float, Tensor, Tensor]]
 """``(c, left, right)`` stands for each client's ``c * left.T @ right``."""
@@ -59,6 +59,10 @@ class LowRank(Implicit):
 
     def dense(self) -> Tensor:
         return self._add_products(torch.addcmul(self.base, self.base, self.coefficients[:, :1, None]))
+
+    def one(self, row: int) -> Tensor:
+        """One client's matrix. Looking changes nothing for the steps that follow."""
+        return self[row : row + 1].dense()[0]
 
     def weighted_change(self, factors: Tensor) -> Tensor:
         """sum(factors[i] * (weights of client i - base))."""
@@ -122,8 +126,8 @@ class History(LowRank):
 
     def _add_products(self, weights: Tensor) -> Tensor:
         rank = self._rank()
-        left = self._left[:, :rank] * self.coefficients[:, 1 : 1 + rank, None]
-        return add_each_matmul(weights, left.mT, self._right[:, :rank])
+        left = self._left[self.rows, :rank] * self.coefficients[:, 1 : 1 + rank, None]
+        return add_each_matmul(weights, left.mT, self._right[self.rows, :rank])
 
     def _all_products(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         rank = self._rank()
@@ -165,7 +169,7 @@ class Span(LowRank):
 
     def _add_products(self, weights: Tensor) -> Tensor:
         left = self._by_sample(self.coefficients)
-        for rows, size, places in self._resident.runs():
+        for rows, size, places in self._resident.runs(self.rows):
             add_each_matmul(
                 weights[rows], left[rows, :size].mT, self._samples[places].view(rows.stop - rows.start, size, -1)
             )

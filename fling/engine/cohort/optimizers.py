@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.graph import Path, Unsupported
 from fling.engine.cohort.linear import add_each_matmul
 from fling.engine.cohort.lowrank import LowRank
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rewrite import Terms
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import equal_runs
+from fling.engine.oversight import Unsupported
+from fling.engine.trees import Path
 from fling.utils.torch_internals import fused_adam_, fused_adamw_
 
 _HOW_TORCH_RUNS_IT = ('foreach', 'fused', 'capturable', 'differentiable')

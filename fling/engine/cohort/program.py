@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fling.engine.cohort import fusion, images, rewrite  # noqa: F401 (images adds its rules)
 from fling.engine.cohort.chance import Stream, draw
-from fling.engine.cohort.graph import Graph, Node, Path, Value, is_random, values_in
+from fling.engine.cohort.graph import Graph, Node, Value, is_random, values_in
 from fling.engine.cohort.rules import stacked_form
+from fling.engine.trees import Path
 
 _STREAMS = -1
 """The slot that holds the clients' random streams."""

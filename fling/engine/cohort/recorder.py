@@ -19,20 +19,12 @@ import torch
 from torch import Tag, Tensor
 
 from fling.engine.cohort.admission import unmodelled, unrecordable
-from fling.engine.cohort.graph import (
-    Graph,
-    Node,
-    OnCopies,
-    Path,
-    Unsupported,
-    Value,
-    flat_results,
-    is_random,
-    schema_of,
-    substitute,
-)
+from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, flat_results, is_random, schema_of, substitute
 from fling.engine.cohort.memory import Geometry, copy_with_strides, fills_memory, length_of, read_window, write_window
 from fling.engine.cohort.rules import is_stacked
+from fling.engine.oversight import Unsupported
+from fling.engine.trees import Path
+from fling.utils.streams import global_generator
 from fling.utils.torch_internals import TorchDispatchMode, op_schema, without_function_modes
 from fling.utils.torch_internals import storage_id as memory_of
 
@@ -57,12 +49,6 @@ class _Memory:
     whole: Geometry
     views: dict[Geometry, Value]
     """The current value of ``whole``, and of the views taken since the last write."""
-
-
-def global_generator(device: torch.device) -> torch.Generator:
-    if device.type != 'cuda':
-        return torch.default_generator
-    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 @functools.cache

@@ -14,9 +14,8 @@ from fling import jit
 from fling.engine.ambient import in_autocast, thread_state
 from fling.engine.cohort import scratch
 from fling.engine.cohort.calls import ValueGuard
-from fling.engine.cohort.graph import Graph, Path, flat_results, is_random
+from fling.engine.cohort.graph import Graph, flat_results, is_random
 from fling.engine.cohort.recorder import Recorder
-from fling.engine.cohort.trees import form_of, leaves_of, replace_leaves, teachers_of
 from fling.engine.job import Job
 from fling.engine.modules import instantiate, live_tensors
 from fling.engine.oversight import Unsupported
@@ -24,6 +23,7 @@ from fling.engine.plain import prepared
 from fling.engine.python.snapshot import Snapshot
 from fling.engine.python.tracer import Impure, Tracer
 from fling.engine.step import Gradients, PureStep
+from fling.engine.trees import Path, form_of, leaves_of, replace_leaves, teachers_of
 from fling.utils import torch_internals
 from fling.utils.streams import seeded
 from fling.utils.torch_internals import storage_id

@@ -9,15 +9,15 @@ from torch import nn
 
 from fling.engine import oversight
 from fling.engine.ambient import thread_state
-from fling.engine.cohort.graph import Path
 from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recording import Recording, record
 from fling.engine.cohort.schedule import Batches, batches_of
-from fling.engine.cohort.trees import form_of
 from fling.engine.job import Job
 from fling.engine.oversight import Unsupported
 from fling.engine.python import own
+from fling.engine.settings import torch_settings
+from fling.engine.trees import Path, form_of
 
 _MAX_KEYS = 256
 _MAX_VARIANTS = 16
@@ -66,8 +66,8 @@ def _entry(job: Job, purpose: Hashable, values: OwnValues, make: Any) -> _Entry:
     hooks = job.objective, job.gradient
     if not all(_outlives_its_client(hook, type(job.hooks)) for hook in hooks):
         return _Entry(make())
-    settings = job.train, tuple(job.trainable), job.autocast, job.feed.device, thread_state()
-    key = type(job.hooks), hooks, settings, form_of(job.context), purpose
+    settings = job.train, tuple(job.trainable), job.autocast, job.feed.device, thread_state(), torch_settings()
+    key: Any = type(job.hooks), hooks, settings, form_of(job.context), purpose
     entries = _ENTRIES.setdefault(job.model, {})
     variants = entries[key] = entries.pop(key, [])  # the latest comes last
     for entry in list(variants):

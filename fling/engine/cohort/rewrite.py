@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.graph import Graph, Node, Path, Value, substitute, values_in
+from fling.engine.cohort.graph import Graph, Node, Value, substitute, values_in
 from fling.engine.cohort.linear import product
 from fling.engine.cohort.rules import aten, is_pointwise, one_by_one
+from fling.engine.trees import Path
 
 _POOL, _UNPOOL = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from fling.dataset.base import reads_in_blocks
 from fling.dataset.batches import Feed, stacked_batches
 from fling.dataset.draws import permutations
-from fling.engine.cohort.graph import Path, Unsupported
+from fling.engine.oversight import Unsupported
+from fling.engine.trees import Path
 
 Batches = dict[Path, Tensor]
 """``x`` and ``y`` of the ``batch``, and of the ``second`` if there is one, with a first axis of clients."""
@@ -67,10 +68,11 @@ class Resident:
         self.positions = self.places = torch.empty(0)
         """The latest batches: ``[clients, batch]`` positions among the client's samples, and rows of ``inputs``."""
 
-    def runs(self) -> Iterator[tuple[slice, int, slice]]:
-        """The clients of each size, that size, and their rows of ``inputs``."""
-        for rows, size in equal_runs(self.sizes):
-            yield rows, size, slice(int(self._starts[rows.start]), int(self._starts[rows.stop]))
+    def runs(self, among: slice = slice(0, None)) -> Iterator[tuple[slice, int, slice]]:
+        """The clients of each size, counted within ``among``; that size; and their rows of ``inputs``."""
+        starts = self._starts[among.start :]
+        for rows, size in equal_runs(self.sizes[among]):
+            yield rows, size, slice(int(starts[rows.start]), int(starts[rows.stop]))
 
     def steps(self, epoch: int) -> Iterator[tuple[slice, Batches]]:
         """As ``streamed``."""

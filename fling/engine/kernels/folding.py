@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from fling.engine.modules import instantiate, weights_of
+from fling.utils.copying import copy_model
 from fling.utils.streams import seeded
 from fling.utils.torch_internals import has_hooks
 
@@ -21,7 +21,7 @@ def fold_batch_norms(model: nn.Module, template: nn.Module, keywords: Mapping[st
     known = _known.setdefault(template, {})
     key = (*keywords.items(), *((name, type(module), _unaltered(module)) for name, module in model.named_modules()))
     if key not in known:
-        known[key] = _pairs(instantiate(model, weights_of(model)), keywords)
+        known[key] = _pairs(copy_model(model), keywords)
     for conv, norm in ([model.get_submodule(name) for name in pair] for pair in known[key]):
         statistics: Any = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
         conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]

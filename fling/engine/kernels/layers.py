@@ -151,7 +151,7 @@ LAYERS: dict[Any, Callable[..., Tensor]] = {
     F.batch_norm: _batch_norm,
     F.max_pool2d: _max_pool,
     F.avg_pool2d: _by_map,
-    **dict.fromkeys((F.group_norm, F.interpolate, F.conv_transpose2d), _channels_last),
+    **dict.fromkeys((F.interpolate, F.conv_transpose2d), _channels_last),
     **dict.fromkeys((Tensor.mean, torch.mean, F.adaptive_avg_pool2d), _keeping_gradient),
 }
 """``LAYERS[layer](layer, x, ...)`` equals ``layer(x, ...)``, and is faster for a pixels-first ``x``."""

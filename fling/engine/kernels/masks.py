@@ -35,6 +35,7 @@ def _draws_as_torch() -> bool:
 
 def bernoulli(states: Tensor, like: Tensor, p: float, value: float = 1.0) -> Tensor:
     """``value * empty_like(like).bernoulli_(p)`` for each of the generators' ``states``, which move on."""
+    jit.require(states.is_contiguous() and states.shape[1] >= 8 * (_STATE + _WORDS), 'bernoulli')
     masks = like.new_empty(len(states), like.numel())
     _bernoulli(None, states.view(torch.int64), masks, math.ceil(p * 2**53), float(value))
     return masks.as_strided((len(states), *like.shape), (like.numel(), *torch.empty_like(like).stride()))

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fling import jit
 from fling.engine.kernels.convolution import conv2d
+from fling.engine.kernels.group_norm import group_norm
 from fling.engine.kernels.layers import LAYERS, cat, contiguous_both_ways, is_norm_of_one_sample
 from fling.engine.kernels.layouts import is_pixels_first
 from fling.engine.kernels.linear import linear
@@ -85,6 +86,8 @@ class FastKernels(TorchFunctionMode):
             return dropout(func, self._convolved, *args, **kwargs)
         if func is torch.cat:
             return cat(*args, **kwargs)
+        if func is F.group_norm and self._convolved:
+            return group_norm(*args, **kwargs)
         if func in LAYERS and args and is_pixels_first(args[0]):
             return LAYERS[func](func, *args, **kwargs)
         if is_norm_of_one_sample(func, args, kwargs):

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fling.utils import torch_internals
+
 _FLING = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STDLIB = sysconfig.get_path('stdlib') + os.sep
 _TORCH_AND_NUMPY = tuple(os.path.dirname(module.__file__ or '') + os.sep for module in (torch, np))
@@ -46,7 +48,7 @@ staticmethod str sum super tuple type zip
 _PURE_IN_TORCH = """
 Generator Size Tensor autocast autograd.grad device dtype enable_grad finfo get_autocast_dtype get_default_dtype iinfo
 is_autocast_enabled is_grad_enabled is_inference_mode_enabled is_tensor jit.annotate jit.is_scripting jit.is_tracing
-compiler.is_compiling cuda.is_available overrides.has_torch_function overrides.has_torch_function_unary sym_int _assert
+compiler.is_compiling cuda.is_available overrides.has_torch_function overrides.has_torch_function_unary sym_int
 """
 BY_COMPUTED_NAME = (
     *(getattr, hasattr, setattr, delattr, vars, operator.attrgetter, operator.methodcaller, copy.copy, copy.deepcopy),
@@ -57,11 +59,15 @@ _PURE = {
     id(thing): thing
     for thing in (
         *(getattr(builtins, name) for name in _PURE_BUILTINS.split()),
+        *operator.attrgetter(*_PURE_IN_TORCH.split())(torch),
         *(
-            functools.reduce(lambda x, y: getattr(x, y, None), name.split('.'), torch)
-            for name in _PURE_IN_TORCH.split()
+            functools.partial,
+            functools.reduce,
+            functools.wraps,
+            types.SimpleNamespace,
+            *BY_COMPUTED_NAME,
+            torch_internals.assertion,
         ),
-        *(functools.partial, functools.reduce, functools.wraps, types.SimpleNamespace, *BY_COMPUTED_NAME),
     )
 }
 _PURE_MODULES = re.compile(

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -25,7 +25,9 @@ class Other(NamedTuple):
 def value_of(client: Any, name: str) -> Any:
     """What the client itself holds under that name, or ``MISSING``."""
     own = getattr(client, '__dict__', {})
-    return getattr(client, name) if name not in own and _is_from_config(type(client), name) else own.get(name, MISSING)
+    return (
+        getattr(client, name) if name not in own and _is_from_config(client.__class__, name) else own.get(name, MISSING)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -33,7 +35,7 @@ def _is_from_config(kind: type, name: str) -> bool:
     return isinstance(getattr(kind, name, None), from_config)
 
 
-def fingerprint(value: Any, others: list[Other] | None = None, key: str = '', depth: int = 20) -> Hashable:
+def fingerprint(value: Any, others: list[Other] | None = None, key: str = '', depth: int = 20) -> Any:
     """Equal for equal plain data, and for equal modules without tensors, such as losses.
 
     Anything else counts by its identity, and is added to ``others``.

@@ -244,7 +244,7 @@ class Reach:
     def _attributes(self, label: str, thing: Any, copier: type[snapshot.Attributes]) -> None:
         """Library code is not traced, so the attributes that it may read count as named."""
         self.snapshot.add(copier(label, vars(thing)))
-        is_module, by_library = isinstance(thing, nn.Module), _is_read_by_library(type(thing))
+        is_module, by_library = isinstance(thing, nn.Module), _is_read_by_library(thing.__class__)
         members = self._members.setdefault(id(thing), [])
         for name, member in vars(thing).items():
             if type(member) not in known.ATOMS:

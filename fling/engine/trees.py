@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fling.engine.frozen import Frozen
@@ -14,7 +15,7 @@ from fling.engine.oversight import Unsupported
 from fling.utils.weights import Weights
 
 Path = tuple[Any, ...]
-"""The keys that lead to a leaf."""
+"""The keys that lead to a tensor, such as ``('weights', 'fc.bias')`` or ``('batch', 'x')``."""
 Columns = dict[Path, list[Tensor]]
 """Each tensor of several trees of one form: one entry for each tree, or just one if it is the same in all."""
 
@@ -28,12 +29,13 @@ def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     return enumerate(tree) if kind is list or kind is tuple else None
 
 
-def form_of(tree: Any, known: dict[int, Hashable] | None = None) -> Hashable:
+def form_of(tree: Any, known: dict[int, Hashable] | None = None) -> Any:
     """Equal for trees that differ only in the values of tensors. ``known`` holds forms by ``id``."""
     if type(tree) is Tensor:
         if tree.requires_grad:
             raise Unsupported('the context holds a tensor that requires a gradient; detach it')
-        return tree.shape, tree.dtype, tree.device
+        layout = tree.layout is torch.strided and (tree.is_contiguous() or tree.stride())
+        return tree.shape, tree.dtype, tree.device, layout
     if tree is None or isinstance(tree, int | float | str | np.generic):
         return type(tree), repr(tree)
     if known is not None and id(tree) in known:
