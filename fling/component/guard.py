@@ -16,6 +16,7 @@ from fling.dataset.shard import Shard
 from fling.dataset.stores import watched
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
+from fling.utils.torch_internals import version_of
 
 _LABELS = ('targets', 'labels', 'y')
 
@@ -37,7 +38,7 @@ def _writes(shared: Shared) -> dict[str, int]:
     for sent in {x.version: x for x in shared.starts.values()}.values() if isinstance(shared, Staggered) else [shared]:
         tensors = flatten({'global_weights': sent.weights, 'received': sent.message})
         writes.update(
-            {name: x._version for name, x in tensors.items() if isinstance(x, Tensor) and not x.is_inference()}
+            {name: version_of(x) for name, x in tensors.items() if isinstance(x, Tensor) and not x.is_inference()}
         )
     return writes
 

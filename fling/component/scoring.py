@@ -16,7 +16,9 @@ from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY
 def overrides(instance: Any, base: type, *methods: str) -> bool:
     """Whether any of these methods is not the one that ``base`` has."""
     kind = type(instance)
-    return any(getattr(kind, name, None) is not getattr(base, name) or name in vars(instance) for name in methods)
+    if not vars(instance).keys().isdisjoint(methods):
+        return True
+    return kind is not base and any(getattr(kind, name, None) is not getattr(base, name) for name in methods)
 
 
 class Scoring:

@@ -47,6 +47,8 @@ def perform(
     outcome: Any = None
     phases: Any = None
     for turn in itertools.count():
+        if own:
+            oversight.current().unchecked = True
         try:
             with own_randomness(client, 'phases', *client._moment(), turn) if own else contextlib.nullcontext():
                 phases = phases if turn else start()
@@ -59,7 +61,7 @@ def perform(
             continue
         if phase.model is None and (free_steps[job.train] or _own_loader(client, phase) is not None):
             step = free_steps[job.train] or ('train_step' if job.train else 'test_step')
-            outcome = _run_free(client, phase, job, step)
+            outcome, oversight.current().unchecked = _run_free(client, phase, job, step), True
         else:
             outcome = yield job
             if job.train and phase.weights is None:
@@ -230,14 +232,17 @@ def advance(work: Work[Result], outcome: Any) -> Job:
 
     If its round hooks have changed what other clients can see, the task is finished, so that they can undo that.
     """
-    check = oversight.current().check
+    watch = oversight.current()
+    watch.unchecked = False
     try:
         job = work.send(outcome)
     except StopIteration:
-        check()
+        if watch.unchecked:
+            watch.check()
         raise
     try:
-        check()
+        if watch.unchecked:
+            watch.check()
     except Demotion:
         finish(work, loop.run(job))
         raise

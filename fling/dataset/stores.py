@@ -17,6 +17,7 @@ from fling.dataset.checksums import attributes, checksum, is_frame, is_transpare
 from fling.dataset.samples import GENERATORS, parts_of, remember, self_write
 from fling.utils.registry_utils import is_builtin
 from fling.utils.streams import seeded
+from fling.utils.torch_internals import version_of
 
 _TRIAL_ROWS = 35
 _MAX_DEPTH = 8
@@ -90,7 +91,7 @@ def _in_use(value: Any, length: int, rows: np.ndarray) -> Any:
     if isinstance(value, np.ndarray | Tensor):
         dense = isinstance(value, np.ndarray) or not value.is_sparse
         part = _take(value, rows) if dense and value.nbytes > _SMALL_BYTES and len(value) == length else value
-        return part, 0 if isinstance(value, np.ndarray) or value.is_inference() else value._version
+        return part, 0 if isinstance(value, np.ndarray) or value.is_inference() else version_of(value)
     if (isinstance(value, list | tuple) or is_frame(value)) and len(value) == length > _SMALL_LIST:
         return _take(value, rows)
     if isinstance(value, list | tuple | dict) and len(value) <= _MAX_COLUMNS:

@@ -43,6 +43,8 @@ class Oversight:
     """Whether the clients' code may look at ``self.model``."""
     check: Callable[[], None] = lambda: None
     """Raises ``OutOfTurn`` if code that ran out of its turn has changed what other clients can see."""
+    unchecked: bool = False
+    """Whether a client's own code has run since the last ``check``."""
     notes: dict[str, None] = field(default_factory=dict)
     _audited: set[Hashable] = field(default_factory=set)
 

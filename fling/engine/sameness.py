@@ -17,6 +17,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from fling.utils import recipes
 from fling.utils.copying import is_ordinary
 from fling.utils.reach import ATOMS, Outsider
+from fling.utils.torch_internals import FX_GRAPH
 
 _EMPTY = object()
 _TABLES = frozenset({OrderedDict, dict, set})
@@ -91,7 +92,7 @@ class Comparison:
                 continue
             if key == 'training':
                 continue
-            if not ((key in _FX_GRAPH and isinstance(module, fx.GraphModule)) or self.same(x, y)):
+            if not ((key in FX_GRAPH and isinstance(module, fx.GraphModule)) or self.same(x, y)):
                 return False
         return True
 
@@ -105,10 +106,6 @@ class Comparison:
             same = id(ours) in self._weights or (recipes.is_dense(ours) and torch.equal(_bytes(ours), _bytes(theirs)))
         extras = recipes.extras_of(ours), recipes.extras_of(theirs)
         return same and (not any(extras) or self.same(*extras))
-
-
-_FX_GRAPH = ('_graph', 'meta', '_lineno_map', '_prologue_start', '_tracer_cls', '_tracer_extras')
-"""What an fx module's ``forward`` was written from. Its ``_code`` says what runs."""
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

@@ -82,7 +82,9 @@ class Logger:
             raise AttributeError(f"'Logger' object has no attribute {name!r}")
         from torch.utils.tensorboard import SummaryWriter
 
+        from fling.utils.torch_internals import WRITER_OF_SUMMARIES
+
         writer = SummaryWriter.__new__(SummaryWriter)
-        vars(writer)['_get_file_writer'] = lambda: self
+        vars(writer)[WRITER_OF_SUMMARIES] = lambda: self
         writer.default_bins = 30  # type: ignore[assignment]
         return getattr(writer, name)

@@ -20,16 +20,13 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
+from fling.utils import torch_internals as internals
 from fling.utils.torch_internals import CHILDREN, COMPILED_CALL, own_buffers, own_parameters
 
 Recipe = tuple[Any, ...]
 
-_GRADIENT_HOOKS = ('_backward_hooks', '_post_accumulate_grad_hooks')
 _CACHED: Any = type(functools.cache(len))
 _OWN_METHODS = '_methods_of_this_copy'
-_DYNAMO = 'torch._dynamo.eval_frame'
-_ORIGINAL = '_torchdynamo_orig_callable'
-_MADE_BY_COMPILE = ('forward', '_forward', 'dynamo_ctx', 'get_compiler_config')
 
 
 def with_state(function: Any, arguments: tuple, state: Any, setter: Any) -> Recipe:
@@ -39,7 +36,7 @@ def with_state(function: Any, arguments: tuple, state: Any, setter: Any) -> Reci
 
 def extras_of(tensor: Tensor) -> dict[str, Any]:
     """The gradient hooks and Python attributes of a tensor."""
-    hooks = {name: table for name in _GRADIENT_HOOKS if (table := getattr(tensor, name, None))}
+    hooks = {name: table for name in internals.TENSOR_HOOK_TABLES if (table := getattr(tensor, name, None))}
     return hooks | vars(tensor)
 
 
@@ -108,14 +105,16 @@ def hook_table(last_id: int) -> OrderedDict:
 
 def is_compiled(module: Any) -> bool:
     """Whether it is the wrapper that ``torch.compile`` puts around a module. Dynamo takes seconds to import."""
-    return isinstance(module, getattr(sys.modules.get(_DYNAMO), 'OptimizedModule', ()))
+    return isinstance(module, getattr(sys.modules.get(internals.COMPILER_MODULE), 'OptimizedModule', ()))
 
 
 def uncompiled(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
     """A context in which the model runs its Python. Compiled code would pass over a hook that was added later."""
-    if _DYNAMO in sys.modules:
+    if internals.COMPILER_MODULE in sys.modules:
         for module in model.modules():
-            if COMPILED_CALL in vars(module) or hasattr(getattr(module, 'forward', None), _ORIGINAL):
+            if COMPILED_CALL in vars(module) or hasattr(
+                getattr(module, 'forward', None), internals.UNCOMPILED_FUNCTION
+            ):
                 return torch.compiler.set_stance('force_eager')
     return contextlib.nullcontext()
 
@@ -128,7 +127,7 @@ def state_of(module: nn.Module) -> dict[str, Any]:
     """The module's ``__dict__``, less what ``torch.compile`` has bound to this very module."""
     state = vars(module)
     if COMPILED_CALL in state or is_compiled(module):
-        dropped = (COMPILED_CALL, *(_MADE_BY_COMPILE if is_compiled(module) else ()))
+        dropped = (COMPILED_CALL, *(internals.MADE_BY_COMPILE if is_compiled(module) else ()))
         return {name: value for name, value in state.items() if name not in dropped}
     return state
 
@@ -182,13 +181,15 @@ def _parametrized(kind: Any, names: tuple[str, ...]) -> nn.Module:
 
 def compiled_recipe(module: Any) -> Recipe:
     """torch's own recipe, with the hooks on the wrapper."""
-    return with_state(type(module), (module._orig_mod, module.dynamo_ctx), state_of(module), set_state)
+    return with_state(
+        type(module), (getattr(module, internals.UNCOMPILED_MODULE), module.dynamo_ctx), state_of(module), set_state
+    )
 
 
 def compiled_function_recipe(function: FunctionType) -> Recipe | None:
     """For the result of ``torch.compile(function)``, unless it can be imported by its name."""
-    original = vars(function).get(_ORIGINAL)
-    if original is None or function.__globals__.get('__name__') != _DYNAMO:
+    original = vars(function).get(internals.UNCOMPILED_FUNCTION)
+    if original is None or function.__globals__.get('__name__') != internals.COMPILER_MODULE:
         return None
     with contextlib.suppress(KeyError, AttributeError):
         found = operator.attrgetter(function.__qualname__)(sys.modules[function.__module__])
@@ -200,16 +201,16 @@ def compiled_function_recipe(function: FunctionType) -> Recipe | None:
 
 def is_compiler(value: Any) -> bool:
     """Whether it holds the settings of a ``torch.compile``. Copies share it, and with it the compiled code."""
-    return type(value).__module__ == _DYNAMO and not isinstance(value, nn.Module)
+    return type(value).__module__ == internals.COMPILER_MODULE and not isinstance(value, nn.Module)
 
 
 def strip_export(module: fx.GraphModule) -> None:
     """Take from an exported module what cannot be pickled. Without its guards, a hook checks the inputs."""
     for node in module.graph.find_nodes(op='call_module'):
-        if node.target == '_guards_fn':
+        if node.target == internals.EXPORT_GUARDS:
             module.graph.erase_node(node)
             module.delete_submodule(node.target)
-    vars(module)['_tracer_cls'] = None
+    vars(module)[internals.FX_TRACER] = None
     module.recompile()
 
 

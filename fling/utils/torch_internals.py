@@ -137,9 +137,8 @@ version_of = _reader(_TENSOR, '_version', _checksum)
 """A number that changes when the tensor is written to."""
 _storage_address = _reader(_TENSOR.untyped_storage(), '_cdata')
 _storage_users = _find('torch:_C._storage_Use_Count')
-_TENSOR_HOOKS = [
-    _reader(_TENSOR, name, lambda _: _UNKNOWN_HOOKS) for name in ('_backward_hooks', '_post_accumulate_grad_hooks')
-]
+TENSOR_HOOK_TABLES = '_backward_hooks', '_post_accumulate_grad_hooks'
+_TENSOR_HOOKS = [_reader(_TENSOR, name, lambda _: _UNKNOWN_HOOKS) for name in TENSOR_HOOK_TABLES]
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -215,6 +214,15 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
     return bool(own or any(_OPTIMIZER_HOOKS))
 
+
+# Compiled, traced and exported models. Probing these would import the compiler, and only such models need them.
+
+COMPILER_MODULE = 'torch._dynamo.eval_frame'
+UNCOMPILED_FUNCTION, UNCOMPILED_MODULE = '_torchdynamo_orig_callable', '_orig_mod'
+MADE_BY_COMPILE = 'forward', '_forward', 'dynamo_ctx', 'get_compiler_config'
+EXPORT_GUARDS, FX_TRACER = '_guards_fn', '_tracer_cls'
+FX_GRAPH = ('_graph', 'meta', '_lineno_map', '_prologue_start', FX_TRACER, '_tracer_extras')
+"""What an fx module's ``forward`` was written from. Its ``_code`` says what runs."""
 
 # What can watch or change every call.
 

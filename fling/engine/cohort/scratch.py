@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fling.engine.oversight import Unsupported
+from fling.engine.python.reach import Spent
 from fling.engine.python.snapshot import Items
 from fling.engine.python.tracer import Tracer
 from fling.utils import torch_internals
 
 
-class _Spent(Tensor):
+class _Spent(Spent):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise Unsupported('the step reads a tensor that the step before it left on the model; make it a buffer')

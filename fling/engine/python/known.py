@@ -95,8 +95,11 @@ def is_fling_file(path: str) -> bool:
 
 
 def file_of_code(code: types.CodeType, namespace: dict[str, Any]) -> str:
-    """The methods that ``dataclass`` writes belong to the module of their class."""
-    return namespace.get('__file__') or '<string>' if code.co_filename == '<string>' else code.co_filename
+    """The methods that ``dataclass`` writes belong to the module of their class, and a named tuple's to Python."""
+    if code.co_filename != '<string>':
+        return code.co_filename
+    of_tuple = namespace.get('__name__', '').startswith('namedtuple_')
+    return _STDLIB if of_tuple else namespace.get('__file__') or '<string>'
 
 
 def file_of(thing: Any) -> str:
@@ -132,6 +135,7 @@ def is_atom(thing: Any) -> bool:
     return kind.__module__ == 'typing' or (kind.__module__.startswith('torch.') and hasattr(kind, '__members__'))
 
 
+@functools.lru_cache(maxsize=1024)
 def is_transparent(kind: type) -> bool:
     """Whether all the state of an instance is in its ``__dict__`` and its items."""
     return all(x in _PLAIN_BASES or (is_written_in_python(x) and not vars(x).get('__slots__')) for x in kind.__mro__)

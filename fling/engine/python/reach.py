@@ -23,10 +23,16 @@ from fling.utils.lazy import default_attribute
 _MAX_ITEMS = 10**6
 _MODULE_TABLES = frozenset(vars(nn.Module()))
 _READ_NO_ATTRIBUTES = (object, abc.ABC, nn.Module, dict, types.SimpleNamespace)
+_BARE_CONTAINERS = frozenset({*known.CONTAINERS, collections.OrderedDict})
+_HOOK_TABLES = (collections.OrderedDict, dict, set)
 _METHOD_WRAPPERS = (staticmethod, classmethod, types.MethodType)
 _OF_A_TYPE = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _FIELD_OF_A_TUPLE = type(vars(inspect.Arguments)['args'])
 _BOUND_IN_C = (types.BuiltinFunctionType, types.MethodWrapperType)
+
+
+class Spent(Tensor):
+    """Takes the place of a tensor that the code is not to use. It has no state."""
 
 
 class Reach:
@@ -137,7 +143,9 @@ class Reach:
 
     def _take(self, label: str, thing: Any) -> None:
         kind = type(thing)
-        if issubclass(kind, Tensor):
+        if kind in _BARE_CONTAINERS:
+            self._items(label, thing)
+        elif issubclass(kind, Tensor):
             self._tensor(label, thing)
         elif kind is types.FunctionType:
             self._function(label, thing)
@@ -160,7 +168,7 @@ class Reach:
 
     def _may_look_into(self, kind: type) -> bool:
         """A library's object may have methods that do more than change it, as a logger's or a path's do."""
-        return all(x is object or not known.is_library(x) or known.is_pure(x) for x in kind.__mro__)
+        return _has_pure_bases(kind)
 
     def _hold(self, thing: Any, members: list[tuple[str, Any]]) -> None:
         self._members.setdefault(id(thing), []).extend(members)
@@ -168,6 +176,8 @@ class Reach:
             self.add(label, member)
 
     def _tensor(self, label: str, tensor: Tensor) -> None:
+        if isinstance(tensor, Spent):
+            return
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             return self._unknown(label, tensor)
         self.snapshot.add(snapshot.Flags(label, tensor))
@@ -193,8 +203,10 @@ class Reach:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self.snapshot.add(copy := snapshot.Cell(name, cell))
             self.add(name, copy.before)
-        self.add(f'a default argument of {function.__name__}', function.__defaults__)
-        self.add(f'a default argument of {function.__name__}', function.__kwdefaults__)
+        code, defaults = function.__code__, function.__defaults__ or ()
+        by_name = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
+        for name, default in (*by_name, *(function.__kwdefaults__ or {}).items()):
+            self.add(name, default)
 
     def _class(self, label: str, kind: type) -> None:
         if known.is_library(kind):
@@ -222,19 +234,24 @@ class Reach:
         for name in list(self.names):
             self._member_of_module(label, module, name)
 
+    def _items(self, label: str, container: Any) -> None:
+        if len(container) > _MAX_ITEMS:
+            return self._unknown(label, container)
+        if not isinstance(container, tuple | frozenset):
+            self.snapshot.add(snapshot.Items(label, container))
+        if len(container) and not isinstance(
+            container, EasyDict
+        ):  # a config's items are attributes, and wait to be named
+            items = [*container, *container.values()] if isinstance(container, dict) else container
+            self._hold(container, [(label, item) for item in items if type(item) not in known.ATOMS])
+
     def _instance(self, label: str, thing: Any) -> None:
-        kind = type(thing)
+        kind: Any = type(thing)
         if isinstance(thing, known.CONTAINERS):
-            if len(thing) > _MAX_ITEMS:
-                return self._unknown(label, thing)
-            if not isinstance(thing, tuple | frozenset):
-                self.snapshot.add(snapshot.Items(label, thing))
-            if not isinstance(thing, EasyDict):  # a config's items are its attributes too, and wait to be named
-                items = [*thing, *thing.values()] if isinstance(thing, dict) else thing
-                self._hold(thing, [(label, item) for item in items if type(item) not in known.ATOMS])
-        self.add(label, getattr(thing, 'default_factory', None) if isinstance(thing, collections.defaultdict) else None)
-        if not known.is_library(kind):
-            self._hold(thing, [(label, base) for base in kind.__mro__ if not known.is_library(base)])
+            self._items(label, thing)
+        if isinstance(thing, collections.defaultdict):
+            self.add(label, thing.default_factory)
+        self._hold(thing, [(label, base) for base in _traced_bases(kind)])
         if hasattr(thing, '__dict__'):
             self._attributes(kind.__name__ if isinstance(thing, nn.Module) else label, thing, self._copier(thing))
 
@@ -247,12 +264,25 @@ class Reach:
         is_module, by_library = isinstance(thing, nn.Module), _is_read_by_library(thing.__class__)
         members = self._members.setdefault(id(thing), [])
         for name, member in vars(thing).items():
-            if type(member) not in known.ATOMS:
+            if is_module and type(member) in _HOOK_TABLES and not member and id(member) not in self.seen:
+                self.seen[id(member)] = member  # a short way for the dozen that each module has
+                self.snapshot.add_empty(f'{label}.{name}', member)
+            elif type(member) not in known.ATOMS:
                 members.append((f'{label}.{name}', member))
                 if by_library or (is_module and (name in _MODULE_TABLES or name.endswith(('forward', '_impl')))):
                     self.add(*members[-1])
                 else:
                     self.offer(name, *members[-1])
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced_bases(kind: type) -> tuple[type, ...]:
+    return tuple(base for base in kind.__mro__ if not known.is_library(base))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_pure_bases(kind: type) -> bool:
+    return all(base in _traced_bases(kind) or known.is_pure(base) for base in kind.__mro__)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -48,9 +48,9 @@ class Copy(ABC):
 class Items(Copy):
     """Of a dict, list, set or deque. The items themselves have copies of their own."""
 
-    def __init__(self, label: str, container: Any) -> None:
-        self.label, self.container, self.size = label, container, len(container)
-        self.before = self.now()
+    def __init__(self, label: str, container: Any, was_empty: bool = False) -> None:
+        self.label, self.container = label, container
+        self.size, self.before = (0, []) if was_empty else (len(container), self.now())
 
     def now(self) -> list[Any]:
         """The keys of a dict, then its values."""
@@ -244,17 +244,19 @@ class Snapshot:
     def __init__(self) -> None:
         self._small: list[Copy] = []
         self._large: list[Copy] = []
-        self._empty: list[Items] = []
-        self._empty_containers: list[Any] = []  # a module has a dozen, and `any` checks them all at once
+        self._empty: list[Any] = []  # a module has a dozen, and `any` checks them all at once
+        self._empty_labels: list[str] = []
 
     def add(self, copy: Copy) -> None:
-        if isinstance(copy, Items) and not copy.size:
-            self._empty.append(copy)
-            self._empty_containers.append(copy.container)
-        else:
-            (self._small if copy.size <= _QUICK_SIZE else self._large).append(copy)
+        (self._small if copy.size <= _QUICK_SIZE else self._large).append(copy)
+
+    def add_empty(self, label: str, container: Any) -> None:
+        self._empty.append(container)
+        self._empty_labels.append(label)
 
     def changes(self, large: bool = True) -> list[Copy]:
         """The copies that no longer match their objects. Without ``large``, only those that are quick to compare."""
-        filled = self._empty if any(self._empty_containers) else ()
-        return [copy for copy in itertools.chain(filled, self._small, self._large if large else ()) if copy.changed()]
+        changes = [copy for copy in itertools.chain(self._small, self._large if large else ()) if copy.changed()]
+        for label, container in zip(self._empty_labels, self._empty, strict=True) if any(self._empty) else ():
+            changes += [Items(label, container, was_empty=True)] if container else []
+        return changes

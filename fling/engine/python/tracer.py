@@ -38,6 +38,8 @@ class Places:
         self._assigned: dict[str, str] = {}
 
     def add(self, line: Line, place: str) -> None:
+        if place.startswith('<string>'):  # written by dataclass
+            return
         chains = (name for chain in (*line.globals, *line.locals) for name in chain)
         self._used.update(dict.fromkeys((*chains, *line.loose), place))
         self._assigned.update(dict.fromkeys(line.stores, place))
