@@ -14,7 +14,10 @@ class Phase:
     """Some epochs of training, or one pass of evaluation. Whatever is left out is as the config says."""
 
     weights: Mapping[str, Tensor] | None = None
-    """Where to start. By default the client's own weights, and then the result becomes its own weights."""
+    """Where to start. By default the client's own weights, and then the result becomes its own weights.
+
+    Otherwise the result is only in the outcome, and it is an error not to look at that.
+    """
     context: Context = field(default_factory=dict)
     """This client's values for the step hooks."""
     train: bool = True

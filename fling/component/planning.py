@@ -10,7 +10,7 @@ from fling.component.guard import read_only
 from fling.component.scoring import overrides
 from fling.component.state import datasets_of
 from fling.component.supervision import demoted, supervised
-from fling.component.tasks import blaming
+from fling.component.tasks import FREE_TRAINING, blaming
 from fling.engine import loop
 from fling.engine.job import Job
 from fling.engine.oversight import Demotion
@@ -39,7 +39,7 @@ def choose_plan(probe: BaseClient, lr: float) -> Plan:
 
 def _plan_for(probe: BaseClient, lr: float) -> Plan:
     requested, name = probe.args.learn.engine, type(probe).__name__
-    free = [method for method in ('train', 'train_step', 'preprocess_data') if overrides(probe, BaseClient, method)]
+    free = [method for method in FREE_TRAINING if overrides(probe, BaseClient, method)]
     if 'train_dataloader' in vars(probe):
         free.append('train_dataloader')
     if free:

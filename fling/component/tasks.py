@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fling.component import work
-from fling.component.client import BaseClient
+from fling.component.client import BaseClient, Phase
 from fling.component.scoring import overrides
-from fling.engine import kernels
+from fling.engine import kernels, loop, oversight
 from fling.engine.oversight import Demotion
 from fling.engine.plan import Plan
 from fling.utils.errors import ConfigError, suggest
 
+FREE_TRAINING = 'train', 'train_step', 'preprocess_data'
+"""A class with its own version of one of these is not stacked."""
 _WORK = {'train': '_training', 'test': '_testing', 'finetune': '_finetuning'}
 
 
@@ -46,6 +48,8 @@ def _work(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> wo
 def _start_alone(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> Callable[[], Any]:
     moment = client._moment()
     with blaming([client], task_name):
+        if task_name == 'train' and oversight.current().audit and overrides(client, BaseClient, *FREE_TRAINING):
+            loop.audit_builtin_model(work.make_job(client, Phase(client._shared.weights, data=client.train_dataset), 0))
         if not overrides(client, BaseClient, task_name):
             return work.finish(_work(client, task_name, keywords))
         fast = kernels.fast_builtin_models(client._shared.weights.values(), client.args.learn.batch_size)

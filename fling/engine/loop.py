@@ -5,16 +5,20 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fling.dataset.batches import Feed
 from fling.engine import kernels, oversight, plain
 from fling.engine.audit import Audit
-from fling.engine.job import Job, Outcome
-from fling.engine.modules import instantiate, weights_of
+from fling.engine.job import Batch, Context, Job, Outcome
+from fling.engine.modules import instantiate, is_sealed, weights_of
 from fling.engine.optimizers import local_optimizer
 from fling.engine.oversight import Demotion, Unsupported
 from fling.engine.readings import Tally
 from fling.engine.step import PureStep, apply, as_batch
+from fling.model import features_and_logits
+from fling.model.classifier import Classifier
+from fling.utils.streams import generators_kept
 from fling.utils.weights import Weights
 
 
@@ -29,6 +33,7 @@ def run(job: Job) -> Outcome:
         return _run_on_kernels(job)
     except Unsupported as refusal:
         oversight.current().note(f"Some steps run on torch's own kernels, except inside built-in models: {refusal}")
+    audit_builtin_model(job)
     with kernels.fast_builtin_models(job.weights.values(), job.feed.batch_size):
         return plain.run(job, local_optimizer)
 
@@ -39,6 +44,35 @@ def run_epochs(job: Job, model: nn.Module, take_step: plain.TakeStep) -> Outcome
         return plain.run_epochs(job, model, take_step)
     with kernels.fast_builtin_models(model.parameters(), getattr(job.feed, 'batch_size', None) or 1):
         return plain.run_epochs(job, model, take_step, local_optimizer)
+
+
+def audit_builtin_model(job: Job) -> None:
+    """A step that may be any Python cannot be repeated. The kernels that it gets are audited on the model alone."""
+    built_in = isinstance(job.model, Classifier) and is_sealed(job.model) and isinstance(job.feed, Feed)
+    if job.is_plain() or not (built_in and len(job.feed) and kernels.suits(job.weights.values(), job.feed.batch_size)):
+        return
+    job = dataclasses.replace(job, objective=_squared_output, gradient=None, context={}, optimizer=None)
+    if audit := Audit.if_due(job):
+        model, batch = instantiate(job.model, job.weights), {'x': job.feed.first_batch()['input']}
+        audit.start(job.weights, {}, batch, None)
+        with generators_kept(), plain.prepared(model, job):
+            step = PureStep(job, model, batch, None, 0.0)
+            try:
+                with kernels.FastKernels():
+                    gradients = step.take()
+            except (
+                RuntimeError,
+                TypeError,
+                AttributeError,
+                ValueError,
+            ):  # the client has its own preprocessing
+                return
+        audit.finish(gradients, step.metrics, weights_of(model), {})
+
+
+def _squared_output(_: Any, model: nn.Module, batch: Batch, __: Context) -> tuple[Tensor, dict[str, Tensor]]:
+    loss = features_and_logits(model, batch['x'])[1].square().mean()
+    return loss, {'output': loss.detach()}
 
 
 def _admit(job: Job) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -17,6 +18,7 @@ from fling.utils.registry_utils import REGISTRIES
 
 LOOK_AHEAD = 4
 """The tasks that are drawn ahead of the next result, for each process."""
+_BY_VALUE: Counter[ModuleType] = Counter()
 
 Function = Callable[[Codec, Any, Any], Any]
 """``(codec, common, task)`` to a result; ``codec.known`` holds the world's objects by name."""
@@ -48,6 +50,7 @@ class World:
         self.codec = Codec()
         self.same_machine = True
         """If not, workers can import installed packages only, and the user's other modules travel by value."""
+        self._by_value: list[ModuleType] = []
         self._parcels: list[Parcel] = []
         self._unpacked: list[tuple[Codec, dict[str, Any]]] = []
 
@@ -88,8 +91,18 @@ class World:
         file, package = getattr(module, '__file__', None), getattr(module, '__name__', '').partition('.')[0]
         if not file or package in ('fling', '__main__', *sys.stdlib_module_names) or '-packages' in file:
             return
-        if not self.same_machine or not any(finder.find_spec(package, None) for finder in sys.meta_path):
+        importable = self.same_machine and any(finder.find_spec(package, None) for finder in sys.meta_path)
+        if module and not importable and module not in self._by_value:
+            self._by_value.append(module)
+            _BY_VALUE[module] += 1
             cloudpickle.register_pickle_by_value(module)
+
+    def release(self) -> None:
+        """Have cloudpickle forget the modules that no other world needs."""
+        while self._by_value:
+            _BY_VALUE[module := self._by_value.pop()] -= 1
+            if not _BY_VALUE[module] and module.__name__ in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 def _raise(task: Any, error: FlingError) -> Any:

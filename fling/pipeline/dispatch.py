@@ -40,6 +40,7 @@ class Dispatcher(Session):
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         super().__init__(args, seed)
         self._disk_announced = self.args.group.privacy is not None  # its moment would tell that somebody took part
+        self._exit.callback(self.launcher.world.release)
         self._shared_state = shared_state(self.federation.roster.kind, self.args, self.group.shared.blueprint.model)
         if 'plan' in self.memo:
             self._change_plan(Plan(**self.memo['plan']))

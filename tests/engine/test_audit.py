@@ -5,15 +5,16 @@ import functools
 import pytest
 import torch
 from engine.by_hand import Net, assert_same, run_fling, run_torch
-from support import same_bits, tiny
+from support import same_bits, saved_weights, tiny
 from torch import nn
 
 from fling import jit
 from fling.component.client import BaseClient
 from fling.component.supervision import is_audited
 from fling.engine.cohort import optimizers, rewrite, rules, scores
-from fling.engine.kernels import winograd
+from fling.engine.kernels import direct, winograd
 from fling.pipeline import generic_model_pipeline
+from fling.utils.registry_utils import CLIENT_REGISTRY
 
 aten = torch.ops.aten
 needs_kernels = pytest.mark.skipif(not jit.supports(torch.float32, torch.device('cpu')), reason='they are for x86')
@@ -82,6 +83,22 @@ def test_the_audit_catches_a_kernel_of_the_loop_engine(tmp_path, monkeypatch):
     run = run_fling(tmp_path, engine='loop', precision='float32', local_eps=1, **problem)
     assert_demoted(run)
     assert_same(run, run_torch(epochs=1, **problem), 1e-6)
+
+
+@needs_kernels
+def test_the_audit_catches_a_kernel_under_a_users_train_step(tmp_path, monkeypatch):
+    class Free(BaseClient):
+        def train_step(self, batch_data, criterion, monitor, optimizer):
+            optimizer.zero_grad()
+            criterion(self.model(batch_data['x']), batch_data['y']).backward()
+            optimizer.step()
+
+    spoil(monkeypatch, direct.Direct, 'forward', lambda y: y + 0.05 * y.abs())
+    monkeypatch.setitem(CLIENT_REGISTRY.own, 'free_client', Free)
+    sections = dict(model=dict(name='resnet4'), algorithm='free')
+    auto, plain = (generic_model_pipeline(tiny(tmp_path, learn=dict(engine=x), **sections)) for x in ('auto', 'plain'))
+    assert 'the audit found' in auto.record['engine_reason'] and auto.record['engine'] == 'plain'
+    assert same_bits(saved_weights(auto), saved_weights(plain))
 
 
 def test_a_kernel_that_fails_its_own_test_demotes_the_run(tmp_path, monkeypatch):

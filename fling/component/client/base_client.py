@@ -24,10 +24,10 @@ class BaseClient(ClientTemplate):
 
     McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized Data, arXiv 1602.05629.
 
-    A subclass overrides *hooks*, which run on both engines, or the *free* methods (``train``, ``train_step``, ``test``,
-    ``test_step``, ``finetune``, ``finetune_step``, ``preprocess_data``), which may be any Python and run on the loop
-    engine. The *step* hooks (``objective``, ``gradient``, ``predict``, ``score``) may run once for many clients, so
-    they take whatever differs between clients from the context, not from ``self``.
+    A subclass overrides *hooks*, which run on every engine, or the *free* methods (``train``, ``train_step``, ``test``,
+    ``test_step``, ``finetune``, ``finetune_step``, ``preprocess_data``), which may be any Python and are never
+    stacked. The *step* hooks (``objective``, ``gradient``, ``predict``, ``score``) are stacked if they have no side
+    effects and take whatever differs between clients from the context, as tensors.
     """
 
     # Hooks around training: any Python, once for each client.
