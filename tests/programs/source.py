@@ -200,12 +200,15 @@ def _features(rng, wide):
     inputs, stem = rng.choice(models.STEMS)
     pieces = [stem]
     if wide:
-        inputs, pieces = models.IMAGE, [models.WIDE_STEM, *rng.sample(models.ON_WIDE_IMAGES, 2), models.WIDE_END]
+        middle = rng.sample(models.ON_WIDE_IMAGES, rng.randint(1, 2))
+        inputs, pieces = models.IMAGE, [models.WIDE_STEM, *middle, models.WIDE_END]
     body = [] if wide else rng.sample(models.FORMULAS, rng.randint(0, 2)) + rng.sample(models.LAYERS, rng.randint(0, 2))
     body += rng.sample(hooks.HOOKS, rng.randint(0, 2))
     if rng.random() < 0.12:
         body.append(rng.choice(hooks.AWKWARD_HOOKS + ([] if wide else models.AWKWARD_LAYERS)))
-    features = [[piece] for piece in body] + [hooks.state(rng) for _ in range(rng.choices([0, 1, 2], [13, 9, 1])[0])]
+    features = [[piece] for piece in body] + [
+        hooks.state(rng) for _ in range(rng.choices([0, 1, 2], [30 if wide else 13, 9, 1])[0])
+    ]
     rng.shuffle(features)
     return inputs, [[piece] for piece in pieces] + features
 
