@@ -1,9 +1,7 @@
-"""The parts of client-level differential privacy (McMahan et al., arXiv 1710.06963): clip, add noise, account.
-
-The noise comes from a seeded generator, as befits a simulation. Whoever knows the seed can take it off again.
-"""
+"""The parts of client-level differential privacy (McMahan et al., arXiv 1710.06963): clip, add noise, account."""
 
 import functools
+import hashlib
 import logging
 import math
 from collections.abc import Mapping
@@ -13,12 +11,14 @@ import torch
 from torch import Tensor
 
 from fling.aggregation.flat import empty_like
+from fling.aggregation.round_keys import subkey
 from fling.utils.errors import ConfigError, need
 from fling.utils.torch_internals import foreach_norm
 from fling.utils.weights import Weights, as_real, is_inexact
 
 Accountant = Literal['rdp', 'pld']
 _PIECE = 2**20
+_NOISE_PIECE = 2**16
 _LOST_EACH_ROUND = 1e-15
 """The probability that dp-accounting cuts off the tails, and counts towards delta, whenever it composes."""
 
@@ -52,10 +52,45 @@ def clip(update: Mapping[str, Tensor], bound: float) -> Weights:
     return Weights(clipped)
 
 
-def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Generator) -> Weights:
-    """Add independent Gaussian noise to every floating-point entry. The draws are the same on every device."""
+def _check_deviation(std: float) -> None:
     if not 0 <= std < math.inf:
         raise ConfigError(f"the noise's standard deviation must be finite and 0 or more, not {std}")
+
+
+def _normals(key: bytes, count: int) -> Tensor:
+    """Standard normal draws in float64. Each takes its sign and its tail probability from 64 bits of SHAKE-128."""
+    bits = torch.frombuffer(bytearray(hashlib.shake_128(key).digest(8 * count)), dtype=torch.int64).double()
+    return torch.special.ndtri(bits.abs().add_(0.5).mul_(2.0**-64)).copysign_(bits)
+
+
+def add_secret_noise(tensors: Mapping[str, Tensor], std: float, key: bytes) -> Weights:
+    """Add Gaussian noise that nobody can find without ``key``, not even from the entries that show theirs.
+
+    torch's generators would not do: a CPU's takes 32 bits of its seed, and can be predicted from its output.
+    The noise is added in float64, so the sum's rounding does not reveal the terms.
+    """
+    _check_deviation(std)
+
+    def noised(name: str, tensor: Tensor) -> Tensor:
+        if tensor.is_complex():
+            return torch.view_as_complex(noised(name, as_real(tensor)))
+        if not (tensor.is_floating_point() and tensor.numel()):
+            return tensor
+        result = tensor.detach().to_dense().clone(memory_format=torch.contiguous_format)
+        for number, piece in enumerate(result.view(-1).split(_NOISE_PIECE)):
+            noise = _normals(subkey(key, f'{number}/{name}'), len(piece)).to(piece.device, non_blocking=True)
+            piece.copy_(noise.mul_(std).add_(piece))
+        return result
+
+    return Weights({name: noised(name, tensor) for name, tensor in tensors.items()})
+
+
+def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Generator) -> Weights:
+    """Add independent Gaussian noise to every floating-point entry. The draws are the same on every device.
+
+    This is for simulated faults and defences; a guarantee needs ``add_secret_noise``.
+    """
+    _check_deviation(std)
 
     def noised(tensor: Tensor) -> Tensor:
         if tensor.dtype not in (torch.float32, torch.float64):

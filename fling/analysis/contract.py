@@ -121,6 +121,8 @@ class _Contract:
         other = {'test_freq': _LONG_ROUNDS, 'resume_path': None, 'quiet': True, 'print_config': False}
         self.subject = merge(config, {'learn': learn, 'other': other, 'client': {'val_frac': 0.0}})
         self.subject |= {'launcher': {'name': 'serial'}}
+        if (privacy := config['group']['privacy']) is not None:  # no two runs on secret keys have the same bits
+            self.subject = merge(self.subject, {'group': {'privacy': {'seed': privacy['seed'] or 0}}})
         self.subject = self._first_valid(
             *({'client': {'client_num': count, 'sample_rate': rate}} for count, rate in _POPULATIONS), {}
         )

@@ -55,6 +55,9 @@ def tiny_shards(pool: Pool, sizes: Sequence[int]) -> Listed:
     return Listed(pool, np.resize(pool.rng.permutation(pool.size), counts.sum()), counts, _CLIENT_TEST_SAMPLES)
 
 
+tiny_shards.for_trials = True  # type: ignore[attr-defined]  # No trial is kept, so private clients' data may be mixed.
+
+
 class Trials(contextlib.ExitStack):
     """Plays tiny runs in a temporary folder, and remembers their results."""
 

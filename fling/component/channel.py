@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import torch
+
 from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.aggregation.privacy import clip
 from fling.component.faults import corrupt
@@ -31,10 +33,22 @@ def transmit(client: 'BaseClient', fields: dict[str, Weights]) -> tuple[dict[str
         if residual:
             vars(client)['_residual'] = residual
     if args.group.privacy is not None:
-        if list(fields) != ['update']:
-            others = ', '.join(name for name in fields if name != 'update')
-            raise ConfigError(f'group.privacy: {type(client).__name__} uploads {others}, which would get no noise')
-        # Clipping cannot bound NaN, and an error would tell on the client, so such an update counts as zero.
-        clipped = clip(fields['update'], args.group.privacy.clip)  # then all zeros and NaN
-        fields = {'update': clipped.map(lambda tensor: tensor.nan_to_num(0))}
+        fields = {'update': _bounded_update(client, fields)}
     return fields, nbytes
+
+
+def _bounded_update(client: 'BaseClient', fields: dict[str, Weights]) -> Weights:
+    """The clipped update, with every tensor of the round: what the client has left out counts as zero."""
+    shared, update = client._shared, fields.get('update', Weights())
+    trained = set(shared.active or shared.blueprint.parameters)
+    expected = shared.weights.only(name for name in shared.fed_keys if name in trained)
+    others = [name for name in fields if name != 'update'] + [name for name in update if name not in expected]
+    if others:
+        raise ConfigError(
+            f'group.privacy: {type(client).__name__} uploads {", ".join(others)}, which would get no noise'
+        )
+    # Clipping cannot bound NaN, and an error would tell on the client, so such an update counts as zero.
+    clipped = clip(update, client.args.group.privacy.clip)  # then all zeros and NaN
+    return Weights(
+        (name, clipped[name].nan_to_num(0) if name in clipped else torch.zeros_like(x)) for name, x in expected.items()
+    )

@@ -9,7 +9,7 @@ from fling.aggregation.privacy import Accountant
 from fling.component.exchange import Rules
 from fling.component.group import ParameterServerGroup
 from fling.utils.errors import ConfigError
-from fling.utils.options import BaseOptions, Fraction, NonNegative, Positive, check, check_named
+from fling.utils.options import BaseOptions, Count, Fraction, NonNegative, Positive, check, check_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY, is_builtin
 from fling.utils.sampling import cohort_size
 
@@ -49,6 +49,8 @@ class Privacy(BaseOptions):
     """The delta at which epsilon is given; by default 1 / (10 N), and at most 1e-5."""
     accountant: Accountant = 'rdp'
     """dp-accounting's `rdp`, or its tighter and slower `pld`."""
+    seed: Count | None = None
+    """Makes noise and sampling repeatable, for studies on public data. By default they come from a secret key."""
 
 
 def check_parts(config: Any, group_class: type[ParameterServerGroup]) -> None:

@@ -131,7 +131,7 @@ class Group(BaseOptions):
     compression: str | Section | None = None
     """A compressor for the uploaded updates: its name, or a dict of its `name` and options."""
     privacy: Section | None = None
-    """Client-level differential privacy: `clip`, `noise_multiplier`, `delta` and `accountant`."""
+    """Client-level differential privacy: `clip`, `noise_multiplier`, `delta`, `accountant` and `seed`."""
 
 
 class Other(BaseOptions):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fling.dataset.privacy import is_private
+from fling.dataset.privacy import is_earlier, is_private
 from fling.dataset.threads import contiguous
 from fling.dataset.transforms.chain import Chain, chain_of, check_transforms
 from fling.utils import options
@@ -47,7 +47,7 @@ class Source(Dataset):
 
     def __init__(self, cfg: Any, train: bool) -> None:
         data = cfg['data']
-        self.train, self.private = train, is_private(cfg)
+        self.train, self.private, self.earlier = train, is_private(cfg), is_earlier(cfg)
         self.record = cfg.get('data_record')
         """A stored ``data_record`` whose classes and preprocessing are to be used, instead of being fitted anew."""
         self.path = Path(os.path.expanduser(data.get('data_path', './data')))

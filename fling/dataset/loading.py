@@ -13,7 +13,7 @@ from easydict import EasyDict
 
 from fling.dataset.base import reads_in_blocks
 from fling.dataset.checksums import checksum
-from fling.dataset.privacy import is_private, undeclared_statistics, undeclared_test
+from fling.dataset.privacy import is_earlier, is_private, undeclared_statistics, undeclared_test
 from fling.dataset.samples import peek, refuse_writing, remember
 from fling.dataset.shard import labels_of
 from fling.dataset.stores import caches_of
@@ -51,13 +51,15 @@ def _identity(args: Any) -> tuple[Any, ...]:
     path = os.path.expanduser(data.get('data_path', './data'))
     changed = os.stat(path).st_mtime_ns if os.path.exists(path) else None
     factory = DATASET_REGISTRY.get(data['dataset'], 'data.dataset')
-    return factory, json.dumps(data, default=repr), os.path.abspath(path), changed, is_private(args)
+    return factory, json.dumps(data, default=repr), os.path.abspath(path), changed, is_private(args), is_earlier(args)
 
 
 def data_key(args: Any) -> str:
     """Equal for two configs from which a built-in dataset would load the same."""
     data = {key: value for key, value in args['data'].items() if key != 'sample_method'}
-    return json.dumps([data, args.get('client', {}).get('client_num'), is_private(args)], default=repr)
+    return json.dumps(
+        [data, args.get('client', {}).get('client_num'), is_private(args), is_earlier(args)], default=repr
+    )
 
 
 @contextlib.contextmanager
@@ -94,11 +96,23 @@ def _check_private(dataset: Any, args: Any, train: bool) -> None:
 
     if not train and getattr(dataset, 'client_ids', None) is not None and not declared('public_test'):
         raise undeclared_test("the test split is made of the clients' own samples")
-    counted = getattr(dataset, 'class_names', None) is not None or hasattr(dataset, 'class_number')
-    if train and not (counted or is_builtin(type(dataset)) or declared('public_statistics')):
-        labels = labels_of(dataset)
-        if labels.dtype.kind != 'f' and labels.max() != labels_of(_build(args, False)).max(initial=-1):
+    if train and not (is_builtin(type(dataset)) or declared('public_statistics')):
+        _check_described_in_public(dataset, _build(args, False))
+
+
+def _check_described_in_public(train_set: Any, test_set: Any) -> None:
+    """The model's sizes are read off the training split, so they must be what the test split would give too."""
+    ours = description_of(train_set)
+    if not (ours.regression or hasattr(train_set, 'class_number')):
+        names = getattr(train_set, 'class_names', None)
+        if ours.class_number != (labels_of(test_set).max(initial=-1) + 1 if names is None else len(names)):
             raise undeclared_statistics('the number of classes', 'give the dataset a class_number, or ')
+    if len(test_set) and ours.input_shape != _input_shape(*peek(test_set, [0], dict)):
+        raise undeclared_statistics("an input's shape", "give both splits' samples one shape, or ")
+
+
+def _input_shape(sample: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(getattr(sample['input'], 'shape', ()))
 
 
 def _like(args: Any, train: bool, record: Mapping[str, Any]) -> Any:
@@ -174,7 +188,7 @@ def description_of(dataset: Any) -> Description:
         count = max(0 if names is None else len(names), int(labels_of(dataset).max()) + 1)
     if names is None or len(names) != count:
         names = range(count)
-    shape = tuple(getattr(first['input'], 'shape', ()))
+    shape = _input_shape(first)
     image_shape = getattr(dataset, 'image_shape', None) or (shape if len(shape) == 3 else None)
     vocab_size = getattr(dataset, 'vocab_size', None)
     return Description(shape, count, tuple(map(str, names)), vocab_size, regression, image_shape)

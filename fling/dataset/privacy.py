@@ -4,6 +4,7 @@ Epsilon holds only if one client's data reaches the model through that client's 
 computed over the clients' samples, and none of them may be tested on, unless the config declares it public.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from fling.utils.errors import ConfigError
@@ -20,6 +21,12 @@ class PublicOptions(BaseOptions):
 
 def is_private(args: Any) -> bool:
     return (args.get('group') or {}).get('privacy') is not None
+
+
+def is_earlier(args: Any) -> bool:
+    """Whether fling 0.3.0 began the run, which then keeps that release's split and preprocessing."""
+    method = args['data'].get('sample_method')
+    return isinstance(method, Mapping) and method.get('as_in') is not None
 
 
 def is_benchmark(dataset: Any) -> bool:
@@ -55,6 +62,8 @@ def fits_on_test(source: Any, has_test: bool, what: str, how: str) -> bool:
         raise undeclared_test("the test split would be cut from the clients' samples", f'give {how}, and ')
     if options['public_statistics'] or source.record:
         return False
+    if source.earlier:
+        raise undeclared_statistics(f'as when fling 0.3.0 began this run, {what}', 'start a new run, or ')
     if not has_test:
         raise undeclared_statistics(what, f'give {how} and set data.public_test=True to take it from there, or ')
     return True

@@ -67,8 +67,10 @@ def check_data(data: Mapping[str, Any]) -> dict[str, Any]:
 class Partition(Sequence[Shard]):
     """One shard for each client, made when it is asked for."""
 
-    def __init__(self, pool: Pool, plan: Plan, method: Mapping[str, Any]) -> None:
+    def __init__(self, pool: Pool, plan: Plan, method: Mapping[str, Any], args: Any) -> None:
         self.dataset, self._pool, self._plan, self._method = pool.dataset, pool, plan, method
+        self._secret = is_private(args) and not is_benchmark(pool.dataset)
+        self._countable = not self._secret or args['data'].get('public_statistics')
 
     def __len__(self) -> int:
         return self._pool.clients
@@ -92,6 +94,11 @@ class Partition(Sequence[Shard]):
 
     def label_counts(self, ids: Iterable[int] | None = None) -> np.ndarray:
         """``[len(ids), classes]``: how many samples of each class those clients hold; by default all clients."""
+        if not self._countable:
+            raise ConfigError(
+                "group.privacy: the clients' counts would escape without noise; to see them all the same, "
+                'set data.public_statistics=True for this command'
+            )
         labels = self._pool.labels
         named = getattr(self.dataset, 'class_names', None)
         classes = max(int(labels.max(initial=0)) + 1, 0 if named is None or not self._pool.has_classes else len(named))
@@ -101,16 +108,16 @@ class Partition(Sequence[Shard]):
 
     def fingerprint(self) -> str:
         """A short hash that two runs share if their clients hold the same samples. It tells nothing of private data."""
-        size = None if self._pool.private else self._pool.size
+        size = None if self._secret else self._pool.size
         digest = hashlib.sha256(json.dumps([self._method, len(self), size], default=repr).encode())
-        for array in () if self._pool.private else self._plan.arrays():
+        for array in () if self._secret else self._plan.arrays():
             digest.update(np.ascontiguousarray(array, dtype='<i8').tobytes())
         return digest.hexdigest()[:16]
 
     def summary(self) -> str:
         """One line for the log."""
         start = f'{"Training" if self._pool.train else "Test"} data, {self._method["name"]}: {len(self):,} clients'
-        if self._pool.private:
+        if self._secret:
             return f'{start}, whose sizes are private.'
         sizes, distinct = self.sizes, self._plan.distinct
         low, high, total = int(sizes.min()), int(sizes.max()), int(sizes.sum())
@@ -172,10 +179,10 @@ def data_sampling(dataset: Any, args: Any, seed: int, train: bool = True) -> Par
         _last_training_plan.clear()
         _last_training_plan[key] = plan
     if not train:
-        return Partition(pool, plan.for_test(pool), method)
+        return Partition(pool, plan.for_test(pool), method, args)
     validates = args['client'].get('val_frac')
     repeats = bool((private or validates) and plan.sizes.sum() > plan.distinct)
-    if private:
+    if private and not getattr(PARTITION_REGISTRY.get(method['name']), 'for_trials', False):
         _check_private(pool, method['name'], repeats, args['data'])
     if validates:
         note_repeats(dataset, repeats and not earlier)
@@ -185,4 +192,4 @@ def data_sampling(dataset: Any, args: Any, seed: int, train: bool = True) -> Par
         method['validation'] = 'by sample'  # It is another split than 0.3.0's, so it has another fingerprint.
     if clients > 1 and method['name'] != 'natural' and _names_clients(args['data']):
         notice(f"{_WHERE}: {method['name']!r} mixes the samples of the data's own clients; 'natural' keeps them apart.")
-    return Partition(pool, plan, method)
+    return Partition(pool, plan, method, args)

@@ -59,7 +59,7 @@ def _fraction(options: dict[str, Any]) -> float:
 
 def choose_test(source: Any, count: int, classes: np.ndarray | None, owners: np.ndarray | None) -> np.ndarray:
     """``hold_out`` for a user's files. Under privacy, no owner's split depends on a label or on another owner."""
-    if not source.private:
+    if not source.private or source.earlier:
         return hold_out(count, source.options, classes, owners)
     owners = np.zeros(count, np.int64) if owners is None else owners
     order, places = shuffled_groups(derive(source.options['split_seed'], 'hold out'), owners)
@@ -121,7 +121,7 @@ class SplitSource(ArraySource):
     def _origin(self) -> str:
         """Take it after loading, which may write into the folder."""
         files = [self.path, Path(os.path.expanduser(self.options.get('test_path') or self.path))]
-        settings = self.options, self.population, self.private, self.record
+        settings = self.options, self.population, self.private, self.earlier, self.record
         return repr((id(type(self)), os.path.abspath(self.path), _stamps(files), settings))
 
     def load(self) -> Arrays:

@@ -95,7 +95,8 @@ class Federation:
         shared, server = self.group.shared, self.group.server
         server._drop_caches()
         kept = {name: value for name, value in vars(server).items() if name != '_stand_in'}
-        parts = {'broadcast': vars(shared), 'group': vars(self.group), 'server': kept}
+        group = {name: value for name, value in vars(self.group).items() if name != '_keys'}
+        parts = {'broadcast': vars(shared), 'group': group, 'server': kept}
         if type(server) is BaseServer and _is_within(server.glob_dict, shared.weights):  # then it is stored only once
             sent = Deferred(Weights.only, Deferred(getattr, shared, 'weights'), list(server.glob_dict))
             parts['server'] = kept | {'glob_dict': Deferred(dict, Deferred(Weights.clone, sent))}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fling.config.code import Code, file_digest
 from fling.config.dicts import as_json
-from fling.dataset.digests import files_of
+from fling.dataset.digests import files_of, quick_digest
 from fling.dataset.provenance import complete_record, data_record
 from fling.pipeline.folder import changes
 from fling.pipeline.provenance import Provenance
@@ -35,6 +35,11 @@ def provenance_of(federation: 'Federation', code: Code, complete: bool) -> Prove
     )
 
 
+def private_digest(federation: 'Federation') -> str:
+    """Of the clients' data. It would confirm a guess at that data, so it must never be stored as it is."""
+    return quick_digest(federation.train_set)
+
+
 def digest_files(federation: 'Federation', data: Mapping[str, Any]) -> 'Future[dict[str, Any]] | None':
     """If files are streamed: the data's complete record, made beside the first rounds. An exit does not wait for it."""
     if not any(len(files_of(x)) for x in (federation.train_set, federation.test_set)):
@@ -51,7 +56,9 @@ def digest_files(federation: 'Federation', data: Mapping[str, Any]) -> 'Future[d
     return future
 
 
-def check_same_run(record: Mapping[str, Any], args: Any, now: Provenance, **facts: Any) -> dict[str, list[str]]:
+def check_same_run(
+    record: Mapping[str, Any], args: Any, now: Provenance, other_private_data: bool, **facts: Any
+) -> dict[str, list[str]]:
     """Refuse to continue a run as another experiment. Returns how its inputs differ, where the user allows that."""
     stored = Provenance.of(record)
     resplit = splits_differ(stored, now)
@@ -62,6 +69,8 @@ def check_same_run(record: Mapping[str, Any], args: Any, now: Provenance, **fact
             f'other.resume_path: that run was made with {key}={before!r}, not {after!r}{also}; {_NEW_RUN}'
         )
     found = stored.differences(now)
+    if other_private_data:
+        found.setdefault('data', []).append('the training data has other samples, labels or owners')
     if resplit:
         found.setdefault('data', []).append('the partition gives the clients other samples')
     if refused := [kind for kind in found if kind not in (args.other.allow_changed or ())]:
@@ -78,8 +87,8 @@ def splits_differ(stored: Provenance, now: Provenance) -> bool:
     return bool(stored.split and now.split and stored.split != now.split)
 
 
-def check_split(stored: Provenance, now: Provenance, store: Store) -> None:
-    if splits_differ(stored, now) and store.holds_clients():
+def check_split(resplit: bool, store: Store) -> None:
+    if resplit and store.holds_clients():
         raise ConfigError(f"other.allow_changed: the clients' stored states refer to the old partition; {_NEW_RUN}")
 
 

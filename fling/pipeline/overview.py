@@ -103,8 +103,9 @@ def _class_label(index: int, classes: int, names: Sequence[Any] | None) -> str:
 def _hyper_parameters(args: Mapping[str, Any]) -> Summary.Value:
     """The message of TensorBoard's ``hparams_pb``, whose module is too slow to import for every run."""
     data = HParamsPluginData()
-    start = data.session_start_info
-    start.start_time_secs = time.time()  # No group_name: TensorBoard averages the runs that share one.
+    start = data.session_start_info  # No group_name: TensorBoard averages the runs that share one.
+    if args['group']['privacy'] is None:  # or it would tell how long the trial on a client's data took
+        start.start_time_secs = time.time()
     for key, value in flatten(as_json(args)).items():
         if value is None or key.startswith(('launcher.', 'other.')):
             continue

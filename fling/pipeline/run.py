@@ -52,12 +52,12 @@ class Run:
 
     @property
     def status(self) -> str:
-        """``finished``, ``diverged`` or ``unfinished``."""
+        """``finished``, ``diverged``, ``failed`` (by an error) or ``unfinished``."""
         return self.ending['status']
 
     @property
     def ending(self) -> dict[str, Any]:
-        """The ``status``, and for a run that diverged the ``step`` and a ``message``."""
+        """The ``status``, and for a run that diverged or failed the ``step`` and a ``message``."""
         return next((row for row in reversed(self._rows) if 'status' in row), {'status': 'unfinished'})
 
     def last(self, tag: str = 'after_aggregation_test/test_acc') -> float:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from fling.aggregation.round_keys import SeededKeys
 from fling.component.faults import faulty_clients
 from fling.component.stand_in import appoint_stand_in
 from fling.config.code import Code
@@ -27,6 +28,7 @@ from fling.pipeline.federation import Federation
 from fling.pipeline.folder import RunFolder
 from fling.pipeline.overview import log_overview
 from fling.pipeline.pickle_check import check_state
+from fling.pipeline.private_files import KeyFile, TimelessLogger
 from fling.pipeline.provenance import Provenance
 from fling.pipeline.stops import Stops
 from fling.pipeline.store import FILE, Store
@@ -37,6 +39,7 @@ from fling.utils.registry_utils import GROUP_REGISTRY, is_builtin
 
 _CHECKPOINT_SHARE = 0.02  # of the run's time
 _FIRST_CHECKPOINT = 1.0  # seconds of work that are not worth one
+_PRIVATE_CHECKPOINTS = 10  # rounds from one to the next, since their moments must not follow the clock
 
 
 class Session:
@@ -50,6 +53,8 @@ class Session:
 
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         self.args = self.configure(args, seed)
+        self.private = self.args.group.privacy is not None
+        """If so, nothing may be written that follows from the clients' data, or from who took part, without noise."""
         self.round = 0
         """The number of rounds played, which is the number of the next one."""
         self.memo: dict[str, Any] = {}
@@ -103,7 +108,9 @@ class Session:
         }
         code, stored = Code(args, [type(self)]), Provenance.of(record or {})
         now = inputs.provenance_of(self.federation, code, complete=bool(record))
-        changed = inputs.check_same_run(record, args, now, **facts) if record else {}
+        secret = inputs.private_digest(self.federation) if self.private and args.group.privacy.seed is None else None
+        other_data = bool(record and secret and KeyFile(Path(other.logging_path), secret).data_differs())
+        changed = inputs.check_same_run(record, args, now, other_data, **facts) if record else {}
         other.allow_changed = None  # it holds for this start alone
         self.folder = RunFolder.reopen(other.logging_path) if record else RunFolder.claim(other.logging_path)
         self._exit.callback(self.folder.release)
@@ -114,20 +121,26 @@ class Session:
             self.store = Store(self.folder.path, args.client.memory_mb << 20, check_state)
             self._exit.callback(self.store.close)
             self.store.verify()
-            inputs.check_split(stored, now, self.store)
+            inputs.check_split(other_data or inputs.splits_differ(stored, now), self.store)
+            self._key_file = KeyFile(self.folder.path, secret) if secret else None
             self._assemble(record)
             self.provenance = inputs.continued(stored, now, changed, self.round)
             facts |= {'partition': now.split, 'provenance': self.provenance.as_json()}
-            self.folder.write_record(args, code, **facts, engine=self.plan.engine, engine_reason=self.plan.reason)
+            shown = self._shown_plan()
+            self.folder.write_record(args, code, **facts, engine=shown.engine, engine_reason=shown.reason)
             undo.pop_all()
+        if isinstance(self.logger, TimelessLogger):
+            self._exit.callback(self.logger.backdate_files)
         self._file_digests = None if record else inputs.digest_files(self.federation, now.data or {})
         for kind, clauses in changed.items():
             self.logger.logging(f'From round {self.round} on the {kind} differs: {"; ".join(clauses)}.')
         self._introduce()
+        if self.private:
+            self._introduce_privacy(record)
 
     def _assemble(self, record: Mapping[str, Any] | None) -> None:
         args, federation = self.args, self.federation
-        self.logger = Logger(self.folder.path, args.other.quiet)
+        self.logger = (TimelessLogger if self.private else Logger)(self.folder.path, args.other.quiet)
         federation.assemble(self.logger, self.store)
         self.group = federation.group
         self._choose_engine(record or {})
@@ -143,6 +156,10 @@ class Session:
         can_end = self.memo.get('tested') == self.round and 'untested' not in self.memo  # a last round has its test
         if self.round >= args.learn.global_eps + can_end:
             raise ConfigError(f'learn.global_eps: that run has already played {self.round} rounds')
+        if self.private:
+            self.memo.pop('time', None)  # which 0.3.0 kept
+            file, played = self._key_file, self.round + ('untested' in self.memo)
+            self.group._keys = file.open(played) if file else SeededKeys(args.group.privacy.seed, args.seed)
         if record:
             self.folder.cut_logs(progress['logs'], spare=self.logger.events_file)
         self.launcher = open_launcher(args.launcher, devices_of(args))
@@ -152,6 +169,10 @@ class Session:
     def _choose_engine(self, record: Mapping[str, Any]) -> None:
         """Set ``plan`` and ``runtime``."""
         raise NotImplementedError
+
+    def _shown_plan(self) -> Plan:
+        """What the record and the log say of the engine."""
+        return self.plan
 
     def _introduce(self) -> None:
         args, roster, say = self.args, self.federation.roster, self.logger.logging
@@ -165,18 +186,31 @@ class Session:
             count = len(faulty_clients(args.seed, args.client.client_num, faults.fraction))
             say(f'Faulty clients: {count:,} of {args.client.client_num:,} ({faults.name}).')
         log_overview(self.logger, args, roster.train_sets)
-        say(f'Engine: {self.plan.engine} ({self.plan.reason}), on {", ".join(devices_of(args))}.')
+        shown = self._shown_plan()
+        say(f'Engine: {shown.engine} ({shown.reason}), on {", ".join(devices_of(args))}.')
         for name in () if self.federation.personalized else self._unused:
             say(
                 f"The server scores the global model, and does not use {roster.kind.__name__}'s own {name}. "
                 'If it should, give that method to a subclass of BaseServer too, and set server.name.'
             )
 
+    def _introduce_privacy(self, record: Mapping[str, Any] | None) -> None:
+        if self.args.group.privacy.seed is not None:
+            self.logger.logging('Privacy: whoever knows group.privacy.seed can take the noise off; use public data.')
+        elif record and self.round and 'seed' not in record['config']['group']['privacy']:
+            self.logger.logging(
+                f"Privacy: the noise of the first {self.round} rounds followed from the run's seed, so epsilon does "
+                'not hold against whoever knows or guesses that. From here on the noise is secret.'
+            )
+
     def checkpoint(self) -> None:
         """Save the rounds played so far."""
         started = time.monotonic()
         progress = {'round': self.round, 'memo': self.memo, 'logs': self.folder.log_sizes()}
-        self.store.commit(*self.federation.snapshot(progress))
+        snapshot = self.federation.snapshot(progress)
+        if self._key_file:
+            self._key_file.save(self.group._keys)
+        self.store.commit(*snapshot)
         weights = self.group.eval_weights() or self.group.server.glob_dict
         self.folder.write_model(self.group.shared.blueprint.state_dict(weights))
         self.record_file_digests(wait=False)
@@ -191,7 +225,7 @@ class Session:
             self.folder.amend_record(provenance=self.provenance.as_json())
 
     def checkpoint_if_due(self) -> None:
-        if time.monotonic() >= self._next_checkpoint:
+        if self.round % _PRIVATE_CHECKPOINTS == 0 if self.private else time.monotonic() >= self._next_checkpoint:
             self.checkpoint()
 
     @contextlib.contextmanager
@@ -236,7 +270,7 @@ class Session:
         except Exception as error:
             if words := full_disk(error) or (isinstance(error, sqlite3.OperationalError) and str(error)):
                 raise FlingError(f'cannot write the run ({words}); once there is room, {how}') from None
-            cause = type(error).__name__ + ('' if self.args.group.privacy else f': {error}')
+            cause = 'not recorded under group.privacy' if self.private else f'{type(error).__name__}: {error}'
             self.logger.add_row({'status': 'failed', 'step': self.round, 'message': cause})
             if lack := shortage(error):
                 raise lack from None

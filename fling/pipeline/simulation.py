@@ -20,7 +20,7 @@ from fling.engine.process import device_of
 from fling.pipeline import scores
 from fling.pipeline.buffered import buffered_round
 from fling.pipeline.clock import Clock
-from fling.pipeline.dispatch import Dispatcher
+from fling.pipeline.private_dispatch import PrivateDispatcher
 from fling.pipeline.progress import describe
 from fling.pipeline.run import Run
 from fling.utils.direction import higher_is_better
@@ -30,7 +30,7 @@ from fling.utils.scheduler import LRScheduler
 from fling.utils.streams import get_generators, seeded, set_generators
 
 
-class Simulation(Dispatcher):
+class Simulation(PrivateDispatcher):
     """``Simulation(args, seed).run()``, or ``play_round()`` by hand and then ``close()``."""
 
     def __init__(self, args: Mapping[str, Any], seed: int | None = None) -> None:
@@ -76,7 +76,10 @@ class Simulation(Dispatcher):
                 self.store.keep_round()
             trained = time.perf_counter()
             if 'after_aggregation' in places:
-                self.memo['untested'] = {'latest': dict(self.latest), 'seconds': trained - started}
+                seconds = 0.0 if self.private else trained - started
+                self.memo['untested'] = {'latest': dict(self.latest), 'seconds': seconds}
+                if self.private:  # or the stored key would give the noise of the model whose scores are logged
+                    self.checkpoint()
                 with seeded(self.args.seed, 'test', self.round), self.undoable(logs=True):
                     self.test_after_aggregation()
                 del self.memo['untested']
@@ -87,7 +90,8 @@ class Simulation(Dispatcher):
             self._watch_validation()
         self.store.keep_round()
         ended = time.perf_counter()
-        self.log('time', {'round(s)': ended - started, 'train(s)': trained - started, 'test(s)': ended - trained})
+        if not self.private:
+            self.log('time', {'round(s)': ended - started, 'train(s)': trained - started, 'test(s)': ended - trained})
         self.round += 1
         with self.undoable():  # where a signal that came during the aggregation takes effect
             self.progress.round_done(self.round, self._headline(tested=bool(places)), bool(places))
@@ -115,7 +119,7 @@ class Simulation(Dispatcher):
         with self.undoable():
             sampled = self._sample()
             download = group.download_bytes(sampled)
-            cohort, waited = self.clock.reporting(sampled, download, self.round)
+            cohort, waited = self.clock.reporting(sampled, download, self.round, self._luck())
             shared = replace(group.shared, message=group.message_to(cohort))
             rows = self.visit(cohort, 'train', {'lr': lr}, splits, gathered, shared)
             idle = sorted(set(self.everyone) - set(cohort)) if test_before and self.federation.personalized else []
@@ -124,6 +128,8 @@ class Simulation(Dispatcher):
         for split in splits:
             self.log_clients(f'before_aggregation_{split}', sorted(rows[split] + idle_rows[split], key=lambda x: x[0]))
         upload = self._close_round(cohort, gathered)
+        if self.private:
+            return [], {}
         self.memo['time'] = self.memo.get('time', 0) + waited + self.clock.uploading(upload / max(len(cohort), 1))
         figures = {
             'trans_cost(MB)': upload / 1e6,
@@ -131,6 +137,10 @@ class Simulation(Dispatcher):
             'simulated_time(s)': self.memo['time'],
         }
         return rows['train'], figures | ({'dropped_clients': len(sampled) - len(cohort)} if self.clock.can_drop else {})
+
+    def _luck(self) -> int:
+        """The seed of stragglers and drop-outs. If it were known, one client's joining would decide who else drops."""
+        return int(self.group._keys.rng(self.round, 'clock').integers(2**63)) if self.private else self.args.seed
 
     def _sample(self) -> list[int]:
         """A group's own ``sample`` may change the group, so a round that is played again does not call it again."""
@@ -225,7 +235,8 @@ class Simulation(Dispatcher):
 
     def _say_summary(self) -> None:
         early = ', as validation had stopped improving' if self.round < self.args.learn.global_eps else ''
-        self.logger.logging(f'Finished after {self.round} rounds{early} ({self.progress.elapsed()}).')
+        took = '' if self.private else f' ({self.progress.elapsed()})'
+        self.logger.logging(f'Finished after {self.round} rounds{early}{took}.')
         for prefix, figures in self.latest.items():
             shown = {name: x for name, x in figures.items() if name.startswith(('test_', 'val_'))}
             shown = {name: x for name, x in shown.items() if '_loss_' not in name}

@@ -171,7 +171,7 @@ def test_error_feedback_is_kept_from_round_to_round(tmp_path):
 
 
 def test_privacy_clips_and_divides_by_the_expected_cohort(tmp_path):
-    sections = dict(group=dict(privacy=dict(noise_multiplier=0, clip=2)), client=dict(sample_rate=0.5))
+    sections = dict(group=dict(privacy=dict(noise_multiplier=0, clip=2, seed=0)), client=dict(sample_rate=0.5))
     sizes = set()
     for seed in range(5):
         simulation = Simulation(points(tmp_path, [[9], [50, 50], [7], [3], [4]], **sections), seed)
@@ -182,7 +182,7 @@ def test_privacy_clips_and_divides_by_the_expected_cohort(tmp_path):
 
 @pytest.mark.parametrize('rate', [0.5, 1e-6])
 def test_privacy_adds_its_noise_even_to_an_empty_round_and_releases_no_metric(tmp_path, rate):
-    group, learn = dict(privacy=dict(noise_multiplier=3, clip=2)), dict(global_eps=1, optimizer=dict(lr=0))
+    group, learn = dict(privacy=dict(noise_multiplier=3, clip=2, seed=0)), dict(global_eps=1, optimizer=dict(lr=0))
     simulation = Simulation(tiny(tmp_path, group=group, learn=learn, client=dict(sample_rate=rate)))
     before = simulation.group.parameters
     run = simulation.run()

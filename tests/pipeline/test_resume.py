@@ -21,7 +21,9 @@ from fling.utils.registry_utils import MODEL_REGISTRY
 def test_two_and_two_rounds_are_four(tmp_path, algorithm):
     def config(name, rounds, **other):
         learn = dict(global_eps=rounds, scheduler=dict(name='exp', decay_coefficient=0.8))
-        return tiny(tmp_path / name, algorithm=algorithm, learn=learn, client=dict(sample_rate=0.5), other=other)
+        sections = dict(learn=learn, client=dict(sample_rate=0.5), other=other)
+        group = dict(privacy=dict(seed=0)) if algorithm == 'dpfedavg' else {}
+        return tiny(tmp_path / name, algorithm=algorithm, group=group, **sections)
 
     whole, half = generic_model_pipeline(config('whole', 4)), generic_model_pipeline(config('half', 2))
     with (half.path / 'metrics.jsonl').open('a') as log:

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from fling.aggregation.privacy import add_noise
+from fling.aggregation.privacy import add_secret_noise
+from fling.aggregation.round_keys import SecretKeys
 from fling.component.exchange import Folder, Gathered, Rules, first_non_finite, nbytes_of
 from fling.component.shared import Blueprint, Shared, blueprint_of, shared_names
 from fling.component.stand_in import appoint_stand_in
@@ -21,7 +22,7 @@ from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY
 from fling.utils.sampling import client_sampling, cohort_size
-from fling.utils.streams import numpy_stream, torch_stream
+from fling.utils.streams import numpy_stream
 from fling.utils.weights import Weights
 
 
@@ -46,6 +47,8 @@ class ParameterServerGroup:
     optimizers, robust rules, compression and privacy go with it."""
     asynchronous: ClassVar[bool] = False
     """Whether clients run without a barrier; see ``FedBuffGroup``."""
+    _keys: SecretKeys
+    """Under ``group.privacy``, the pipeline sets these. They are no part of the group's stored state."""
 
     def __init__(self, args: Any, logger: Any) -> None:
         self.args = args
@@ -70,10 +73,11 @@ class ParameterServerGroup:
 
     def sample(self, train_round: int) -> list[int]:
         """The clients that take part in a round of a built-in pipeline."""
-        rng = numpy_stream(self.args.seed, 'cohort', train_round)
-        if self.args.group.privacy is not None:  # each client joins on its own, as the accountant assumes
+        if self.args.group.privacy is not None:  # each client joins on its own and in secret, as the accountant assumes
+            rng = self._keys.rng(train_round, 'cohort')
             count = rng.binomial(len(self.clients), self.args.client.sample_rate)
             return sorted(rng.choice(len(self.clients), count, replace=False).tolist())
+        rng = numpy_stream(self.args.seed, 'cohort', train_round)
         return client_sampling(range(len(self.clients)), self.args.client.sample_rate, rng)
 
     def active_parameters(self, train_round: int) -> tuple[str, ...] | None:
@@ -226,7 +230,7 @@ class ParameterServerGroup:
         active = self.parameters.only(name for name in self.shared.active or self.parameters if name in self.parameters)
         total = gathered['update'] * count if count else active.zeros()
         std = args.group.privacy.noise_multiplier * args.group.privacy.clip
-        noised = add_noise(total, std, torch_stream(args.seed, 'privacy', train_round))
+        noised = add_secret_noise(total, std, self._keys.spend(train_round))
         return noised / (args.client.sample_rate * args.client.client_num)
 
     def _refuse_what_needs_our_loop(self) -> None:

@@ -1,0 +1,103 @@
+"""What a private run's folder has of its own: the key of the next round, and logs that tell no time."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from fling.aggregation.round_keys import SecretKeys
+from fling.pipeline.store import FILE
+from fling.utils.console import notice
+from fling.utils.files import replacing
+from fling.utils.folders import CONFIG, METRICS, MODEL
+from fling.utils.logger import OVERVIEW, Logger
+from fling.utils.trust import sign
+
+KEY = 'checkpoint/key.json'
+_FORMAT = 1
+
+
+class KeyFile:
+    """The next round's key, and a check on the clients' data that only this user can repeat.
+
+    The key is not in the SQLite file, whose journal and free pages would keep an old one beside the model it noised.
+    ``data`` is a digest of the clients' data.
+    """
+
+    def __init__(self, folder: Path, data: str) -> None:
+        self._path, self._data = folder / KEY, data
+
+    def _entry(self, train_round: int, key: bytes) -> dict[str, Any]:
+        return {
+            'format': _FORMAT,
+            'round': train_round,
+            'key': key.hex(),
+            'signature': sign(b'key of round %d:%s' % (train_round, key)),
+            'data': sign(b'data under key %s:%s' % (key, self._data.encode())),
+        }
+
+    def _read(self) -> tuple[SecretKeys, bool] | None:
+        """The keys and whether the data is the same, if the file is sound and this user's."""
+        with contextlib.suppress(FileNotFoundError, PermissionError, ValueError, KeyError, TypeError):
+            stored = json.loads(self._path.read_bytes())
+            keys = SecretKeys(stored['round'], bytes.fromhex(stored['key']))
+            expected = self._entry(keys.round, keys.key)
+            if stored['signature'] == expected['signature']:
+                return keys, stored['data'] == expected['data']
+        return None
+
+    def data_differs(self) -> bool:
+        found = self._read()
+        return found is not None and not found[1]
+
+    def open(self, train_round: int) -> SecretKeys:
+        """The stored key, if this user stored it for that round. Otherwise a new one, which is always safe.
+
+        Another round's key could repeat noise, and another user's is no secret.
+        """
+        self._path.parent.chmod(0o700)
+        for draft in self._path.parent.glob(f'.{self._path.name}.*'):  # left by a crash, with a key still to come
+            draft.unlink()
+        found = self._read()
+        return found[0] if found and found[0].round == train_round else SecretKeys(train_round)
+
+    def save(self, keys: SecretKeys) -> None:
+        """Call it before anything that the spent keys have noised is written."""
+        with replacing(self._path) as file:
+            file.write(json.dumps(self._entry(keys.round, keys.key)).encode() + b'\n')
+
+
+class TimelessLogger(Logger):
+    """Dates everything by the run's start. How long a round took would tell who took part, and with how much data."""
+
+    def __init__(self, path: Path, quiet: bool) -> None:
+        self._start = time.time()
+        super().__init__(path, quiet)
+
+    def logging(self, text: str) -> None:
+        if not self.quiet:
+            notice(text)
+        with (self.path / 'log.txt').open('a', encoding='utf-8', errors='backslashreplace') as file:
+            file.write(f'{time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._start))} {text}\n')
+
+    def replace_overview(self, summary: Summary) -> None:
+        with replacing(self.path / OVERVIEW) as file:
+            for event in (Event(file_version='brain.Event:2'), Event(summary=summary)):
+                event.wall_time = self._start
+                RecordWriter(file).write(event.SerializeToString())
+
+    def _write_event(self, event: Event) -> None:
+        event.wall_time = self._start
+        super()._write_event(event)
+
+    def backdate_files(self) -> None:
+        """The run's own files; its folder may hold others."""
+        for name in (CONFIG, METRICS, MODEL, OVERVIEW, FILE, KEY, 'checkpoint', 'log.txt', self.events_file.name, '.'):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.utime(self.path / name, (self._start, self._start))
