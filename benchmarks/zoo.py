@@ -62,13 +62,14 @@ def row(algorithm: str, run: Run, local: float) -> list[str]:
     if run.status != 'finished':
         return [f'`{algorithm}`', run.status, *[''] * (len(COLUMNS) - 2)]
     overall, personal = accuracies(run)
+    seconds = run.metrics.get('time/train(s)')
     traffic = [run.metrics.get(f'train/{tag}(MB)') for tag in ('trans_cost', 'download')]
     return [
         f'`{algorithm}`',
         '-' if overall is None else f'{100 * overall:.1f}',
         f'{100 * personal:.1f}',
         f'{100 * (personal - local):+.1f}',
-        f'{statistics.median(run.metrics["time/train(s)"].values()):.2f}',
+        f'{statistics.median(seconds.values()):.2f}' if seconds else 'not logged',
         run.record['engine'],
         *(f'{statistics.mean(curve.values()):.3f}' if curve else 'not logged' for curve in traffic),
     ]

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from fling.aggregation.privacy import add_noise
 from fling.dataset import Shard, Source, labels_of, subset
 from fling.dataset.base import reads_in_blocks
+from fling.dataset.loading import description_of
 from fling.dataset.samples import as_sample
 from fling.utils.errors import ConfigError
 from fling.utils.streams import numpy_stream, torch_stream
@@ -61,7 +62,7 @@ class _Flipped:
         labels = labels_of(root)
         if labels.dtype.kind == 'f':
             raise ConfigError("client.faults: 'label_flip' needs class labels, and these targets are numbers")
-        self.root, self.last_class = root, int(labels.max())
+        self.root, self.last_class = root, description_of(root).class_number - 1
         self.targets = self.last_class - labels
 
     def __len__(self) -> int:

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from fling.component.phase import Phase, Phases
+from fling.component.unkept import Unkept
 from fling.engine import loop, oversight
 from fling.engine.job import Batch, Job, Outcome
 from fling.engine.modules import instantiate, live_tensors
@@ -43,7 +43,7 @@ def perform(
     """Go through a client's phases; returns their metrics. A phase that must call free methods is run right here."""
     logged: list[tuple[Reading, float]] = []
     own = client._has_own_phases()
-    unread: list[tuple[weakref.ref[Outcome], list[bool]]] = []
+    trainings: list[Unkept] = []
     outcome: Any = None
     phases: Any = None
     for turn in itertools.count():
@@ -59,6 +59,8 @@ def perform(
         if not (job.epochs and len(job.feed) and (job.trainable or not job.train)):
             outcome = Outcome(job.weights, job.context, 0, dict, 0)
             continue
+        apart = job.train and job.rate and phase.weights is not None and not phase.after_epoch
+        unkept = Unkept(phases, job.context) if apart else None
         if phase.model is None and (free_steps[job.train] or _own_loader(client, phase) is not None):
             step = free_steps[job.train] or ('train_step' if job.train else 'test_step')
             outcome, oversight.current().unchecked = _run_free(client, phase, job, step), True
@@ -71,33 +73,16 @@ def perform(
         if phase.prefix is not None:
             read = functools.partial(_prefixed, phase.prefix, outcome.read) if phase.prefix else outcome.read
             logged.append((read, outcome.samples))
-        if job.train and job.rate and phase.weights is not None and not phase.after_epoch:
-            outcome = _Watched(outcome)
-            unread.append((weakref.ref(outcome), outcome.was_read))
+        if unkept:
+            outcome = unkept.watch(outcome)
+            trainings.append(unkept)
     del outcome
-    if any(kept() is None and not was_read for kept, was_read in unread):
+    if any(each.is_lost() for each in trainings):
         raise FlingError(
             f'{type(client).__name__} trains a Phase with weights of its own and never looks at the result. Write '
             '`outcome = yield Phase(...)` and keep `outcome.weights`, or leave `weights` out to train the client itself'
         )
     return functools.partial(mean_of, logged)
-
-
-class _Watched(Outcome):
-    """An outcome that tells whether anybody has looked at it."""
-
-    was_read: list[bool]
-
-    def __init__(self, outcome: Outcome) -> None:
-        vars(self).update(vars(outcome), was_read=[])
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ('weights', 'context', 'metrics', 'steps', 'samples', 'read'):
-            super().__getattribute__('was_read').append(True)
-        return super().__getattribute__(name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Outcome, (self.weights, self.context, self.steps, self.read, self.samples)
 
 
 def _prefixed(prefix: str, read: Reading) -> dict[str, float]:
@@ -123,7 +108,7 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
         weights=weights if isinstance(weights, Weights) else Weights(weights),
         feed=client._feed(data, phase.train, phase.batch_size, phase.stream) if own_loader is None else own_loader,
         hooks=client,
-        objective=getattr(objective, '__func__', objective),
+        objective=_unbound(objective, client),
         context=dict(phase.context),
         seed=derive(args.seed, 'steps', client.client_id, *client._moment(), phase.stream),
         train=phase.train,
@@ -145,14 +130,21 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
             job.trainable = tuple(name for name in job.trainable if name not in resting)
         job.optimizer = {**(phase.optimizer or args.learn.optimizer), 'lr': lr if phase.lr is None else phase.lr}
         gradient: Any = phase.gradient or client.gradient
-        job.gradient = None if hasattr(gradient, 'plain') else getattr(gradient, '__func__', gradient)
+        job.gradient = None if hasattr(gradient, 'plain') else _unbound(gradient, client)
         job.after_epoch = phase.after_epoch
         if phase.second_batch:
             job.second_feed = client._feed(data, True, phase.batch_size, f'second {phase.stream}')
     if phase.weights is None and phase.model is None:
         job.own_module = functools.partial(client._lent_module, job.weights)
+        job.module_is_seen = oversight.current().reads_module or not client._has_one_phase()
     job.alone = _why_alone(client, phase, job)
     return job
+
+
+def _unbound(hook: Any, client: 'BaseClient') -> Any:
+    """A function that takes the client first. Another object's method ignores it."""
+    owner = getattr(hook, '__self__', client)
+    return getattr(hook, '__func__', hook) if owner is client else lambda _, *arguments: hook(*arguments)
 
 
 def _why_alone(client: 'BaseClient', phase: Phase, job: Job) -> str | None:

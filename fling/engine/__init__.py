@@ -1,1 +1,1 @@
-"""How local steps are computed: by stock PyTorch, one client at a time on faster kernels, or a cohort in one stacked step."""
+"""How local steps are computed: by stock PyTorch, one client at a time on faster kernels, or stacked."""

@@ -101,6 +101,8 @@ class Job:
     """Whether the config asks for the plain engine."""
     own_module: Callable[[], AbstractContextManager[nn.Module]] | None = None
     """Lends the client's own module, which holds ``weights``, to an engine that runs the step's Python each time."""
+    module_is_seen: bool = False
+    """Whether the client's code or a later job may look at what the steps leave on that module."""
     alone: str | None = None
     """Why no copy of ``model`` can take the place of that module, if none can."""
 

@@ -16,7 +16,7 @@ class Station:
         self._call: tuple[Any, Any] | None = None
 
     def receive_parcel(self, data: bytes, buffers: Iterable[Any]) -> None:
-        objects, entries = self._codec.loads(data, buffers)
+        objects, entries = self._codec.loads(data, buffers, renew=True)
         self._codec = self._codec.knowing(objects)
         for kind, name, entry in entries:
             REGISTRIES[kind].own[name] = entry

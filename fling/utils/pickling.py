@@ -146,6 +146,25 @@ class _Unpickler(pickle.Unpickler):
         return self.known[name]
 
 
+class _KeepingClasses(_Unpickler):
+    """Keeps the script's classes that this process has. cloudpickle would give them methods with frozen globals."""
+
+    _live: set[int] | None = None
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if not module.startswith('cloudpickle'):
+            return found
+        if self._live is None:
+            self._live = set(map(id, cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.values()))
+        live = self._live
+        return (
+            (lambda kind, state: kind if id(kind) in live else found(kind, state))
+            if name == '_class_setstate'
+            else found
+        )
+
+
 class Codec:
     """Pickles with the objects in ``known`` replaced by their names."""
 
@@ -170,7 +189,7 @@ class Codec:
         copier = _Copier(file, self._names)
         copier.dump(value)
         file.seek(0)
-        unpickler = _Unpickler(file)
+        unpickler = _KeepingClasses(file)
         unpickler.known = ChainMap(copier.copies, instead or {}, self.known)  # type: ignore[arg-type]
         return unpickler.load()
 
@@ -180,7 +199,8 @@ class Codec:
         _Pickler(SimpleNamespace(write=lambda part: parts.append(bytes(part))), self._names, None).dump(value)
         return parts
 
-    def loads(self, data: bytes | bytearray, buffers: Iterable[Any] | None = None) -> Any:
-        unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+    def loads(self, data: bytes | bytearray, buffers: Iterable[Any] | None = None, renew: bool = False) -> Any:
+        """With ``renew``, classes that were pickled by value replace this process's copies of them."""
+        unpickler = (_Unpickler if renew else _KeepingClasses)(io.BytesIO(data), buffers=buffers)
         unpickler.known = self.known
         return unpickler.load()

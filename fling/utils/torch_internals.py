@@ -103,6 +103,8 @@ onednn_transposed_convolution = _onednn_op('_convolution_transpose_pointwise.def
 onednn_reorder_weight = _onednn_op('_reorder_convolution_weight')
 onednn_has_bfloat16 = _onednn_op('_is_mkldnn_bf16_supported')
 
+log_api_usage = getattr(torch._C, '_log_api_usage_once', None)
+"""torchvision's functions call it, and nothing here does."""
 assertion = getattr(torch, '_assert', None)
 """Models that are written to be traced call it, and nothing here does."""
 OpOverload = _find('torch:_ops.OpOverload')

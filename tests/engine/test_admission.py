@@ -119,7 +119,13 @@ def by_computed_name():
     return count
 
 
+def behind_a_cache():
+    held = functools.cache(Count)
+    return lambda: in_a_namespace(held())()
+
+
 COUNTERS = {
+    'cache': behind_a_cache,
     'namespace': in_a_namespace,
     'dataclass': lambda: in_a_namespace(Count()),
     'closure': in_a_closure,
@@ -477,6 +483,90 @@ def test_training_that_nothing_keeps_is_an_error(tmp_path):
     with pytest.raises(FlingError, match="no tensor 'a.wieght'.*a.weight"):
         run_fling(tmp_path, client=Misspelt)
     assert_same(run_fling(tmp_path, client=Keeping), run_torch())
+
+
+def test_a_result_may_be_kept_in_some_rounds_or_in_the_context(tmp_path):
+    class Thrifty(BaseClient):
+        def phases(self, lr):
+            outcome = yield Phase(self.weights)
+            if self.current_round > 5:
+                self.weights = outcome.weights
+            yield Phase(self.weights, {'sum': (total := torch.zeros(()))}, gradient=self.summing)
+            assert total == EPOCHS
+            yield Phase()
+
+        def summing(self, step):
+            step.context['sum'] += 1
+            return step.grad()
+
+    assert_same(run_fling(tmp_path, client=Thrifty), run_torch())
+
+
+def test_self_behind_another_object_has_its_own_values(tmp_path):
+    class Holding(BaseClient):
+        heat = 1.0
+
+        def before_train(self):
+            self.heat = 1.0 + self.client_id % 2
+
+        def objective(self, model, batch, context):
+            return self.measure(cooled({'owner': self}, model(batch['x'])), batch['y'])
+
+    def cooled(held, logits):
+        return logits / held['owner'].heat
+
+    expected = run_torch(loss=lambda net, x, y, client: F.cross_entropy(net(x) / (1 + client % 2), y))
+    run = run_fling(tmp_path, client=Holding)
+    assert_same(run, expected)
+    assert is_stacked(run)
+
+
+def test_a_later_phase_finds_what_a_step_left_on_the_model(tmp_path):
+    class Peeking(BaseClient):
+        def phases(self, lr):
+            yield Phase()
+            yield Phase(train=False, data=self.train_dataset, objective=self.peek)
+
+        def peek(self, model, batch, context):
+            return model.features.sum(), {'left': model.features.sum()}
+
+    model = functools.partial(Net, keeping_features, lambda self: setattr(self, 'features', torch.zeros(1)))
+    auto, plain = (run_fling(tmp_path, model, Peeking, engine=x).last('train/left') for x in ('auto', 'plain'))
+    assert auto == pytest.approx(plain) and plain
+
+
+def test_gradients_may_be_clipped_on_the_parameters(tmp_path):
+    def clip(net):
+        nn.utils.clip_grad_norm_(net.parameters(), 0.3)
+
+    class Clipping(BaseClient):
+        def gradient(self, step):
+            gradients = step.grad()
+            clip(step.model)
+            return gradients
+
+    run = run_fling(tmp_path, client=Clipping)
+    assert_same(run, run_torch(edit=clip))
+    assert '.grad' in run.record['engine_reason']
+
+
+def test_storing_an_object_of_a_scripts_class_leaves_the_class_alone(tmp_path):
+    script = f"""
+import pathlib, sys
+sys.path.insert(0, {str(pathlib.Path(__file__).parent.parent)!r})
+from engine.by_hand import BaseClient, run_fling
+SCALE = 1
+class Meter:
+    def read(self):
+        return SCALE
+class Keeping(BaseClient):
+    def before_train(self):
+        self.meter = getattr(self, 'meter', Meter())
+run = run_fling(pathlib.Path('.'), client=Keeping, global_eps=2)
+SCALE = 2
+print(run.record['engine'], Meter().read())
+"""
+    assert python('-c', script, cwd=tmp_path).stdout.split() == ['cohort', '2']
 
 
 def test_a_class_means_the_same_in_any_module(tmp_path):

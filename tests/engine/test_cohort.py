@@ -79,7 +79,7 @@ def by_plain(job):
 
 
 def by_cohort(jobs):
-    with Oversight(insist=True, audit=True, reads_module=False).applied():
+    with Oversight(insist=True, audit=True).applied():
         outcomes = cohort.run(jobs)
     for outcome in outcomes:
         if isinstance(outcome, cohort.Unsupported):

@@ -154,6 +154,9 @@ class BaseClient(ClientTemplate):
         hooks = 'phases', 'before_train', 'context', 'after_train', 'test_phases', 'find_weights', 'eval_weights'
         return overrides(self, BaseClient, *hooks)
 
+    def _has_one_phase(self) -> bool:
+        return not overrides(self, BaseClient, 'phases', 'test_phases', 'find_weights')
+
     def _free_steps(self, train_step: str) -> dict[bool, str | None]:
         """For training and for evaluation: the free method that each batch must go through, if any."""
         return {

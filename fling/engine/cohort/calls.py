@@ -75,6 +75,8 @@ class ValueGuard(TorchFunctionMode):
             with self:  # torch leaves a mode during a call, but a backward pass runs the user's hooks and functions
                 return _unguarded(function)(*args, **kwargs)
         name = _name_of(function)
+        if name == 'grad' and isinstance(args[0], torch.nn.Parameter):
+            recorder.refuse("the step reads a parameter's .grad; step.grad() gives the gradients")
         if name in _QUESTIONS and not (name == 'type' and (args[1:] or kwargs)):
             return function(*args, **kwargs)
         if name in _AUTOGRAD_SETTINGS:

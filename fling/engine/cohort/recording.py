@@ -249,7 +249,7 @@ class _Trial:
             if value == graph.inputs[path] and path not in written:
                 continue
             if path in self._tensors and (path[0] == 'context' or path[1] in step.parameters):
-                raise Unsupported(f'the step itself changes {name}')
+                raise Unsupported(f'the step itself changes {name}{self._tracer.places.of(str(name))}')
             if value[1:] != graph.inputs[path][1:] or leaf.requires_grad:
                 raise Unsupported(f'the step changes the shape or type of {name}, or does not detach it')
             if storage_id(leaf) != storage_id(inputs[path]) and (path in written or storage_id(leaf) in moving):

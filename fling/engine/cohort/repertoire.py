@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from fling.engine import oversight
 from fling.engine.ambient import thread_state
 from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.program import Program
@@ -87,11 +86,11 @@ def _outlives_its_client(hook: Any, kind: type) -> bool:
     return not getattr(hook, '__closure__', None) or any(vars(base).get(name) is hook for base in kind.__mro__)
 
 
-def _admitted(recording: Recording) -> Recording:
+def _admitted(recording: Recording, job: Job) -> Recording:
     if recording.refusal:
         raise Unsupported(recording.refusal)
-    if recording.scratch and oversight.current().reads_module:
-        raise Unsupported(f'the step leaves a tensor in {recording.scratch[0][0]}, and the client may read self.model')
+    if recording.scratch and job.module_is_seen:
+        raise Unsupported(f'the step leaves a tensor in {recording.scratch[0][0]}, where the client may read it')
     return recording
 
 
@@ -117,7 +116,7 @@ def admit_to_kernels(job: Job) -> None:
         recording.graph.constants.clear()
         return recording
 
-    recording = _admitted(_entry(job, 'kernels', OwnValues(), trial).recording)
+    recording = _admitted(_entry(job, 'kernels', OwnValues(), trial).recording, job)
     if recording.depends_on_layout or recording.in_place:
         raise Unsupported(recording.depends_on_layout or 'the step writes into a tensor of its context')
 
@@ -158,7 +157,7 @@ class Repertoire:
         return _entry(job, purpose, self._values, lambda: record(job, _first_client(batches)))
 
     def _program(self, entry: _Entry) -> Program:
-        graph = _admitted(entry.recording).graph
+        graph = _admitted(entry.recording, self.jobs[0]).graph
         entry.program = entry.program or Program(graph, self._split)
         return entry.program
 

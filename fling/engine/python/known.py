@@ -1,10 +1,14 @@
 """What is known about libraries: which code need not be traced, and which objects are pure."""
 
+import argparse
 import builtins
 import collections
 import copy
 import dataclasses
+import datetime
+import decimal
 import enum
+import fractions
 import functools
 import operator
 import os
@@ -32,7 +36,8 @@ _ATOMS = (
 )
 ATOMS = frozenset(_ATOMS)
 """Types without state. Two of one type are the same if their ``repr`` is."""
-_MORE_ATOMS = (enum.Enum, np.generic, np.dtype, re.Pattern, types.GenericAlias, types.UnionType)
+_MORE_ATOMS: tuple[type, ...] = (np.generic, np.dtype, re.Pattern, types.GenericAlias, types.UnionType)
+_MORE_ATOMS += (datetime.date, datetime.timedelta, decimal.Decimal, fractions.Fraction, type(torch.__version__))
 CONTAINERS = (dict, list, set, collections.deque, tuple, frozenset)
 _PLAIN_BASES = {
     *(object, *CONTAINERS, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, functools.partial),
@@ -49,6 +54,7 @@ _PURE_IN_TORCH = """
 Generator Size Tensor autocast autograd.grad device dtype enable_grad finfo get_autocast_dtype get_default_dtype iinfo
 is_autocast_enabled is_grad_enabled is_inference_mode_enabled is_tensor jit.annotate jit.is_scripting jit.is_tracing
 compiler.is_compiling cuda.is_available overrides.has_torch_function overrides.has_torch_function_unary sym_int
+FloatTensor LongTensor autograd.Variable
 """
 BY_COMPUTED_NAME = (
     *(getattr, hasattr, setattr, delattr, vars, operator.attrgetter, operator.methodcaller, copy.copy, copy.deepcopy),
@@ -65,8 +71,11 @@ _PURE = {
             functools.reduce,
             functools.wraps,
             types.SimpleNamespace,
+            types.FunctionType,
+            *argparse.Namespace.__mro__,
             *BY_COMPUTED_NAME,
             torch_internals.assertion,
+            torch_internals.log_api_usage,
         ),
     )
 }
@@ -129,9 +138,12 @@ def is_written_in_python(kind: type) -> bool:
 
 
 def is_atom(thing: Any) -> bool:
+    """Whether it has no state."""
     kind = type(thing)
     if kind in ATOMS or issubclass(kind, _MORE_ATOMS):
         return True
+    if isinstance(thing, enum.Enum):
+        return all(is_atom(x) or x is kind for x in vars(thing).values())
     return kind.__module__ == 'typing' or (kind.__module__.startswith('torch.') and hasattr(kind, '__members__'))
 
 

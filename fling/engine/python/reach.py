@@ -3,7 +3,10 @@
 import abc
 import builtins
 import collections
+import dataclasses
+import enum
 import functools
+import gc
 import inspect
 import types
 import weakref
@@ -142,7 +145,7 @@ class Reach:
             self._through_modules(label, module, [name])
 
     def _take(self, label: str, thing: Any) -> None:
-        kind = type(thing)
+        kind: Any = type(thing)
         if kind in _BARE_CONTAINERS:
             self._items(label, thing)
         elif issubclass(kind, Tensor):
@@ -217,7 +220,9 @@ class Reach:
         members = self._members.setdefault(id(kind), [])
         for name, member in vars(kind).items():
             label, method = f'{kind.__name__}.{name}', _is_method(member)
-            if method:  # it may be called without being named, as `forward` and `__len__` are
+            if name == '__repr__' and method and known.is_library(member):  # dataclass's guard against recursion
+                self.add(label, inspect.unwrap(member))
+            elif method:  # it may be called without being named, as `forward` and `__len__` are
                 self.add(label, member)
             elif not name.startswith(('__', '_abc_')):
                 members.append((label, member))
@@ -300,8 +305,12 @@ def _is_method(member: Any) -> bool:
     return any(map(_is_traced, parts or ()))
 
 
+def _is_frozen(instance: Any) -> bool:
+    return instance.__dataclass_params__.frozen
+
+
 def _parts_of(thing: Any) -> list[Any] | None:
-    """What an object consists of, if it is written in C and has no other state."""
+    """What an object consists of, if it has no other state and cannot be changed."""
     if isinstance(thing, _METHOD_WRAPPERS):
         owner, function = getattr(thing, '__self__', None), thing.__func__
         return [owner, function if owner is None or _is_traced(function) else None]
@@ -311,10 +320,18 @@ def _parts_of(thing: Any) -> list[Any] | None:
         return [thing.func]
     if isinstance(thing, functools.partial):
         return [thing.func, thing.args, thing.keywords]
+    if isinstance(thing, enum.Enum):
+        return [x for x in vars(thing).values() if x is not type(thing)]
+    if type(thing) is types.MappingProxyType:
+        return gc.get_referents(thing)
+    if dataclasses.is_dataclass(thing) and not hasattr(thing, '__dict__') and _is_frozen(thing):
+        return [type(thing), *(getattr(thing, field.name) for field in dataclasses.fields(thing))]
     if type(thing) is weakref.ref:
         return [thing()]
     if isinstance(thing, _OF_A_TYPE):
         return [None if issubclass(Tensor, thing.__objclass__) else thing.__objclass__]
     if isinstance(thing, _BOUND_IN_C) and not isinstance(thing.__self__, types.ModuleType | None):
         return None if type(thing.__self__).__module__.startswith('pybind11') else [thing.__self__]
-    return [] if isinstance(thing, types.GetSetDescriptorType | _FIELD_OF_A_TUPLE) else None
+    return (
+        [] if isinstance(thing, types.GetSetDescriptorType | types.MemberDescriptorType | _FIELD_OF_A_TUPLE) else None
+    )

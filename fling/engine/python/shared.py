@@ -4,8 +4,12 @@ A client that changes such state passes something on to the next one. The result
 clients and on which process has which, so only one client after another, in one process, is right.
 """
 
+import contextlib
+import importlib.util
+import inspect
 import logging
 import pathlib
+import sys
 import threading
 import types
 from collections.abc import Iterable
@@ -54,7 +58,10 @@ class SharedState(Reach):
 
     def _cannot_watch(self, label: str, thing: Any) -> None:
         stateless = callable(thing) or hasattr(type(thing), '__get__') or isinstance(thing, types.ModuleType)
-        if not stateless and not isinstance(thing, _PASS_NOTHING_ON):
+        caches = hasattr(thing, 'cache_info') and _is_own_function(inspect.unwrap(thing))  # its results can be changed
+        if caches or not (
+            stateless or isinstance(thing, _PASS_NOTHING_ON) or thing is sys.stdout or thing is sys.stderr
+        ):
             self.unwatchable = self.unwatchable or describe(label, thing) + self._places.of(label)
 
     def _function(self, label: str, function: types.FunctionType) -> None:
@@ -70,7 +77,12 @@ class SharedState(Reach):
         self._read.add((code, id(namespace)))
         for number, line in lines_of(code).items():
             self._places.add(line, f'{code.co_filename}:{number}')
+            for module in line.imports:
+                for name in (module.partition('.')[0], module):
+                    self.add(name, _own_module(name))
             followed = [self.follow(namespace, chain) for chain in line.globals]
+            if any(x is globals or (x is sys and rest[:1] == ['modules']) for x, rest in followed):
+                self.unwatchable = self.unwatchable or f'globals by computed names ({code.co_filename}:{number})'
             chains = [rest for _, rest in followed] + [rest for _, *rest in line.locals]
             self.name({*line.loose, *line.texts}.union(*chains))
         for inner in code.co_consts:
@@ -80,6 +92,8 @@ class SharedState(Reach):
     def _class(self, label: str, kind: type) -> None:
         if not _is_installed(kind) or not self._methods.isdisjoint(map(id, filter(callable, vars(kind).values()))):
             super()._class(label, kind)
+        elif known.is_fling_file(known.file_of(kind)):
+            self.snapshot.add(snapshot.ClassAttributes(kind))
 
     def _enters(self, module: types.ModuleType) -> bool:
         return not _is_installed(module)
@@ -96,6 +110,22 @@ class SharedState(Reach):
         return snapshot.AttributesButMode if isinstance(thing, nn.Module) else snapshot.Attributes
 
 
+def _own_module(name: str) -> types.ModuleType | None:
+    """What an import inside a function gives, unless that is an installed package."""
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name.partition('.')[0])
+        if spec and spec.has_location and not _is_installed_file(spec.origin or ''):
+            return importlib.import_module(name)
+    return None
+
+
+def _is_own_function(thing: Any) -> bool:
+    return isinstance(thing, types.FunctionType | type) and not _is_installed(thing)
+
+
 def _is_installed(thing: Any) -> bool:
-    path = known.file_of(thing)
+    return _is_installed_file(known.file_of(thing))
+
+
+def _is_installed_file(path: str) -> bool:
     return known.is_library_file(path) or known.is_fling_file(path) or '-packages' in path

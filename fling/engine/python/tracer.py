@@ -86,6 +86,7 @@ class Tracer:
         self._inner_code: set[types.CodeType] = set()
         self._listener, self._importing = listener, 0
         self._in_users_code = False
+        self._asked = ''
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or (f'{reason} ({self.place})' if self.place else reason)
@@ -97,7 +98,7 @@ class Tracer:
     def add_client(self) -> None:
         if self.twin is not self._client:
             self.outside.add(type(self.twin).__name__, type(self.twin))
-            if not known.is_transparent(type(self.twin)):
+            if not known.is_transparent(self.twin.__class__):
                 self.refuse(f'{type(self.twin).__name__} keeps attributes in slots')
 
     @contextlib.contextmanager
@@ -196,9 +197,15 @@ class Tracer:
         for root, *rest in line.locals:
             names.update(rest)
             of_twin.update(rest[:1] if holds_twin and variables.get(root) is self.twin else ())
+        of_twin.update(filter(self._is_plain_attribute, names - (line.texts - line.loose) - self.read.keys()))
         computed = computed or not _WHOLE_OBJECT.isdisjoint(names)
         if computed and holds_twin:
             self.refuse('a step hook reads attributes by computed names, which may differ between clients')
+        if of_twin and not known.is_fling_file(frame.f_code.co_filename):
+            properties = (
+                x for x in of_twin if not callable(getattr(type(self.twin), x, len)) and x not in own.SETTINGS
+            )
+            self._asked = min(properties, default='')
         for name in sorted(of_twin.difference(self.read)):
             self._lend(name)
         for reach in self._reaches:
@@ -208,13 +215,20 @@ class Tracer:
                 for template in self.templates:
                     self.outside.open(template)
 
+    def _is_plain_attribute(self, name: str) -> bool:
+        """Reached through another object, a twin that lacks such an attribute could answer with a default."""
+        held = own.value_of(self._client, name) if name in getattr(self._client, '__dict__', ()) else MISSING
+        on_class = next((vars(base)[name] for base in type(self._client).__mro__ if name in vars(base)), MISSING)
+        return held is not MISSING and (known.is_atom(held) or on_class is not MISSING)
+
     def _lend(self, name: str) -> None:
         value, others = own.value_of(self._client, name), list[own.Other]()
         self.read[name] = own.fingerprint(value, others)
         if value is MISSING:
             return
         if name == 'client_id' or not (name in own.SETTINGS or all(own.is_code(x.thing) for x in others)):
-            self.refuse(f'a step hook reads self.{name}, which may differ between clients; put it in the context')
+            shown = self._asked if name.startswith('_') and self._asked else name  # what a property of ours is made of
+            self.refuse(f'a step hook reads self.{shown}, which may differ between clients; put it in the context')
         self._lent[name] = vars(self.twin)[name] = value
         self.given.add(f'self.{name}', value)
         for key, thing in others:
