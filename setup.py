@@ -30,7 +30,7 @@ EXTRAS['dev'] = [
 
 setup(
     name='fling-federated',
-    version='0.3.0',
+    version='0.4.0',
     description='A fast, reproducible federated-learning research framework on PyTorch',
     long_description=(HERE / 'README.md').read_text(encoding='utf-8'),
     long_description_content_type='text/markdown',

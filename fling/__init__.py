@@ -1,3 +1,3 @@
 """fling: fast, reproducible federated-learning research on PyTorch."""
 
-__version__ = '0.3.0'
+__version__ = '0.4.0'

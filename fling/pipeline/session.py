@@ -198,9 +198,10 @@ class Session:
         if self.args.group.privacy.seed is not None:
             self.logger.logging('Privacy: whoever knows group.privacy.seed can take the noise off; use public data.')
         elif record and self.round and 'seed' not in record['config']['group']['privacy']:
+            self.memo['guessable noise'] = True
             self.logger.logging(
-                f"Privacy: the noise of the first {self.round} rounds followed from the run's seed, so epsilon does "
-                'not hold against whoever knows or guesses that. From here on the noise is secret.'
+                f"Privacy: the noise of the first {self.round} rounds followed from the run's seed, so epsilon is "
+                'logged as infinite. From here on the noise is secret; train again for a guarantee.'
             )
 
     def checkpoint(self) -> None:

@@ -110,7 +110,7 @@ class Simulation(PrivateDispatcher):
         else:  # clients' metrics, and even their number, would escape without noise
             rate, rounds = self.args.client.sample_rate, self.round + 1
             spent = epsilon(privacy.noise_multiplier, rate, rounds, privacy.delta, privacy.accountant)
-            self.log('train', {'epsilon': spent, 'lr': lr})
+            self.log('train', {'epsilon': math.inf if 'guessable noise' in self.memo else spent, 'lr': lr})
 
     def _synchronous_round(self, lr: float, test_before: bool) -> tuple[list[Row], dict[str, float]]:
         group = self.group

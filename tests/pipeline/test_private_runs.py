@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import math
 import shutil
 import zipfile
 from pathlib import Path
@@ -157,6 +158,7 @@ def test_a_private_run_of_0_3_goes_on_with_secret_noise(tmp_path, monkeypatch, n
     shutil.copytree(name, 'copy')
     a, b = (resume(folder, MORE | declared) for folder in (name, 'copy'))
     assert list(a.metrics['train/epsilon']) == [0, 1, 2, 3] and not same_bits(saved_weights(a), saved_weights(b))
+    assert [math.isfinite(x) for x in a.metrics['train/epsilon'].values()] == [True, True, False, False]
     added = (a.path / 'log.txt').read_text()
     assert 'the noise of the first 2 rounds followed' in added and ('samples each' in added) == (name == 'digits')
     if name == 'table':  # the rows that 0.3.0 held out are still the test set
