@@ -12,7 +12,8 @@ from fling.utils.folders import CONFIG, METRICS
 TICKET = 'sweep.json'
 ERROR = 'error.txt'
 """Beside the ticket of a run that raised an exception."""
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same fields, and belongs to a sweep with the default sizes of fling 0.3.0."""
 INCIDENTAL = (
     'launcher.',
     'other.logging_path.',
@@ -58,7 +59,9 @@ def cause_in(error: str) -> str:
 
 def write_ticket(folder: Path, ticket: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / TICKET).write_text(json.dumps({'format': FORMAT, **ticket}, indent=1) + '\n', encoding='utf-8')
+    draft = folder / f'.{TICKET}'  # A run without its ticket would be redone.
+    draft.write_text(json.dumps({'format': FORMAT, **ticket}, indent=1) + '\n', encoding='utf-8')
+    draft.replace(folder / TICKET)
 
 
 def run_folders(root: Path) -> Iterator[Path]:

@@ -31,10 +31,9 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--trust', action='store_true', help=about)
 
 
-def apply_trust(options: argparse.Namespace, path: str | Path) -> None:
-    """``path`` is a run's folder, or a file in one."""
-    if options.trust:
+def apply_trust(options: argparse.Namespace, *paths: str | Path | None) -> None:
+    """Each path is a run's folder, a file in one, or a folder of runs."""
+    for path in (Path(x).expanduser() for x in paths if x and options.trust):
         from fling.utils.trust import trust
 
-        path = Path(path).expanduser()
         trust(path.parent if path.is_file() else path)

@@ -2,6 +2,7 @@
 
 import argparse
 
+from fling.cli import _arguments
 from fling.cli._startup import lasting
 
 
@@ -11,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument('what', nargs='?', help=about)
     what.add_argument('--markdown', action='store_true', help='print the whole config reference')
     parser.add_argument('-c', '--config', help='also list what this file registers')
+    _arguments.add_trust(parser)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -20,5 +22,6 @@ def main(options: argparse.Namespace) -> None:
     if options.config:
         from fling.config import load_config
 
-        load_config(options.config)
+        _arguments.apply_trust(options, options.config)
+        load_config(options.config, as_main=False)
     print(reference().rstrip() if options.markdown else catalog(options.what))

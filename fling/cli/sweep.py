@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('-p', '--pipeline', help='by default the one that each file itself would run')
     parser.add_argument('-o', '--output', metavar='DIR', help='default: logging/sweep_<first config>')
     parser.add_argument('-n', '--dry-run', action='store_true', help='list the runs and what would be done with each')
+    _arguments.add_trust(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -42,7 +43,8 @@ def main(options: argparse.Namespace) -> int:
         runs = len(options.config) * math.prod(map(len, grid.values())) * len(options.seed or [0])
         fork_spares(min(runs, usable_cores()), serve)
     how = {'overrides': _arguments.overrides(options), 'pipeline': options.pipeline, 'dry_run': options.dry_run}
-    sweep = run_sweep(options.config, grid, options.seed, options.output, **how)
+    _arguments.apply_trust(options, *options.config)
+    sweep = run_sweep(options.config, grid, options.seed, options.output, trust=options.trust, **how)
     if options.dry_run:
         print(*aligned([[x.action, str(x.path)] for x in sweep.results]), sep='\n')
         return 0

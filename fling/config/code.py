@@ -12,19 +12,16 @@ import inspect
 import linecache
 import os
 import sys
-import sysconfig
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import fling
 from fling.config.definitions import Import, definitions
+from fling.config.dicts import beyond_json, flatten
+from fling.config.ownership import is_own_file
 from fling.config.script import MODULE
 from fling.utils.registry_utils import REGISTRIES, is_builtin
-
-_LIBRARIES = [Path(folder).resolve() for folder in (sysconfig.get_path('stdlib'), *fling.__path__)]
 
 
 def names_in(args: Mapping[str, Any]) -> set[str]:
@@ -58,9 +55,17 @@ class Code:
 
     def __init__(self, args: Mapping[str, Any], more: Iterable[Any] = ()) -> None:
         self.entries = own_code(args)
-        objects = [x if inspect.isroutine(x) or inspect.isclass(x) else type(x) for x in _values(args) if callable(x)]
-        roots = [REGISTRIES[kind].own[name] for kind, name, _ in self.entries]
-        readings = [_reading(root) for root in (*roots, *filter(_is_own, (*objects, *more)))]
+        callables, values, self._more = filter(callable, _values(args)), flatten(args), list(more)
+        self.objects = [values[key] for key in beyond_json(values) if not hasattr(values[key], 'tolist')]
+        """The config's values that JSON knows only by their types."""
+        self.registered = [REGISTRIES[kind].own[name] for kind, name, _ in self.entries]
+        """The classes and functions of ``entries``."""
+        roots = [*self.registered, *filter(_is_own, map(_definer, (*callables, *self._more)))]
+        self.readings: Readings = {}
+        """For ``as_read``."""
+        for root in roots:
+            self.readings.setdefault(_label(root), []).extend(_lent.get(_label(root)) or [_reading(root)])
+        readings = [reading for some in self.readings.values() for reading in some]
         texts: dict[str, set[str]] = defaultdict(set)
         for reading in readings:
             for name, text in reading.texts:
@@ -75,24 +80,53 @@ class Code:
         if self.script:
             self.sources.setdefault(self.script, {'module': None, 'sha256': file_digest(self.script)})
 
+    def values_digest(self) -> str:
+        """Of the same code's present values, and of the config's objects; see ``fling.config.values``."""
+        from fling.config.values import values_digest
+
+        return values_digest([*self.registered, *self._more], self.objects)
+
+
+Readings = dict[tuple[str, str], list['_Reading']]
+_lent: Readings = {}
+
+
+@contextlib.contextmanager
+def as_read(readings: Readings) -> Iterator[None]:
+    """A block in which code counts as another process has read it.
+
+    A worker gets classes without their source, whose file may be on another disk, or have been edited since.
+    """
+    _lent.update(readings)
+    try:
+        yield
+    finally:
+        _lent.clear()
+
+
+def _definer(value: Any) -> Any:
+    """The function or class whose source says what a callable does."""
+    value = value.func if isinstance(value, functools.partial) else value
+    return value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+
+
+def _label(root: Any) -> tuple[str, str]:
+    """What a copy in another process is called too."""
+    definer = _definer(root)
+    return getattr(definer, '__module__', ''), definer.__qualname__
+
 
 def _running_script() -> str | None:
     for module in (MODULE, '__main__'):
         file = getattr(sys.modules.get(module), '__file__', None) or ''
-        if file.endswith('.py') and os.path.isfile(file) and _is_own_file(file):
+        if file.endswith('.py') and os.path.isfile(file) and is_own_file(file):
             return os.path.abspath(file)
     return None
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_own_file(file: str) -> bool:
-    path = Path(file).resolve()
-    return not ({'site-packages', 'dist-packages'} & {*path.parts} or any(map(path.is_relative_to, _LIBRARIES)))
-
-
 def _is_own(entry: Any) -> bool:
     file = '' if is_builtin(entry) else _home_of(entry)[0]
-    return bool(file) and not file.startswith('<frozen') and _is_own_file(file)
+    return bool(file) and not file.startswith('<frozen') and is_own_file(file)
 
 
 def _home_of(entry: Any) -> tuple[str, Mapping[str, Any]]:
@@ -201,7 +235,7 @@ def _own_module_file(module: str) -> str | None:
         name = '.'.join(parts[:depth])
         spec = getattr(sys.modules.get(name), '__spec__', None)
         spec = spec or importlib.machinery.PathFinder.find_spec(parts[depth - 1], places)
-        if spec is None or (spec.has_location and not _is_own_file(spec.origin)):
+        if spec is None or (spec.has_location and not is_own_file(spec.origin)):
             return None
         places, file = list(spec.submodule_search_locations or ()), spec.origin
     return os.path.abspath(file) if file and file.endswith('.py') else None

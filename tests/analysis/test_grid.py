@@ -10,10 +10,10 @@ from support import tiny
 from torch import nn
 
 from fling.analysis.source import open_source
-from fling.analysis.sweep.code import code_digest
 from fling.analysis.sweep.grid import expand, parse_axis, safe_name
 from fling.analysis.sweep.ledger import orders_for
 from fling.component.client import BaseClient
+from fling.config.code import Code
 from fling.utils import BaseOptions
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import CLIENT_REGISTRY
@@ -201,9 +201,9 @@ def test_the_digest_follows_what_the_code_uses(old, new, matters, tmp_path, monk
         cell = types.ModuleType('notebook')
         monkeypatch.setitem(sys.modules, 'notebook', cell)
         exec(edit(CODE), vars(cell))
-        before = code_digest([cell.Mine])
+        before = Code({}, [cell.Mine]).values_digest()
         cell.Mine.Options()  # Being used changes nothing.
-        assert code_digest([cell.Mine]) == before
+        assert Code({}, [cell.Mine]).values_digest() == before
         return before
 
     assert (digest(str) != digest(lambda text: text.replace(old, new))) == matters

@@ -63,6 +63,6 @@ def test_runs_under_their_former_names_are_outdated_by_a_new_setting():
 
 def test_a_newer_format_is_refused():
     ticket = Path('study/config/algorithm=fedavg/seed_0/sweep.json')
-    ticket.write_text(json.dumps(json.loads(ticket.read_text()) | {'format': 2}))
-    with pytest.raises(DataError, match='has format 2'):
+    ticket.write_text(json.dumps(json.loads(ticket.read_text()) | {'format': 3}))
+    with pytest.raises(DataError, match='has format 3'):
         sweep()

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fling.analysis.report.origins import CONTENTS, origins
 from fling.analysis.report.reading import Entry
 from fling.analysis.report.scores import Scored
 from fling.analysis.tickets import INCIDENTAL, within
@@ -27,7 +28,7 @@ _PLAIN_FEDAVG = {
     'group.privacy.noise_multiplier': None,
 }
 _NAMES_FIRST = ('data.dataset.', 'data.sample_method.name.', 'model.name.', 'data.sample_method.')
-_LAST = ('pipeline.', 'other.', 'config.', 'code.', 'files.', 'fling.')
+_LAST = (f'{CONTENTS}.', 'changed.', 'pipeline.', 'other.', 'config.', 'code.', 'files.', 'fling.')
 _EFFORT = ('learn.optimizer.', 'learn.scheduler.', 'learn.local_eps.', 'learn.batch_size.', 'learn.patience.')
 """Keys that every method has. If methods differ in one, the table must not keep quiet about it."""
 
@@ -53,7 +54,7 @@ class Group:
         return ', '.join(filter(None, (self.method, self.setting)))
 
 
-def facts_of(run: Entry) -> dict[str, Any]:
+def facts_of(run: Entry, origin: Facts) -> dict[str, Any]:
     """Everything that makes the run the experiment it is, without its seed."""
     config, ticket = run.config, run.ticket
     algorithm = config['client.name'].removesuffix('_client')
@@ -66,6 +67,7 @@ def facts_of(run: Entry) -> dict[str, Any]:
         'files': _abridged(ticket.get('files', '')),
         'fling': run.record['versions']['fling'],
         'config': ticket.get('source'),
+        **origin,
     }
     return {key: value for key, value in facts.items() if value is not None}
 
@@ -75,11 +77,11 @@ def _abridged(digests: str) -> str | None:
     return ''.join(digests[start : start + 7] for start in range(0, len(digests), 16)) or None
 
 
-def gather(runs: Iterable[Entry]) -> tuple[list[Group], list[Entry]]:
+def gather(runs: Sequence[Entry]) -> tuple[list[Group], list[Entry]]:
     """The groups, and the repeats: runs whose config and seed a finished or newer one has too."""
     groups: dict[str, Group] = {}
-    for run in runs:
-        facts = facts_of(run)
+    for run, origin in zip(runs, origins(runs), strict=True):
+        facts = facts_of(run, origin)
         alike = json.dumps([{**facts, 'config': None}, run.record.get('personalized')], sort_keys=True)
         groups.setdefault(alike, Group(facts)).runs.append(run)
     repeats = []
@@ -135,7 +137,8 @@ def name_groups(
     effort = [x for x in others if within(x, _EFFORT) and x not in labelled and varies(groups, x)]
     unequal = [key for key in effort if any(varies(column, key) for column in settings)]
     unshown |= dict.fromkeys(key for key in effort if key not in unequal)
-    return [
+    contents = ['The runs were made from different data or first weights; `contents` is a digest of those.']
+    return contents * (CONTENTS in column_keys + labelled) + [
         f'The {things} also differ in {", ".join(some)}.'
         for things, some in (('methods', unequal), ('columns', list(unshown)))
         if some
@@ -144,7 +147,7 @@ def name_groups(
 
 def _alterations(facts: Facts) -> list[str]:
     """The keys without which the algorithm's name would mislead, even if all runs agree in them."""
-    usual: dict[str, Any] = {'group.compression.name': None}
+    usual: dict[str, Any] = {'group.compression.name': None, 'changed': None}
     if facts['algorithm'] == 'fedavg':
         usual |= _PLAIN_FEDAVG
     keys = [key for key, value in usual.items() if facts.get(key, value) != value]

@@ -18,11 +18,18 @@ WRITTEN = '.report.json'
 
 
 def refuse_input(path: Path, entries: Iterable[Entry]) -> None:
-    """Raise if ``path`` is a run's log, or a file that its config names."""
+    """Raise if ``path`` is a run's log or code, or lies among the data that its config names."""
     for entry in entries if path.exists() else ():
-        named = [x for key, x in entry.config.items() if key.endswith('_path') and isinstance(x, str)]
-        inputs = [Path(entry.record.get('directory', ''), os.path.expanduser(name)) for name in named]
-        if any(x.exists() and x.samefile(path) for x in (entry.path / 'log.txt', entry.path / ERROR, *inputs)):
+        named = [x for key, x in entry.config.items() if key.endswith('_path') and key != 'other.logging_path']
+        named = [os.path.expanduser(x) for x in (*named, *entry.record.get('sources', ())) if isinstance(x, str)]
+        first = Path(entry.record.get('directory', ''))
+        own = first / entry.config.get('other.logging_path', entry.path)
+        moved = [entry.path / os.path.relpath(first / name, own) for name in named]
+        inputs = [entry.path / 'log.txt', entry.path / ERROR, *(first / name for name in named), *moved]
+        places = [path]
+        if entry.config.get('data.dataset') == 'image_folder' and path.suffix.lower() == '.png':
+            places += path.resolve().parents
+        if any(x.exists() and x.samefile(place) for x in inputs for place in places):
             raise ConfigError(f'{path} belongs to the run {entry.path}; give the report another name')
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fling.analysis.tickets import ERROR, TICKET, cause_in, read_ticket, run_folders, within
 from fling.config.dicts import flatten
+from fling.pipeline.provenance import Provenance
 from fling.pipeline.run import Run
 from fling.utils.errors import DataError
 from fling.utils.folders import CONFIG
@@ -48,6 +49,7 @@ def read_entries(places: list[Path]) -> list[Entry]:
         folders |= {folder.resolve(): folder for folder in inside}
     entries = [_read(folder) for folder in folders.values()]
     started = [entry for entry in entries if entry.record and entry.ticket]
+    started.sort(key=lambda entry: (entry.path / CONFIG).stat().st_mtime)  # A run that waits is like the newest.
     siblings, relatives = ({key(x.ticket): x for x in started} for key in (_experiment, _data_and_model))
     for entry in entries:
         if not entry.record and {'seed', 'pipeline', 'client.name'} <= entry.ticket.get('config', {}).keys():
@@ -74,7 +76,9 @@ def _read(folder: Path) -> Entry:
         run = Run(folder)
         config = run.record['config']
         run.record['versions']['fling'], config['client']['name']  # A damaged run should fail here, not later.
-        entry.config = flatten(config) | {'data.transforms': list(config['data']['transforms'])}
+        _check_provenance(run.provenance)
+        later_keys = {key: x for key, x in entry.ticket.get('config', {}).items() if key != 'pipeline'}
+        entry.config = later_keys | flatten(config) | {'data.transforms': list(config['data']['transforms'])}
         entry.record = run.record
         for curve in run.metrics.values():
             sum(curve), sum(curve.values())
@@ -84,9 +88,16 @@ def _read(folder: Path) -> Entry:
         entry.why = f'cannot be read ({error})'
     except OSError as error:
         entry.why = f'cannot be read ({error.filename}: {error.strerror})'
-    except (KeyError, TypeError, AttributeError):
+    except (KeyError, TypeError, AttributeError, ValueError):
         entry.why = 'is damaged, or was not written by fling'
     return entry
+
+
+def _check_provenance(provenance: Provenance) -> None:
+    """Raises as a report would."""
+    dict(provenance.code or {}), [(' '.join(change['differences']), change['round']) for change in provenance.changes]
+    if provenance.data:
+        provenance.data['train'], provenance.data['test'], provenance.data['seed'], provenance.data['preprocessing']
 
 
 def _outcome(run: Run) -> tuple[str, str]:
@@ -103,7 +114,7 @@ def _outcome(run: Run) -> tuple[str, str]:
 
 def _experiment(ticket: dict[str, Any]) -> str:
     """Equal for the tickets of runs that differ only in their seed."""
-    return json.dumps({**ticket, 'config': {**ticket['config'], 'seed': None}}, sort_keys=True)
+    return json.dumps({**ticket, 'format': None, 'config': {**ticket['config'], 'seed': None}}, sort_keys=True)
 
 
 def _data_and_model(ticket: dict[str, Any]) -> str:

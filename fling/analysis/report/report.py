@@ -71,7 +71,7 @@ class Report:
         if limits is not None and limits[0] >= limits[1]:
             raise ConfigError(f'limits: should be a lower and a higher score, not {limits}')
         self.limits = None if limits is None else tuple(limits)
-        self.groups, repeats = gather(entry for entry in self._entries if entry.record)
+        self.groups, repeats = gather([entry for entry in self._entries if entry.record])
         planned = [*(run for group in self.groups for run in group.runs), *self.unplaced]
         self.counted = f'{text.plural(len(planned), "run")}: {census(planned)}.'
         """Such as ``12 runs: 11 finished, 1 failed.`` Every table and figure says it."""

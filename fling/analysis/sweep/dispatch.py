@@ -8,6 +8,7 @@ import torch
 
 from fling.analysis.source import Source
 from fling.analysis.sweep.ledger import Order
+from fling.analysis.sweep.signing import can_vouch
 from fling.analysis.sweep.stopping import stop_runs
 from fling.analysis.sweep.task import Reply, Site, Task, pack, run_task, threads_of
 from fling.dataset import ArraySource, get_dataset
@@ -17,6 +18,7 @@ from fling.launcher import Launcher, World, open_launcher, usable_cores
 from fling.launcher.base import NotPicklable
 from fling.utils.console import notice
 from fling.utils.registry_utils import DATASET_REGISTRY, is_builtin
+from fling.utils.trust import is_trusted
 
 _LOCAL = ('auto', 'serial', 'multiprocessing')
 
@@ -26,14 +28,16 @@ def dispatch(
 ) -> Generator[Reply, None, None]:
     """A reply for each order, as its run ends."""
     world, devices = World(), _devices(orders)
-    world.put({'sources': sources, 'code': list({id(x): x for order in orders for x in order.code}.values())})
+    code = {id(x): x for order in orders for x in order.code.registered}
+    world.put({'sources': sources, 'code': list(code.values())})
     data = [_share_data(world, sources[order.cell.source], order) for order in orders]
 
     def task(order: Order, key: str | None) -> Task:
         folder, cell = site.root / order.name, order.cell
         travels = spec['name'] not in _LOCAL  # What comes back replaces the folder, so all of it must go along.
-        own = bool(order.ticket['code'])
-        return Task(order.name, cell.source, cell.args, order.seed, key, own, pack(folder) if travels else None)
+        own, trusted = bool(order.ticket['code']), can_vouch(folder) if travels else is_trusted(folder)
+        run = order.name, cell.source, cell.args, order.seed, key
+        return Task(*run, own, order.code.readings, trusted, travels, pack(folder) if travels else None)
 
     with (
         contextlib.closing(open_launcher(_apart(spec, world), devices)) as launcher,

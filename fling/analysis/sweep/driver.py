@@ -1,7 +1,6 @@
 """A sweep from start to end."""
 
 import contextlib
-import json
 import os
 import shutil
 import tempfile
@@ -15,11 +14,14 @@ from typing import Any
 import filelock
 import torch
 
+from fling import __version__
 from fling.analysis.report import Report
 from fling.analysis.source import Config, Pipeline, Source, open_source
 from fling.analysis.sweep.dispatch import dispatch
-from fling.analysis.sweep.grid import MAX_RUNS, expand
+from fling.analysis.sweep.earlier import keep_earlier_sizes
+from fling.analysis.sweep.grid import MAX_RUNS, expand, safe_name
 from fling.analysis.sweep.ledger import Order, arrange, orders_for, survey
+from fling.analysis.sweep.signing import adopt
 from fling.analysis.sweep.task import Reply, Result, Site, unpack
 from fling.analysis.text import aligned, plural
 from fling.analysis.tickets import ERROR, cause_in, write_ticket
@@ -32,6 +34,7 @@ from fling.utils.errors import ConfigError, DataError, FlingError, full_disk
 from fling.utils.folders import CONFIG
 from fling.utils.options import check, check_named
 from fling.utils.registry_utils import LAUNCHER_REGISTRY
+from fling.utils.trust import trust as trust_folder
 
 
 @dataclass(repr=False)
@@ -70,6 +73,7 @@ def run_sweep(
     launcher: str | Mapping[str, Any] | None = None,
     dry_run: bool = False,
     quiet: bool = False,
+    trust: bool = False,
 ) -> Sweep:
     """Run every config with every combination of the grid's values, once for each seed.
 
@@ -78,6 +82,7 @@ def run_sweep(
     default the first config's. Called again, it keeps what finished, resumes what did not, and redoes what is outdated.
     A run that diverges, raises an exception or crashes its process is recorded in its ``Result`` and stops no other.
     Ctrl-C, SIGTERM and SIGHUP first let every run save its finished rounds.
+    With ``trust``, unfinished runs that somebody else left in the folder are resumed even if that executes their code.
     """
     say = (lambda text: None) if quiet else notice
     sources = _open_sources(configs, pipeline)
@@ -87,13 +92,16 @@ def run_sweep(
             raise ConfigError(source.seed_problem)
     cells, remarks = expand(sources, grid or {}, overrides or {}, len(seeds) or 1)
     spec = check_named(LAUNCHER_REGISTRY, launcher or cells[0].resolved.launcher, 'launcher')
-    orders = orders_for(sources, cells, seeds)
-    shown = Path(path or f'logging/sweep_{orders[0].name.partition("/")[0]}').expanduser()
+    shown = Path(path or f'logging/sweep_{safe_name(sources[0].name)}').expanduser()
     root = shown.absolute()
+    if trust:
+        trust_folder(root)
+    remarks += keep_earlier_sizes(root, sources, cells, __version__)
+    orders = orders_for(sources, cells, seeds)
     stops = Stops()
     with stops.caught(), contextlib.nullcontext('') if dry_run else _claim(root) as beacon:
         with stops.allowed():
-            survey(root, orders)
+            survey(root, sources, orders)
             results = {order.name: _standing(order, shown) for order in orders}
         actions = ', '.join(
             f'{n:,} to be {action}' for action, n in Counter(x.action for x in results.values()).items()
@@ -198,6 +206,8 @@ def _standing(order: Order, root: Path) -> Result:
 def _settle(result: Result, reply: Reply, folder: Path, ticket: dict[str, Any]) -> Result:
     if reply.archive is not None:
         _receive(reply.archive, folder, ticket)
+    if reply.archive is not None or reply.vouched:
+        adopt(folder, reply.vouched)
     result.status, result.message = ('failed', reply.error) if reply.error else _status(folder)
     result.seconds = reply.seconds
     if reply.error:
@@ -211,9 +221,5 @@ def _receive(archive: bytes, folder: Path, ticket: dict[str, Any]) -> None:
         arrived = Path(scratch, 'arrived')
         unpack(archive, arrived)
         write_ticket(arrived, ticket)
-        if (arrived / CONFIG).exists():
-            record = json.loads((arrived / CONFIG).read_bytes())
-            record['config']['other']['logging_path'] = str(folder)
-            (arrived / CONFIG).write_text(json.dumps(record, indent=2) + '\n')
         shutil.move(folder, Path(scratch, 'replaced'))
         shutil.move(arrived, folder)

@@ -13,17 +13,18 @@ from typing import Any
 from easydict import EasyDict
 
 from fling.analysis.source import Source
-from fling.analysis.sweep.code import without_addresses
 from fling.analysis.text import Text
 from fling.config import schema
 from fling.config.dicts import flatten, merge
 from fling.config.overrides import parse_value, resolve_key, with_overrides
 from fling.config.resolve import algorithm_name
+from fling.config.values import without_addresses
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import CLIENT_REGISTRY
 
 MAX_RUNS = 100_000
 _MAX_NAME = 120
+_UNBROKEN = 16  # characters
 _BRACKETED = re.compile(r"""'[^']*'|"[^"]*"|[\[\](){},]""")
 
 
@@ -54,6 +55,14 @@ def safe_name(value: Any) -> str:
     return clean if plain and clean else f'{clean}~{short_hash(repr(value))}'
 
 
+def home_name(source: str) -> str:
+    """The folder of a config's runs. TensorBoard's run list wraps at hyphens, so a long name gets some."""
+    name = safe_name(source)
+    if len(name) > _UNBROKEN:
+        name = re.sub(rf'[^-]{{{_UNBROKEN}}}(?=[^-])', r'\g<0>-', name.replace('_', '-'))
+    return name
+
+
 def short_hash(text: str, length: int = 6) -> str:
     return hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:length]
 
@@ -68,6 +77,8 @@ class Cell:
     """Those of the grid's values that apply to it."""
     args: dict[str, Any]
     resolved: EasyDict
+    earlier_sizes: bool = False
+    """Whether it continues a sweep of 0.3.0, with that release's default sizes."""
 
     @property
     def name(self) -> str:

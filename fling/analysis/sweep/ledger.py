@@ -1,25 +1,24 @@
 """What a sweep's folder holds already: which runs stand, and which the user's changes have outdated."""
 
 import contextlib
-import hashlib
 import json
 import os
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fling import __version__
 from fling.analysis.source import Source
-from fling.analysis.sweep.code import code_digest, objects_digest
-from fling.analysis.sweep.grid import Cell, safe_name, short_hash
-from fling.analysis.tickets import ERROR, INCIDENTAL, TICKET, read_ticket, run_folders, within, write_ticket
-from fling.config.dicts import as_json, beyond_json, flatten
-from fling.pipeline.folder import own_code
+from fling.analysis.sweep.earlier import Completer
+from fling.analysis.sweep.grid import Cell, home_name, safe_name, short_hash
+from fling.analysis.sweep.inputs import Inputs, named_paths
+from fling.analysis.tickets import ERROR, FORMAT, INCIDENTAL, TICKET, read_ticket, run_folders, within, write_ticket
+from fling.config.code import Code
+from fling.config.dicts import as_json, flatten
 from fling.utils.errors import ConfigError
 from fling.utils.folders import holds_run
-from fling.utils.registry_utils import REGISTRIES
 
 OUTDATED = '.outdated'
 _SHOWN, _HIDDEN = 'tfevents', 'outdated-events'
@@ -36,8 +35,7 @@ class Order:
     name: str
     """Its folder, within the sweep's."""
     ticket: dict[str, Any]
-    code: list[Any]
-    """The user's registered classes and functions that it names."""
+    code: Code
     found: Path | None = None
     """Where that very run lies now, perhaps under another name or among the outdated."""
     outdated: dict[Path, str] = field(default_factory=dict)
@@ -48,25 +46,25 @@ def orders_for(sources: Sequence[Source], cells: Iterable[Cell], seeds: Sequence
     """Seed by seed, so that a sweep cut short has tried every config. Cells that come to the same are run once."""
     distinct: dict[str, Order] = {}
     digests: dict[Any, str] = {}
-    names = set()
+    inputs, names = Inputs(sources), set()
     for cell in cells:
         source = sources[cell.source]
         config = {key: x for key, x in flatten(as_json(cell.resolved)).items() if not within(key, INCIDENTAL)}
         config |= {'pipeline': source.pipeline_name, 'data.transforms': list(cell.resolved.data.transforms)}
         with source.installed():
-            named = tuple((kind, name) for kind, name, _ in own_code(cell.resolved))
-            code = [REGISTRIES[kind].own[name] for kind, name in named]
-            if (cell.source, named) not in digests:
-                digests[cell.source, named] = code_digest([*code, source.pipeline])
+            code = Code(cell.resolved, [source.pipeline])
+            if (same := (cell.source, *code.entries, *map(id, code.objects))) not in digests:
+                digests[same] = code.values_digest()
         ticket: dict[str, Any] = {
+            'format': 1 if cell.earlier_sizes else FORMAT,
             'source': source.name,
-            'code': digests[cell.source, named] + _objects_digest(cell),
-            'files': _files_digest(config, digests),
+            'code': digests[same],
+            'files': inputs.files_digest(cell, config),
             'fling': __version__,
             'config': config,
         }
         if (identity := _identity(ticket, with_inputs=True)) not in distinct:
-            name = '/'.join(filter(None, (safe_name(source.name), cell.name)))
+            name = '/'.join(filter(None, (home_name(source.name), cell.name)))
             name += f'~{identity[:8]}' * (name in names)  # Two objects, such as lambdas, may be called the same.
             names.add(name)
             distinct[identity] = Order(cell, source.seed, name, ticket, code)
@@ -77,31 +75,7 @@ def orders_for(sources: Sequence[Source], cells: Iterable[Cell], seeds: Sequence
 
 def _seeded(order: Order, seed: int) -> Order:
     ticket = {**order.ticket, 'config': {**order.ticket['config'], 'seed': seed}}
-    return Order(order.cell, seed, f'{order.name}/seed_{seed}', ticket, order.code)
-
-
-def _objects_digest(cell: Cell) -> str:
-    """Of the functions and other objects in a config, which JSON knows only by their types."""
-    values = flatten(cell.resolved)
-    return objects_digest([values[key] for key in beyond_json(values) if not hasattr(values[key], 'tolist')])
-
-
-def _named_paths(config: dict[str, Any]) -> dict[str, Path]:
-    return {key: Path(x).expanduser() for key, x in config.items() if key.endswith('_path') and isinstance(x, str)}
-
-
-def _files_digest(config: dict[str, Any], digests: dict[Any, str]) -> str:
-    """Of the contents of the files that the config names. Folders are not looked into."""
-    paths = _named_paths(config).values()
-    if os.path.isdir(config['other.resume_path'] or ''):
-        raise ConfigError(
-            "other.resume_path: a sweep cannot continue one run's folder; give its model.ckpt, or nothing"
-        )
-    for path in paths:
-        if path not in digests and path.is_file():
-            with path.open('rb') as file:
-                digests[path] = hashlib.file_digest(file, 'sha256').hexdigest()[:16]
-    return ''.join(digests.get(path, '') for path in paths)
+    return replace(order, seed=seed, name=f'{order.name}/seed_{seed}', ticket=ticket, outdated={})
 
 
 def _identity(ticket: dict[str, Any], with_inputs: bool) -> str:
@@ -118,40 +92,57 @@ def _change(old: dict[str, Any], new: dict[str, Any]) -> str:
     return f'{", ".join(changed) or "the config"} changed'
 
 
-def survey(root: Path, orders: Sequence[Order]) -> None:
+def survey(root: Path, sources: Sequence[Source], orders: Sequence[Order]) -> None:
     """Fill in each order's ``found`` and ``outdated``. Runs are known by what they were made from, not by name.
 
     Only the folders of the orders' own configs are searched: whatever else lies in ``root`` is somebody else's.
     """
-    homes = dict.fromkeys(order.name.partition('/')[0] for order in orders)
-    current = {folder: read_ticket(folder) for home in homes for folder in run_folders(root / home)}
-    shelved = {folder: read_ticket(folder) for folder in run_folders(root / OUTDATED)}
-    same = {_identity(x, True): folder for folder, x in (shelved | current).items() if holds_run(folder)}
+    inputs, complete = Inputs(sources), Completer(sources)
+    homes = dict.fromkeys(name(source.name) for source in sources for name in (safe_name, home_name))
+    known = {_identity(order.ticket, False) for order in orders}
+
+    def tickets(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
+        stored = {folder: read_ticket(folder) for folder in folders}
+        return {folder: x if _identity(x, False) in known else complete(x) for folder, x in stored.items()}
+
+    current = tickets(folder for home in homes for folder in run_folders(root / home))
+    same: dict[str, list[Path]] = {}
+    for folder, ticket in (tickets(run_folders(root / OUTDATED)) | current).items():
+        if holds_run(folder):
+            same.setdefault(_identity(ticket, True), []).insert(0, folder)
     alike: dict[str, list[Path]] = {}
     for folder, ticket in current.items():
         alike.setdefault(_identity(ticket, False), []).append(folder)
+    stale: dict[Path, str] = {}
     for order in orders:
-        place, identity = root / order.name, _identity(order.ticket, True)
-        in_place = _identity(current.get(place, {}), True) == identity and holds_run(place)
-        order.found = place if in_place else same.get(identity)
+        for folder in sorted(same.get(_identity(order.ticket, True), ()), key=(root / order.name).__ne__):
+            stale[folder] = inputs.change_since(folder, order.cell, order.seed, order.code)
+            if not stale[folder]:
+                order.found = folder
+                break
     kept = {order.found for order in orders}
-    # Up to 0.3.0, folders were called key=value.
-    former = {folder.relative_to(root).as_posix().replace('=', '-'): folder for folder in current if '=' in str(folder)}
+    former = {name: x for x in current if root / (name := _present_name(x.relative_to(root))) != x}
     for order in orders:
         place = root / order.name
         for folder in (place, former.get(order.name, place), *alike.get(_identity(order.ticket, False), ())):
             if folder not in kept and holds_run(folder):
-                order.outdated[folder] = _change(current.get(folder, {}), order.ticket)
+                order.outdated[folder] = stale.get(folder) or _change(current.get(folder, {}), order.ticket)
                 kept.add(folder)
             elif folder not in kept and folder in current:
                 order.outdated[folder] = ''
     _check_inputs_stay(root, orders)
 
 
+def _present_name(folder: Path) -> str:
+    """Up to 0.3.0, folders were called key=value, and a config's long name had no hyphens."""
+    home, *rest = folder.parts
+    return '/'.join([home if '~' in home else home_name(home), *rest]).replace('=', '-')
+
+
 def _check_inputs_stay(root: Path, orders: Sequence[Order]) -> None:
     leaving = {folder.resolve() for order in orders for folder, reason in order.outdated.items() if reason}
     leaving |= {order.found.resolve() for order in orders if order.found and order.found != root / order.name}
-    for key, path in {item for order in orders for item in _named_paths(order.ticket['config']).items()}:
+    for key, path in {item for order in orders for item in named_paths(order.ticket['config']).items()}:
         if leaving.intersection(path.resolve().parents):
             raise ConfigError(f'{key}: {path} lies in a run that this sweep would replace; give it another folder (-o)')
 
@@ -180,7 +171,7 @@ def arrange(root: Path, orders: Sequence[Order]) -> Path:
         order.found = _move(order.found, root / order.name)  # type: ignore[arg-type]
     _rename_events(root / OUTDATED, _SHOWN, _HIDDEN)
     for order in orders:
-        if order.found is None:
+        if read_ticket(root / order.name) != order.ticket:  # A found one's may lack keys that fling has gained.
             write_ticket(root / order.name, order.ticket)
     return shelf
 

@@ -18,17 +18,21 @@ import torch
 from easydict import EasyDict
 
 from fling.analysis.source import Source
+from fling.analysis.sweep.inputs import record_of
 from fling.analysis.sweep.stopping import until_stopped
 from fling.analysis.tickets import ERROR
+from fling.config.code import Code, Readings, as_read
 from fling.config.dicts import merge
 from fling.dataset.loading import lending
 from fling.engine.process import Runtime
 from fling.pipeline import Run, Simulation
 from fling.pipeline.folder import RunFolder
+from fling.pipeline.provenance import Provenance
 from fling.utils.errors import DivergedError, FlingError, shortage
 from fling.utils.folders import CONFIG, MODEL, holds_run
 from fling.utils.logger import Logger
 from fling.utils.pickling import Codec
+from fling.utils.trust import trust
 
 
 @dataclass
@@ -72,6 +76,11 @@ class Task:
     data: str | None
     """The name under which the world holds its two splits, if it does."""
     own_code: bool
+    readings: Readings = field(repr=False)
+    """The user's code, as the sweep read it when it began."""
+    trusted: bool = False
+    """Whether what the run's folder holds may execute code. Another machine cannot tell from the signatures."""
+    travels: bool = False
     archive: bytes | None = field(default=None, repr=False)
     """What the run's folder holds, for a process that cannot see it."""
 
@@ -83,6 +92,8 @@ class Reply:
     error: str
     """The message of a user's mistake, or the traceback of a bug."""
     archive: bytes | None
+    vouched: bool = False
+    """Whether a machine with another key may have written the run, which is the user's own all the same."""
 
 
 def run_task(codec: Codec, site: Site, task: Task) -> Reply:
@@ -99,7 +110,7 @@ def run_task(codec: Codec, site: Site, task: Task) -> Reply:
             if task.archive:
                 unpack(task.archive, folder)
             error, archive = _attempt(codec, site, task, folder), pack(folder)
-    return Reply(task.name, time.perf_counter() - started, error, archive)
+    return Reply(task.name, time.perf_counter() - started, error, archive, task.trusted and task.travels)
 
 
 def threads_of(codec: Codec, _: None, task: Task) -> int:
@@ -133,12 +144,14 @@ def _prepared(codec: Codec, task: Task) -> Iterator[Source]:
     source: Source = codec.known['sources'][task.source]
     splits = codec.known[task.data] if task.data else None
     splits = copy.deepcopy(splits) if task.own_code else splits  # A user's client may poison its data in place.
-    with source.installed(), lending(splits):
+    with source.installed(), lending(splits), as_read(task.readings):
         yield source
 
 
 def _attempt(codec: Codec, site: Site, task: Task, folder: Path) -> str:
     (folder / ERROR).unlink(missing_ok=True)
+    if task.trusted:
+        trust(folder)
     try:
         with _prepared(codec, task) as source, site.runtime.applied('cpu'):
             _start(source, _placed(task.args, folder), task.seed, folder)
@@ -173,6 +186,10 @@ def _start(source: Source, args: dict[str, Any], seed: int, folder: Path) -> Non
         ending = {'status': 'diverged', 'message': str(error)}
     if not (folder / CONFIG).exists():
         Logger(folder).add_row(ending)
+        resolved = source.resolve(args, seed)
+        code = Code(resolved, [source.pipeline])
+        facts = {'pipeline': source.pipeline_name, 'personalized': None, 'partition': None}
+        provenance = Provenance(data=record_of(resolved), code=code.digests)
         claim = RunFolder(folder)
-        claim.write_record(source.resolve(args, seed), pipeline=source.pipeline_name, personalized=None, partition=None)
+        claim.write_record(resolved, code, **facts, provenance=provenance.as_json())
         claim.release()

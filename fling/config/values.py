@@ -1,17 +1,15 @@
-"""A digest of the user's code that a run depends on.
+"""A digest of the user's objects as this process has loaded them, for what their source does not show.
 
-It follows what the classes and functions really refer to, so it works for a notebook's cells too, and neither a
-comment nor a change to another algorithm in the same file outdates a run. Installed libraries count by name only.
+Two closures or ``partial`` objects share their source, a global may come from the environment, and a prompt keeps no
+source at all. A run may change such values, so this digest is taken before any has begun.
 """
 
 import ast
 import dis
-import functools
 import hashlib
 import importlib.util
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -21,19 +19,18 @@ import numpy as np
 import pydantic
 import torch
 
-import fling
+from fling.config.ownership import is_own_file
 
-_LIBRARIES = [Path(folder).resolve() for folder in (sysconfig.get_path('stdlib'), *fling.__path__)]
 _WRAPPED = ('__func__', 'fget', 'func', '__wrapped__')
 _DEPTH = 4  # of the search through a library's object, which may be linked to half the process
 
 
-def code_digest(roots: Iterable[Any]) -> str:
-    """Of those ``roots`` that are the user's code."""
-    return objects_digest([root for root in roots if _is_own(getattr(root, '__module__', None))])
+def values_digest(roots: Iterable[Any], objects: Sequence[Any]) -> str:
+    """Of those ``roots`` that are the user's code, and of all ``objects``."""
+    return _digest([root for root in roots if _is_own(getattr(root, '__module__', None))]) + _digest(objects)
 
 
-def objects_digest(objects: Sequence[Any]) -> str:
+def _digest(objects: Sequence[Any]) -> str:
     """Empty if there are none."""
     if not objects:
         return ''
@@ -44,18 +41,12 @@ def without_addresses(value: Any) -> str:
     return re.sub(r' at 0x[0-9a-fA-F]+', '', repr(value))
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_own_file(file: str) -> bool:
-    path = Path(file).resolve()
-    return not ({'site-packages', 'dist-packages'} & {*path.parts} or any(map(path.is_relative_to, _LIBRARIES)))
-
-
 def _is_own(module: Any) -> bool:
     """A module without a file is a notebook's or a prompt's, unless it is built into Python or torch."""
     if not isinstance(module, str) or module.partition('.')[0] in ('fling', 'torch', *sys.builtin_module_names):
         return False
     file = getattr(sys.modules.get(module), '__file__', None)
-    return module == '__main__' or file is None or _is_own_file(file)
+    return module == '__main__' or file is None or is_own_file(file)
 
 
 class _Reader:
@@ -155,6 +146,6 @@ def _imported_source(name: str) -> str:
     spec = importlib.util.find_spec(top) if top and top != '__main__' and _is_own(top) else None
     if spec is None:
         return ''
-    places = [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)] if _is_own_file(place)]
+    places = [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)] if is_own_file(place)]
     files = [file for place in places for file in (sorted(place.rglob('*.py')) if place.is_dir() else [place])]
     return ''.join(ast.dump(ast.parse(file.read_bytes())) for file in files if file.suffix == '.py')

@@ -1,0 +1,47 @@
+"""Keeping a sweep's runs the user's own when they are made on other machines, where the user has another key."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import NoReturn
+
+from fling.config.recorded import signature_of
+from fling.pipeline.store import FILE, Store
+from fling.utils.errors import DataError, FlingError
+from fling.utils.files import replacing
+from fling.utils.folders import CONFIG, read_record
+from fling.utils.trust import UntrustedError, is_trusted
+
+
+def can_vouch(folder: Path) -> bool:
+    """Whether the user trusts a run's folder, or has made all that it holds so far."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise UntrustedError('somebody else wrote this')
+
+    if is_trusted(folder):
+        return True
+    try:
+        if (folder / FILE).exists():
+            with contextlib.closing(Store(folder, 0, refuse)) as store:
+                store.verify()
+        record = read_record(folder / CONFIG) if (folder / CONFIG).exists() else None
+    except FlingError:
+        return False
+    return record is None or record.get('signature') == signature_of(record)
+
+
+def adopt(folder: Path, vouched: bool) -> None:
+    """Make the record of a run from another machine name this folder; if ``vouched`` for, sign the run too."""
+    with contextlib.suppress(DataError):  # The run's own status tells of a missing or damaged file.
+        record = read_record(folder / CONFIG)
+        record['config']['other']['logging_path'] = str(folder)
+        if vouched:
+            record['signature'] = signature_of(record)
+        with replacing(folder / CONFIG) as file:
+            file.write(json.dumps(record, indent=2).encode() + b'\n')
+        if vouched and (folder / FILE).exists():
+            with contextlib.closing(Store(folder, 0)) as store:
+                if store.run_state():
+                    store.verify()
+                    store.commit()
