@@ -26,6 +26,11 @@ def seeds(text: str) -> list[int]:
     return [int(seed) for seed in text.replace(',', ' ').split()]
 
 
+def add_only_transforms(parser: argparse.ArgumentParser) -> None:
+    about = 'your dataset class or npz file gave the model pixels as fractions of 255, through data.transforms'
+    parser.add_argument('--only-transforms', action='store_true', help=about)
+
+
 def add_trust(parser: argparse.ArgumentParser) -> None:
     about = "execute the code that a run's folder names or holds, although you did not make it"
     parser.add_argument('--trust', action='store_true', help=about)

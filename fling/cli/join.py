@@ -30,6 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--ca-cert', type=Path, metavar='PEM', help="trust this certificate, such as the server's own")
     parser.add_argument('--patience', type=float, default=600, help='seconds to retry a request (default: 600)')
+    about = "go on with categories that the model does not know, or with code that is not the model's; may be repeated"
+    parser.add_argument('--allow-changed', action='append', choices=('data', 'code'), help=about)
+    _arguments.add_only_transforms(parser)
+    _arguments.add_trust(parser)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -47,10 +51,13 @@ def main(options: argparse.Namespace) -> None:
         from fling.serve.join import take_part
         from fling.serve.remote import Remote
 
+    _arguments.apply_trust(options, options.config)
     config = load_config(options.config).args if options.config else None
     overrides, confirmed = _arguments.overrides(options), 0
+    overrides |= {'other.allow_changed': options.allow_changed} if options.allow_changed else {}
+    how = config, overrides, options.seed, options.save, options.only_transforms
     with Remote(options.url, os.environ.get(TOKEN_VARIABLE), options.ca_cert, options.patience) as remote:
-        for turn in take_part(remote, options.images or options.shard, config, overrides, options.seed, options.save):
+        for turn in take_part(remote, options.images or options.shard, *how):
             figures = ''.join(f', {name} {value:.4g}' for name, value in turn.metrics.items())
             print(f'{turn.model_version}: {turn.samples} samples{figures}: {_ANSWERS[turn.answer]}.', flush=True)
             confirmed += turn.answer != 'stale'

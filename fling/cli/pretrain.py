@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--samples', type=int, help='how many of the training samples to use (default: all)')
     parser.add_argument('-s', '--seed', type=int, help="default: the config's")
     _arguments.add_overrides(parser)
+    _arguments.add_trust(parser)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -25,6 +26,7 @@ def main(options: argparse.Namespace) -> None:
         from fling.config import load_config, with_overrides
         from fling.serve.pretrain import pretrain
 
+    _arguments.apply_trust(options, options.config)
     experiment = load_config(options.config)
     config = with_overrides(experiment.args, _arguments.overrides(options))
     if options.seed is None and 'seed' not in config and (problem := experiment.seed_problem()):

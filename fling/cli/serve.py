@@ -5,6 +5,7 @@ import logging
 from datetime import timedelta
 from pathlib import Path
 
+from fling.cli import _arguments
 from fling.cli._startup import lasting
 from fling.utils.errors import need
 
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     about = 'with the server stopped: make the model that this round began with the served one, and exit'
     parser.add_argument('--go-back', type=int, metavar='ROUND', help=about)
+    _arguments.add_trust(parser)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -26,6 +28,7 @@ def main(options: argparse.Namespace) -> None:
     settings = load_settings(
         options.properties, host=options.host, port=options.port, allow_anonymous=options.allow_anonymous
     )
+    _arguments.apply_trust(options, settings.test_config)
     if options.go_back is not None:
         with lasting():
             from fling.serve.going_back import go_back

@@ -5,6 +5,7 @@ algorithm in the same file or an edit of ``exp_args`` changes nothing. Installed
 """
 
 import contextlib
+import dis
 import functools
 import hashlib
 import importlib.machinery
@@ -22,6 +23,10 @@ from fling.config.dicts import beyond_json, flatten
 from fling.config.ownership import is_own_file
 from fling.config.script import MODULE
 from fling.utils.registry_utils import REGISTRIES, is_builtin
+
+HOOKS = ('client.preprocess_data', 'client.predict', 'server.preprocess_data', 'server.predict')
+"""The methods that stand between a model and its inputs or outputs."""
+_SETTINGS = '', 'settings'
 
 
 def names_in(args: Mapping[str, Any]) -> set[str]:
@@ -55,7 +60,7 @@ class Code:
 
     def __init__(self, args: Mapping[str, Any], more: Iterable[Any] = ()) -> None:
         self.entries = own_code(args)
-        callables, values, self._more = filter(callable, _values(args)), flatten(args), list(more)
+        callables, values, self._more = [*filter(callable, _values(args))], flatten(args), list(more)
         self.objects = [values[key] for key in beyond_json(values) if not hasattr(values[key], 'tolist')]
         """The config's values that JSON knows only by their types."""
         self.registered = [REGISTRIES[kind].own[name] for kind, name, _ in self.entries]
@@ -65,15 +70,21 @@ class Code:
         """For ``as_read``."""
         for root in roots:
             self.readings.setdefault(_label(root), []).extend(_lent.get(_label(root)) or [_reading(root)])
+        self.readings[_SETTINGS] = _lent.get(_SETTINGS) or [_settings_of(callables)]
         readings = [reading for some in self.readings.values() for reading in some]
-        texts: dict[str, set[str]] = defaultdict(set)
-        for reading in readings:
-            for name, text in reading.texts:
-                texts[name].add(text)
-        self.digests = {
-            name: hashlib.sha256(ascii(sorted(texts[name])).encode()).hexdigest()[:16] for name in sorted(texts)
-        }
-        """By the name of a class, function or variable. Code whose source Python has not kept has none."""
+        texts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for name, file, text in (found for reading in readings for found in reading.texts):
+            texts[name][file].add(text)
+        for (kind, _, _), entry in zip(self.entries, self.registered, strict=True):
+            for hook in HOOKS:
+                method = getattr(entry, hook.removeprefix(f'{kind}.'), None)
+                if method is not None and not is_builtin(method):
+                    texts[hook][''].add(getattr(method, '__qualname__', ''))
+        self.digests = {name: '+'.join(sorted({*map(_digest, texts[name].values())})) for name in sorted(texts)}
+        """By the name of a class, function or variable, with a part for each file that defines that name.
+
+        Code whose source Python has not kept has none. Each of ``HOOKS`` that the user's classes have has one too.
+        """
         self.sources = {file: facts for reading in readings for file, facts in reading.sources.items()}
         """For each file, the name under which it was imported, and the digest of its bytes."""
         self.script = _running_script() if self.entries else None
@@ -102,6 +113,40 @@ def as_read(readings: Readings) -> Iterator[None]:
         yield
     finally:
         _lent.clear()
+
+
+def edits(before: Mapping[str, str] | None, now: Mapping[str, str]) -> list[str]:
+    """The names at which two ``Code.digests`` disagree, if one of them covers only some of the other's components."""
+    parts = {name: [{*x[name].split('+')} for x in (before, now)] for name in now if before and name in before}
+    return [name for name, (old, new) in parts.items() if not (old <= new or new <= old)]
+
+
+def _digest(texts: set[str]) -> str:
+    return hashlib.sha256(ascii(sorted(texts)).encode()).hexdigest()[:16]
+
+
+def _settings_of(callables: Iterable[Any]) -> '_Reading':
+    """The numbers and texts in a config's ``partial`` objects, closures and instances, which their source lacks."""
+    reading = _Reading()
+    for value in callables:
+        if isinstance(value, functools.partial):
+            settings = dict(enumerate(value.args)) | value.keywords
+        elif inspect.isfunction(value):
+            counters = {x.argval for x in dis.get_instructions(value) if x.opname == 'STORE_DEREF'}
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            settings = {name: _content(cell) for name, cell in cells if name not in counters}
+        else:
+            attributes = {} if inspect.isclass(value) else getattr(value, '__dict__', {})
+            settings = {name: x for name, x in attributes.items() if name[0] != '_' and name != 'training'}
+        for key, setting in settings.items():
+            if isinstance(setting, int | float | str):
+                reading.texts.add((f'{_definer(value).__name__}({key})', '', repr(setting)))
+    return reading
+
+
+def _content(cell: Any) -> Any:
+    with contextlib.suppress(ValueError):  # The variable has no value yet.
+        return cell.cell_contents
 
 
 def _definer(value: Any) -> Any:
@@ -160,7 +205,8 @@ class _Reading:
     """The definitions that one class or function depends on."""
 
     def __init__(self) -> None:
-        self.texts: set[tuple[str, str]] = set()
+        self.texts: set[tuple[str, str, str]] = set()
+        """Each a name, its file and a statement that defines it."""
         self.sources: dict[str, dict[str, Any]] = {}
         self.from_cells = False
         self._seen: set[tuple[str, str]] = set()
@@ -173,7 +219,7 @@ class _Reading:
             *outer, name = getattr(part, '__qualname__', '').split('.')
             if name == '<lambda>':
                 with contextlib.suppress(OSError):
-                    self.texts.add((name, inspect.getsource(part).strip()))
+                    self.texts.add((name, file, inspect.getsource(part).strip()))
                 self._follow(file, namespace.get('__name__'), part.__code__.co_names, frozenset(outer), namespace)
             else:
                 self._follow(file, namespace.get('__name__'), [name], frozenset(outer), namespace)
@@ -198,7 +244,7 @@ class _Reading:
                 continue
             self._seen.add((file, name))
             for definition in defined.get(name, ()):
-                self.texts.add((name, definition.text))
+                self.texts.add((name, file, definition.text))
                 waiting += definition.reads
                 for taken in definition.imports:
                     self._import(file, module or '', taken)
@@ -212,7 +258,7 @@ class _Reading:
         """Any cell may have given the name the value that it has now."""
         self.from_cells = True
         if isinstance(value, int | float) and not name.startswith('_'):
-            self.texts.add((name, repr(value)))
+            self.texts.add((name, '', repr(value)))
         elif (inspect.isfunction(value) or inspect.isclass(value)) and _is_own(value):
             self.take(value)
 

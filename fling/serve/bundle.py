@@ -37,8 +37,54 @@ class Recipe(pydantic.BaseModel):
     group: dict[str, Any]
 
 
+class _Numbers(pydantic.BaseModel):
+    name: str
+    mean: pydantic.FiniteFloat
+    std: pydantic.FiniteFloat = pydantic.Field(gt=0)
+
+
+class _Categories(pydantic.BaseModel):
+    name: str
+    categories: list[str]
+
+
+class _Label(pydantic.BaseModel):
+    name: str
+    mean: pydantic.FiniteFloat = 0
+    std: pydantic.FiniteFloat = pydantic.Field(1, gt=0)
+
+
+class _Preprocessing(pydantic.BaseModel, extra='allow'):
+    columns: list[_Numbers | _Categories] | None = None
+    label: _Label | None = None
+    bit_depth: int | None = pydantic.Field(None, ge=1, le=32)
+
+
+class _Data(pydantic.BaseModel, extra='allow'):
+    """The parts of a ``data_record`` that are read. A zip may come from anywhere."""
+
+    version: Literal[1]
+    dataset: str
+    class_names: list[str]
+    input_shape: list[pydantic.NonNegativeInt]
+    image_shape: list[pydantic.PositiveInt] | None
+    regression: bool
+    transforms: dict[str, Any]
+    preprocessing: _Preprocessing | None
+
+
+def readable(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A ``data_record`` without what a user's dataset may keep under the name ``preprocessing`` for its own ends."""
+    try:
+        _Preprocessing.model_validate(record['preprocessing'])
+    except pydantic.ValidationError:
+        return {**record, 'preprocessing': None}
+    return dict(record)
+
+
 class Manifest(pydantic.BaseModel):
-    format: Literal[1]
+    format: Literal[1, 2]
+    """Format 2 adds the fields from ``data`` on. A client that knows only format 1 would go without them."""
     recipe: Recipe
     class_names: list[str]
     image_shape: list[pydantic.PositiveInt] | None
@@ -48,6 +94,24 @@ class Manifest(pydantic.BaseModel):
     buffers: list[str]
     shared: list[str]
     """What the config's algorithm shares."""
+    data: _Data | None = None
+    """The classes, columns and scaling of pretraining, without the samples' digests."""
+    table_options: dict[str, str] = {}
+    """What pretraining did with a table's gaps and spellings."""
+    own_scale: bool = False
+    """Whether the user, and not fling, turned pixels into inputs."""
+    code: dict[str, str] = {}
+    """``Code.digests`` of the user's model and transforms, and of classes whose ``HOOKS`` it was trained with."""
+
+    @property
+    def record(self) -> dict[str, Any] | None:
+        """``data``, as ``get_dataset`` takes it."""
+        return self.data.model_dump(exclude_unset=True) if self.data else None
+
+    @property
+    def bit_depth(self) -> int | None:
+        """Of 16-bit images. Format 1 took all 16 to be in use."""
+        return 16 if self.data is None else self.data.preprocessing.bit_depth if self.data.preprocessing else None
 
 
 def list_layers(model: nn.Module) -> list[tuple[str, list[str]]]:
@@ -84,7 +148,9 @@ def load_tensors(data: bytes) -> Weights:
 
 
 def write_bundle(manifest: Manifest, weights: Mapping[str, Tensor]) -> bytes:
-    return write_zip({MANIFEST: manifest.model_dump_json(indent=1).encode(), TENSORS: save_tensors(weights)})
+    return write_zip(
+        {MANIFEST: manifest.model_dump_json(indent=1, exclude_unset=True).encode(), TENSORS: save_tensors(weights)}
+    )
 
 
 def read_bundle(entries: Mapping[str, bytes]) -> tuple[Manifest, Weights]:

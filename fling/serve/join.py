@@ -33,18 +33,20 @@ def take_part(
     overrides: Mapping[str, Any] | None = None,
     seed: int | None = None,
     save: Path | None = None,
+    only_transforms: bool = False,
 ) -> Iterator[Turn]:
     """Take part in one round after another, for as long as the caller asks for more.
 
     ``config`` and ``seed`` default to those that came with the model. ``save`` gets the client's own model after each
-    training; if it exists, the private layers go on from it.
+    training; if it exists, the private layers go on from it. ``only_transforms`` is as for ``Predictor``.
     """
     if save and save.resolve().name == MODEL and save.resolve().with_name(ROUND).exists():
         raise FlingError(f"--save: {save} is a server's model, which this client's would overwrite; give another name")
     terms = remote.open_round()
     model = remote.download()
     config = with_overrides(config or served_config(model.manifest), overrides or {})
-    participant = Participant(config, data, model, terms, model.manifest.recipe.seed if seed is None else seed)
+    seed = model.manifest.recipe.seed if seed is None else seed
+    participant = Participant(config, data, model, terms, seed, only_transforms)
     if save and save.exists():
         try:
             participant.restore_private(load_bundle(save)[1])

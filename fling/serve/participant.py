@@ -17,14 +17,16 @@ from fling.component.shared import Blueprint, Shared, shared_names
 from fling.component.tasks import run_task
 from fling.config import resolve_config
 from fling.config.dicts import as_json
-from fling.dataset import data_sampling, describe, get_dataset
+from fling.dataset import data_sampling
 from fling.dataset.download import reading
 from fling.dataset.images import FileSource, scan
 from fling.dataset.samples import peek
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, dtype_of
 from fling.launcher import usable_cores
+from fling.serve.alignment import aligned_split, check_categories, lacks_columns, same_inputs
 from fling.serve.bundle import Manifest, check_fit
+from fling.serve.own_code import check_code
 from fling.serve.portable import build_model, require_images
 from fling.serve.remote import Download, Terms
 from fling.serve.served import some
@@ -55,13 +57,13 @@ _PAYLOAD = 'the protocol carries only the shared weights and a sample count'
 class Photos(FileSource):
     """A folder of images, under the served model's classes. It need not have every class."""
 
-    def __init__(self, args: Any, folder: Path, manifest: Manifest, train: bool = True) -> None:
+    def __init__(self, args: Any, folder: Path, manifest: Manifest, shape: list[int], train: bool = True) -> None:
         super().__init__(args, train)
-        self.class_names = manifest.class_names
+        self.class_names, self.bit_depth = manifest.class_names, manifest.bit_depth
         paths, labels = scan(folder, self.class_names)
         if not paths:
             raise DataError(f'{folder}: there are no images in its class folders')
-        self.hold_files(paths, labels, require_images(manifest.image_shape))
+        self.hold_files(paths, labels, shape)
         # From the pictures themselves: their folder may move, and another device's may be named alike.
         contents = hashlib.sha256(self.targets.tobytes())
         for path in paths:
@@ -87,13 +89,23 @@ class Participant:
     layer is frozen: it will never change on the server, so the shared layers must not come to rely on a change in it.
     """
 
-    def __init__(self, config: Mapping[str, Any], data: int | Path, first: Download, terms: Terms, seed: int) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        data: int | Path,
+        first: Download,
+        terms: Terms,
+        seed: int,
+        only_transforms: bool,
+    ) -> None:
         self.args = args = resolve_config(config, seed)
         group = get_group(args, None)
         _check_group(group, terms)
         _check_config(args, first.manifest)
         args.model = {**first.manifest.recipe.model, **args.model}
         model = build_model(first.manifest, first.weights, args.model).to(device_of(args), dtype_of(args))
+        if 'code' not in (args.other.allow_changed or ()):
+            check_code(first.manifest.code, args, side='client')
         fed_keys = shared_names(Blueprint(model), args)
         if private := set(terms.shared) - set(fed_keys):
             raise ConfigError(
@@ -106,7 +118,7 @@ class Participant:
         blueprint = Blueprint(model)
         self._shared = Shared(blueprint, blueprint.initial, fed_keys)
         self._uploaded = terms.shared
-        dataset, client_id, self._identity = _open_data(args, data, first.manifest)
+        dataset, client_id, self._identity = _open_data(args, data, first.manifest, only_transforms)
         self.client = get_client(args, client_id, dataset, shared=self._shared)
         self.samples = self.client.sample_num if group.by_samples else 1
 
@@ -160,8 +172,9 @@ def _check_group(group: ParameterServerGroup, terms: Terms) -> None:
 
 
 def _check_config(args: Any, manifest: Manifest) -> None:
-    if as_json(args.data.transforms) != manifest.recipe.transforms:
-        notice('data.transforms are not those that the served model was trained with, and that fling predict applies.')
+    if not same_inputs(args.data.transforms, manifest):
+        notice("The served model's data.transforms are used, since this config's would give it other inputs.")
+        args.data.transforms = manifest.recipe.transforms
     for key, value in as_json(args.model).items():
         if manifest.recipe.model.get(key) != value:
             raise ConfigError(
@@ -169,16 +182,23 @@ def _check_config(args: Any, manifest: Manifest) -> None:
             )
 
 
-def _open_data(args: Any, data: int | Path, manifest: Manifest) -> tuple[Any, int, str]:
+def _open_data(args: Any, data: int | Path, manifest: Manifest, only_transforms: bool) -> tuple[Any, int, str]:
     """The training data, the client's id, and a text that sets this client apart from the others."""
     if isinstance(data, Path):
-        photos = Photos({'data': {'transforms': args.data.transforms}}, data, manifest)
+        shape = require_images(manifest.image_shape, manifest.own_scale and not only_transforms)
+        photos = Photos({'data': {'transforms': args.data.transforms}}, data, manifest, shape)
         return photos, int(photos.digest[:7], 16), photos.digest
     if not 0 <= data < args.client.client_num:
         raise ConfigError(f'--shard: the config has the shards 0 to {args.client.client_num - 1}, not {data}')
-    dataset = get_dataset(args, train=True)
-    if list(describe(args).class_names) != manifest.class_names:
-        raise ConfigError(f"data.dataset: the classes of {args.data.dataset} are not the served model's")
+    checked = 'data' not in (args.other.allow_changed or ())
+    if checked and lacks_columns(args, manifest):
+        raise ConfigError(
+            'the served model is from fling 0.3.0 or earlier, and does not say which columns and scaling it reads; '
+            'pretrain again, or, if this is the very table of its pretraining, add --allow-changed data'
+        )
+    dataset = aligned_split(args, True, manifest, 'data.dataset')
+    if checked and args.data.dataset == 'table':
+        check_categories(dataset)
     shards = data_sampling(dataset, args, args.seed)
     return shards[data], data, f'{args.data.dataset}/{shards.fingerprint()}/{data}/{sample_digest(shards[data])}'
 

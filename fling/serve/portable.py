@@ -8,20 +8,22 @@ from torch import Tensor, nn
 
 from fling.component.shared import blueprint_of, shared_names
 from fling.config.dicts import as_json
-from fling.dataset import Description, describe
+from fling.dataset import Description
+from fling.dataset.provenance import described
 from fling.engine.modules import instantiate, weights_of
 from fling.model import get_model, resolve_model
 from fling.serve.archive import read_file, read_zip
-from fling.serve.bundle import Manifest, Recipe, check_fit, list_layers, read_bundle
+from fling.serve.bundle import Manifest, Recipe, check_fit, list_layers, read_bundle, readable
+from fling.serve.own_code import code_of
 from fling.utils.errors import ConfigError, DataError
-from fling.utils.registry_utils import MODEL_REGISTRY
+from fling.utils.registry_utils import DATASET_REGISTRY, MODEL_REGISTRY
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
 
-def manifest_of(args: Any) -> Manifest:
-    """Describe the model of a resolved config."""
-    blueprint, data = blueprint_of(args), describe(args)
+def manifest_of(args: Any, record: Mapping[str, Any], with_hooks: bool) -> Manifest:
+    """Describe the model of a resolved config, which was trained on the data of this ``data_record``."""
+    blueprint, data = blueprint_of(args), described(record)
     sections = {
         'transforms': args.data.transforms,
         'model': resolve_model(args),
@@ -30,13 +32,17 @@ def manifest_of(args: Any) -> Manifest:
         'group': args.group,
     }
     return Manifest(
-        format=1,
+        format=2,
         recipe=Recipe(seed=args.seed, **as_json(sections)),
         class_names=list(data.class_names),
         image_shape=photo_shape(data),
         layers=list_layers(blueprint.model),
         buffers=[name for name in blueprint.initial if name not in blueprint.parameters],
         shared=list(shared_names(blueprint, args)),
+        data={**readable(record), 'train': None, 'test': None},  # type: ignore[arg-type]
+        table_options={key: args.data[key] for key in ('missing', 'spellings') if record['dataset'] == 'table'},
+        own_scale=has_own_scale(record, args.data.dataset in DATASET_REGISTRY.own),
+        code=code_of(args, with_hooks).digests,
     )
 
 
@@ -72,7 +78,18 @@ def photo_shape(data: Description) -> list[int] | None:
     return None if data.regression or data.image_shape is None else list(data.image_shape)
 
 
-def require_images(shape: list[int] | None) -> list[int]:
+def has_own_scale(record: Mapping[str, Any] | None, own_dataset: bool) -> bool:
+    """Whether the user, and not fling, turned pixels into inputs."""
+    return own_dataset or bool(record and record['dataset'] == 'npz' and record['preprocessing'] != {'divisor': 255})
+
+
+def require_images(shape: list[int] | None, own_scale: bool, way_out: str = 'add --only-transforms') -> list[int]:
+    """The shape of a photo, if fling can prepare one as the training images were."""
     if not shape:
         raise ConfigError('this model was not trained to classify images')
+    if own_scale:
+        raise ConfigError(
+            "this model's inputs came from a dataset class of your own, or from an npz file without bytes, so fling "
+            f'cannot tell how to scale a photo; if they were fractions of 255 put through data.transforms, {way_out}'
+        )
     return shape

@@ -1,21 +1,18 @@
-"""Class probabilities for photos."""
+"""Predictions for photos and for the rows of a table."""
 
 import itertools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fling.dataset import describe
 from fling.dataset.images import prepare_image
-from fling.pipeline import Run
-from fling.serve.portable import build_model, load_bundle, photo_shape, require_images
-from fling.serve.store import MODEL
-from fling.utils import folders
-from fling.utils.errors import DataError
+from fling.dataset.prepare import label_values, prepare_rows
+from fling.serve.portable import require_images
+from fling.serve.trained import open_trained
+from fling.utils.errors import ConfigError, DataError
 
 _BATCH = 64
 Ranking = list[tuple[str, float]]
@@ -24,46 +21,69 @@ Ranking = list[tuple[str, float]]
 class Predictor:
     """A model from a zip, a ``model_dir`` or a run's folder, with the preprocessing that it was trained with.
 
-    ``config`` is that of a model of the user's own.
+    ``config`` defines the user's own classes. Code that has been edited since training is refused, unless
+    ``allow_changed`` has ``'code'``. ``only_transforms`` says that the inputs from a user's dataset class, or from an
+    npz file without bytes, were pixels as fractions of 255, put through ``data.transforms``.
     """
 
-    def __init__(self, source: Path, config: Mapping[str, Any] | None = None) -> None:
-        if source.name == folders.MODEL:
-            source = source.parent
-        if os.path.isfile(source / MODEL):
-            source = source / MODEL
-        if not os.path.isdir(source):
-            manifest, weights = load_bundle(source)
-            self._model = build_model(manifest, weights, (config or {}).get('model', {})).eval()
-            self._transforms = manifest.recipe.transforms
-            self._names, shape = manifest.class_names, manifest.image_shape
-        elif os.path.isfile(source / folders.CONFIG):
-            run = Run(source)
-            self._model, self._transforms = run.model(), run.config.data.transforms
-            data = describe(run.config)
-            self._names, shape = list(data.class_names), photo_shape(data)
-        else:
-            raise DataError(f"{source} holds neither a {MODEL} nor a run's {folders.CONFIG}")
-        self._shape = require_images(shape)
+    def __init__(
+        self,
+        source: Path,
+        config: Mapping[str, Any] | None = None,
+        allow_changed: Collection[str] = (),
+        only_transforms: bool = False,
+    ) -> None:
+        self._trained = trained = open_trained(Path(source), config, 'code' not in allow_changed)
+        record = trained.record or {}
+        self.takes_tables = record.get('dataset') == 'table' and not trained.own_scale
+        """Whether to call ``rows``, rather than the predictor itself."""
+        self.regression = bool(record.get('regression'))
+        if not (self.takes_tables or trained.image_shape):
+            raise ConfigError(
+                "this model was not trained to classify images, nor on data.dataset='table' by a fling after 0.3.0; "
+                'call it in Python on inputs that you prepare'
+            )
+        if not self.takes_tables:
+            require_images(trained.image_shape, trained.own_scale and not only_transforms)
 
     def __call__(self, images: Sequence[Path]) -> Iterator[Ranking | DataError]:
         """For each image, every class with its probability, the likeliest first; or why it cannot be read."""
+        shape = require_images(self._trained.image_shape, False)
         for start in range(0, len(images), _BATCH):
-            inputs = map(self._prepare, images[start : start + _BATCH])
-            for shape, group in itertools.groupby(inputs, lambda x: getattr(x, 'shape', None)):
+            inputs = (self._prepare(image, shape) for image in images[start : start + _BATCH])
+            for size, group in itertools.groupby(inputs, lambda x: getattr(x, 'shape', None)):
                 alike: list[Any] = list(group)
-                yield from alike if shape is None else self._rank(torch.stack(alike))
+                yield from alike if size is None else self._rank(torch.stack(alike))
 
-    def _prepare(self, image: Path) -> Tensor | DataError:
+    def rows(self, table: Path) -> Iterator[Ranking]:
+        """The same for each row of a table. For regression, the label's name with its value, in its own unit."""
+        if not (self.takes_tables and self._trained.record):
+            raise ConfigError('this model was not trained on a table')
+        for batch in prepare_rows(self._trained.record, Path(table), self._trained.table_options).split(_BATCH):
+            yield from self._rank(batch)
+
+    def _prepare(self, image: Path, shape: list[int]) -> Tensor | DataError:
         try:
-            return prepare_image(image, self._transforms, self._shape)
+            return prepare_image(image, self._trained.transforms, shape, self._trained.bit_depth)
         except DataError as error:
             return error
 
     def _rank(self, batch: Tensor) -> list[Ranking]:
-        with torch.inference_mode():
-            output = self._model(batch.to(next(self._model.parameters())))
-        shares = (output[0] if isinstance(output, tuple) else output).softmax(1)
+        trained, output = self._trained, self._output(batch)
+        if self.regression and trained.record:
+            values = label_values(trained.record, output.double().view(len(batch), -1))
+            return [list(zip(trained.class_names, row, strict=False)) for row in values.tolist()]
+        shares = output.softmax(1)
         # A head may be wider than the dataset's list of classes.
-        names = [*self._names, *map(str, range(len(self._names), shares.shape[1]))]
+        names = [*trained.class_names, *map(str, range(len(trained.class_names), shares.shape[1]))]
         return [sorted(zip(names, row, strict=False), key=lambda pair: -pair[1]) for row in shares.tolist()]
+
+    @torch.no_grad()
+    def _output(self, batch: Tensor) -> Tensor:
+        model, server = self._trained.model, self._trained.server
+        batch = batch.to(next(model.parameters()))
+        if server is None:
+            output = model(batch)
+            return output[0] if isinstance(output, tuple) else output
+        unknown = batch.new_zeros(len(batch), 1) if self.regression else torch.zeros(len(batch), dtype=torch.int64)
+        return server.predict(model, server.preprocess_data({'input': batch, 'class_id': unknown})['x'], {})

@@ -8,16 +8,20 @@ import torch
 
 from fling.component.shared import blueprint_of
 from fling.config import resolve_config, schema
+from fling.config.dicts import merge
 from fling.dataset import get_dataset
 from fling.pipeline import generic_model_pipeline
 from fling.serve.bundle import write_bundle
+from fling.serve.own_code import code_of, hooks_in, new_server, uses_hooks
 from fling.serve.portable import manifest_of
 from fling.serve.store import MODEL, lock_directory
 from fling.utils import folders
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.files import replacing
+from fling.utils.streams import seeded
 
 RUN_FOLDER = 'pretraining'
+_ABOUT_ROUNDS = {'scheduler', 'patience', 'test_place', 'engine'}
 
 
 def pretrain(
@@ -34,6 +38,11 @@ def pretrain(
             'use fling run, or a config without group.privacy'
         )
     path = directory / MODEL
+    data_path = Path(args.data.data_path).expanduser()
+    if args.data.dataset == 'image_folder' and directory.resolve().is_relative_to(data_path.resolve()):
+        raise ConfigError(
+            f'-o {directory}: this lies in the input {data_path}, and would pass for images; choose another'
+        )
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock = lock_directory(directory)
@@ -42,11 +51,15 @@ def pretrain(
     try:
         if path.exists():
             raise FlingError(f'{path} exists, and may hold the work of many rounds; move it, or choose another folder')
-        dataset = get_dataset(args, train=True)  # Held, so that describing it does not load it again.
+        with seeded(args.seed, 'data'):
+            dataset = get_dataset(args, train=True)  # Held, so that describing it does not load it again.
         if samples is not None and samples > len(dataset):
             raise ConfigError(f'--samples: the dataset has only {len(dataset):,} training samples')
-        manifest = manifest_of(args)
-        run = generic_model_pipeline(_central(args, directory / RUN_FOLDER, epochs, samples), seed)
+        with_hooks = bool(hooks_in(code_of(args, True).digests)) and uses_hooks(
+            new_server(resolve_config(config, seed))
+        )
+        run = generic_model_pipeline(_central(args, directory / RUN_FOLDER, epochs, samples, with_hooks), seed)
+        manifest = manifest_of(args, run.provenance.data, with_hooks)
         trained = torch.load(run.path / folders.MODEL, weights_only=True)
         archive = write_bundle(manifest, {name: trained[name] for name in blueprint_of(args).initial})
         try:
@@ -59,10 +72,18 @@ def pretrain(
     return path
 
 
-def _central(args: Any, folder: Path, epochs: int, samples: int | None) -> dict[str, Any]:
-    """The config without its federation: the algorithm, the partition and the schedule are all about rounds."""
-    kept = schema.Learn.model_fields.keys() - {'scheduler', 'patience', 'test_place', 'engine'}
-    return {
+def _central(args: Any, folder: Path, epochs: int, samples: int | None, with_hooks: bool) -> dict[str, Any]:
+    """The config without its federation: the algorithm, the partition and the schedule are all about rounds.
+
+    The client's and the server's classes stay if their hooks give the inputs their meaning.
+    """
+    kept = (args.learn if with_hooks else schema.Learn.model_fields).keys() - _ABOUT_ROUNDS
+    classes = {
+        'client': {'name': args.client.name},
+        'server': args.server,
+        'group': {'name': args.group.name, 'aggregation_parameters': {'name': 'all', 'keywords': [], 'roles': []}},
+    }
+    central = {
         'data': {**args.data, 'sample_method': {'name': 'uniform', 'train_num': samples or 0, 'test_num': 0}},
         'model': args.model,
         'learn': {**{key: args.learn[key] for key in kept}, 'global_eps': epochs, 'local_eps': 1},
@@ -76,3 +97,4 @@ def _central(args: Any, folder: Path, epochs: int, samples: int | None) -> dict[
         },
         'extra': args.extra,
     }
+    return merge(central, classes if with_hooks else {})

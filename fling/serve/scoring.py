@@ -4,16 +4,17 @@ import hashlib
 import logging
 
 from fling.component.client import ClientTemplate
+from fling.component.scoring import overrides
 from fling.component.server import BaseServer, get_server
 from fling.config import load_config, resolve_config, with_overrides
-from fling.config.dicts import as_json
-from fling.dataset import describe, get_dataset
 from fling.engine.modules import instantiate
 from fling.engine.process import dtype_of
+from fling.serve.alignment import aligned_split, lacks_columns, same_inputs
 from fling.serve.archive import read_zip
 from fling.serve.bundle import read_bundle
+from fling.serve.own_code import check_code
 from fling.serve.participant import Photos, sample_digest, served_config
-from fling.serve.portable import build_model
+from fling.serve.portable import build_model, require_images
 from fling.serve.served import ServedModel
 from fling.serve.settings import Settings
 from fling.utils.errors import ConfigError
@@ -35,15 +36,20 @@ class Scorer:
         manifest, self._weights = read_bundle(read_zip(archive))
         config = load_config(settings.test_config).args if settings.test_config else served_config(manifest)
         args = resolve_config(with_overrides(config, {'learn.device': 'cpu'}), manifest.recipe.seed)
-        if as_json(args.data.transforms) != manifest.recipe.transforms:
+        if not same_inputs(args.data.transforms, manifest):
             raise ConfigError(f'{key}: its data.transforms are not those that the served model was trained with')
         if settings.test_images:
-            data = Photos({'data': {'transforms': args.data.transforms}}, settings.test_images, manifest, train=False)
+            way_out = 'name a config of an image_folder as test_config, in the place of test_images'
+            shape = require_images(manifest.image_shape, manifest.own_scale, way_out)
+            data = Photos({'data': {'transforms': args.data.transforms}}, settings.test_images, manifest, shape, False)
             contents = data.digest
         else:
-            if list(describe(args).class_names) != manifest.class_names:
-                raise ConfigError(f"{key}: the classes of {args.data.dataset} are not the served model's")
-            data = get_dataset(args, train=False)
+            if lacks_columns(args, manifest):
+                raise ConfigError(
+                    f'{key}: the served model is from fling 0.3.0 or earlier, and does not say which columns and '
+                    f'scaling it reads; pretrain again, or leave {key} out'
+                )
+            data = aligned_split(args, False, manifest, key)
             if not len(data):
                 raise ConfigError(f'{key}: {args.data.dataset} has no test samples')
             contents = sample_digest(data)
@@ -51,8 +57,10 @@ class Scorer:
         self.test_set = hashlib.sha256(f'{self.samples}/{contents}'.encode()).hexdigest()[:16]
         self._server, self._dtype = get_server(args, data), dtype_of(args)
         self._template = build_model(manifest, self._weights, args.model)
+        check_code(manifest.code, args, f'leave {key} out')
         client = CLIENT_REGISTRY.get(args.client.name)
-        for hook in ('preprocess_data', 'predict') if type(self._server) is BaseServer else ():
+        own_test = overrides(self._server, BaseServer, 'preprocess_data', 'predict', 'score', 'test_step', 'test')
+        for hook in () if own_test else ('preprocess_data', 'predict'):
             if not is_builtin(getattr(client, hook, ClientTemplate)):
                 raise ConfigError(
                     f'{key}: {client.__name__} has its own {hook}, which the score would go without; '

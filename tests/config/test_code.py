@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fling.config.code import Code
+from fling.config.code import Code, edits
 
 
 def digests(function):
@@ -42,3 +42,12 @@ def test_a_star_import_counts_by_what_is_read(tmp_path, monkeypatch, old, new, c
         found.append(digests(__import__('starring').step))
         del sys.modules['starring'], sys.modules['starred']
     assert (found[0] != found[1]) == counts
+
+
+def test_a_name_that_two_files_define_is_compared_file_by_file(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, size in (('one_size', 1), ('other_size', 2), ('edited_size', 3)):
+        (tmp_path / f'{name}.py').write_text(f'SIZE = {size}\ndef step(): return SIZE\n')
+    one, other, edited = (__import__(name).step for name in ('one_size', 'other_size', 'edited_size'))
+    both = digests([one, other])
+    assert (edits(both, digests(one)), edits(both, digests(edited))) == ([], ['SIZE'])

@@ -138,7 +138,7 @@ def test_tensors_of_every_kind_are_read_as_they_were_written(metadata):
 
 def test_a_newer_format_is_refused():
     with pytest.raises(DataError, match='newer fling'):
-        FlingModel(ENTRIES | {'fling.json': json.dumps(MANIFEST | {'format': 2}).encode()}, None, None)
+        FlingModel(ENTRIES | {'fling.json': json.dumps(MANIFEST | {'format': 3}).encode()}, None, None)
 
 
 def test_fuzzed_tensor_files():

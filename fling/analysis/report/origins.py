@@ -24,7 +24,8 @@ def origins(runs: Sequence[Entry]) -> list[dict[str, Any]]:
     for run, provenance, own in zip(runs, provenances, facts, strict=True):
         data = {key: x for key, x in run.config.items() if within(key, 'data.') and x is not None}
         data = {key: x for key, x in data.items() if not within(key, 'data.sample_method.')}
-        if provenance.data and provenance.data['train']:
+        own_dataset = any(entry[0] == 'dataset' for entry in run.record.get('code', ()))  # Its digest may see little.
+        if provenance.data and provenance.data['train'] and not own_dataset:
             named = {key: x for key, x in data.items() if key.endswith('_path')}
             own |= paths.setdefault(_digest([provenance.data, sorted(named)]), named)  # The same data, wherever it lay.
         alike[_digest([data | own, run.config.get('other.resume_path')])].append((replace(provenance, code=None), own))

@@ -59,7 +59,7 @@ def home_name(source: str) -> str:
     """The folder of a config's runs. TensorBoard's run list wraps at hyphens, so a long name gets some."""
     name = safe_name(source)
     if len(name) > _UNBROKEN:
-        name = re.sub(rf'[^-]{{{_UNBROKEN}}}(?=[^-])', r'\g<0>-', name.replace('_', '-'))
+        name = re.sub(rf'[^-]{{{_UNBROKEN}}}(?=[^-])', r'\g<0>-', name.replace('_', '-').replace('~', '-~'))
     return name
 
 

@@ -11,7 +11,7 @@ from easydict import EasyDict
 
 from fling.analysis.source import Source
 from fling.analysis.sweep.grid import Cell
-from fling.config.code import Code, file_digest, own_code
+from fling.config.code import Code, edits, file_digest, own_code
 from fling.config.dicts import merge
 from fling.dataset import get_dataset
 from fling.dataset.loading import data_key
@@ -71,7 +71,7 @@ class Inputs:
         if 'provenance' not in run.record and cell.resolved.client.val_frac:
             return 'fling now keeps validation samples out of all training'
         stored = run.provenance
-        if stored.code_differences(code.digests, partly=True):
+        if edits(stored.code, code.digests):
             return 'your code changed'
         # Another seed's record will do, unless the samples follow from the seed.
         for each in dict.fromkeys([seed] if stored.data and stored.data.get('seed') is not None else [0, seed]):

@@ -98,7 +98,7 @@ def survey(root: Path, sources: Sequence[Source], orders: Sequence[Order]) -> No
     Only the folders of the orders' own configs are searched: whatever else lies in ``root`` is somebody else's.
     """
     inputs, complete = Inputs(sources), Completer(sources)
-    homes = dict.fromkeys(name(source.name) for source in sources for name in (safe_name, home_name))
+    homes = {name(source.name): home_name(source.name) for source in sources for name in (safe_name, home_name)}
     known = {_identity(order.ticket, False) for order in orders}
 
     def tickets(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
@@ -121,7 +121,7 @@ def survey(root: Path, sources: Sequence[Source], orders: Sequence[Order]) -> No
                 order.found = folder
                 break
     kept = {order.found for order in orders}
-    former = {name: x for x in current if root / (name := _present_name(x.relative_to(root))) != x}
+    former = {name: x for x in current if root / (name := _present_name(x.relative_to(root), homes)) != x}
     for order in orders:
         place = root / order.name
         for folder in (place, former.get(order.name, place), *alike.get(_identity(order.ticket, False), ())):
@@ -133,10 +133,10 @@ def survey(root: Path, sources: Sequence[Source], orders: Sequence[Order]) -> No
     _check_inputs_stay(root, orders)
 
 
-def _present_name(folder: Path) -> str:
+def _present_name(folder: Path, homes: dict[str, str]) -> str:
     """Up to 0.3.0, folders were called key=value, and a config's long name had no hyphens."""
     home, *rest = folder.parts
-    return '/'.join([home if '~' in home else home_name(home), *rest]).replace('=', '-')
+    return '/'.join([homes[home], *rest]).replace('=', '-')
 
 
 def _check_inputs_stay(root: Path, orders: Sequence[Order]) -> None:
