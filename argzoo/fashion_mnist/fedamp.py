@@ -11,7 +11,7 @@ exp_args = EasyDict(
         data_path='./data/FashionMNIST',
         sample_method=dict(name='dirichlet', alpha=0.5, train_num=300, test_num=100),
     ),
-    learn=dict(global_eps=60, local_eps=3, batch_size=20, optimizer=dict(name='sgd', lr=0.05), sigma=100, mu=0.1),
+    learn=dict(global_eps=60, local_eps=3, batch_size=20, optimizer=dict(name='sgd', lr=0.05), mu=0.1),
     model=dict(name='lenet'),
     client=dict(client_num=20, sample_rate=0.5),
     other=dict(test_freq=10),

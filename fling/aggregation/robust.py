@@ -120,7 +120,8 @@ class MultiKrum(RobustRule):
     """The unweighted mean of the ``k`` updates nearest to their m - f - 2 neighbours (arXiv 1703.02757).
 
     An update's score is the sum of those squared distances; ties go to the one added first. ``f`` is the number of bad
-    updates to tolerate among the m of a round, and ``k`` defaults to m - f.
+    updates to tolerate among the m of a round, and ``k`` defaults to m - f. In a config, ``f`` defaults to what
+    ``client.faults`` calls for.
     """
 
     def __init__(self, f: Count = 1, k: PositiveInt | None = None) -> None:

@@ -17,7 +17,9 @@ from fling.component.server import BaseServer
 from fling.config import schema
 from fling.config.calls import Call, as_directed
 from fling.config.dicts import merge
+from fling.config.implied import fill_implied
 from fling.config.parts import check_parts
+from fling.config.upgrade import earlier_options
 from fling.dataset import check_data
 from fling.engine.optimizers import local_optimizer
 from fling.model import check_model
@@ -75,6 +77,7 @@ def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
     _check_is_dict(args)
     top = check(schema.Top, {**merge({}, args), 'seed': Call(args, seed).effective_seed}, '')
     client_class = _client_class(top)
+    top['learn'] = earlier_options(top, client_class) | top['learn']
     top = _apply_algorithm(top, client_class)
 
     group_class = GROUP_REGISTRY.get(str(top['group'].get('name', 'base_group')), 'group.name')
@@ -102,6 +105,7 @@ def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
         config.other.logging_path = f'./logging/{config.data.dataset}_{algorithm_name(config)}'
     if config.learn.patience and not (config.client.val_frac and config.learn.test_place):
         raise ConfigError('learn.patience: early stopping needs validation data; set client.val_frac, such as 0.1')
+    fill_implied(config, top, client_class)
     check_parts(config, group_class)
     for component in (client_class, group_class):
         component.check(config)

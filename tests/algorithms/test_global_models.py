@@ -69,12 +69,14 @@ def test_fedprox(play):
     same(play('fedprox', mu=5, **ONE_STEP).w, play('fedavg', **ONE_STEP).w)
 
 
-def test_moon(play):
+@pytest.mark.parametrize('learn', [{}, dict(initial_negative=False)])
+def test_moon(play, learn):
     stored = [[] for _ in range(N)]
+    first = [] if learn else [initial()]
 
     def local(w, i, t, lr):
         def objective(v, x, y):
-            z, theirs = features(v, x), [features(model, x) for model in [w, *stored[i]]]
+            z, theirs = features(v, x), [features(model, x) for model in [w, *(stored[i] or first)]]
             cosines = [(z * other).sum(1) / np.sqrt((z**2).sum(1) * (other**2).sum(1)) for other in theirs]
             return loss(v, x, y) - 2 * np.log(softmax(np.array(cosines).T / 0.4)[:, 0]).mean()
 
@@ -82,19 +84,27 @@ def test_moon(play):
         stored[i] = [trained, *stored[i]][:2]
         return trained
 
-    beyond_fedavg(play('fedmoon', mu=2, temperature=0.4, queue_len=2).w, federate(local))
-    newcomers = [[0, 1], [2, 3]]
-    same(play('fedmoon', cohorts=newcomers, mu=5).w, play('fedavg', cohorts=newcomers).w)
+    beyond_fedavg(play('fedmoon', mu=2, temperature=0.4, queue_len=2, **learn).w, federate(local))
+    newcomers = [[0, 1], [2, 3]] if learn else [[0, 1]]
+    same(play('fedmoon', cohorts=newcomers, mu=5, **learn).w, play('fedavg', cohorts=newcomers).w)
 
 
-def test_scaffold(play):
+def clip(gradient, max_norm):
+    return gradient * min(1, (max_norm or np.inf) / np.linalg.norm(gradient))
+
+
+@pytest.mark.parametrize('max_norm', [None, 0.4])
+def test_scaffold(play, max_norm):
+    def gradient(v, batch):
+        return clip(grad(v, batch), max_norm)
+
     w, c, own = initial(), np.zeros(27), np.zeros((N, 27))
     for t, (cohort, lr) in ROUNDS:
-        updates = [sgd(w, batches(i, t), lr, lambda v, b, fix=c - own[i]: grad(v, b) + fix) - w for i in cohort]
+        updates = [sgd(w, batches(i, t), lr, lambda v, b, fix=c - own[i]: gradient(v, b) + fix) - w for i in cohort]
         changes = [-c - update / (len(batches(i, t)) * lr) for i, update in zip(cohort, updates, strict=True)]
         own[cohort] += changes
         w, c = w + 0.8 * np.mean(updates, 0), c + np.sum(changes, 0) / N
-    played = play('scaffold', server_lr=0.8)
+    played = play('scaffold', server_lr=0.8, max_norm=max_norm)
     beyond_fedavg(played.w, w)
     same(vector(played.group.variate), own.mean(0))
 
@@ -122,22 +132,22 @@ def test_fednova_with_equal_steps_is_fedavg(play):
     same(play('fednova', **learn).w, play('fedavg', **learn).w)
 
 
-@pytest.mark.parametrize('max_norm', [None, 0.4])
-def test_feddyn(play, max_norm):
+@pytest.mark.parametrize('max_norm, learn', [(None, {}), (0.4, {}), (0.4, dict(clip_all=True))])
+def test_feddyn(play, max_norm, learn):
     w, h, q, alpha = initial(), np.zeros(27), np.zeros((N, 27)), 0.2
     for t, (cohort, lr) in ROUNDS:
         models = []
         for i in cohort:
 
             def gradient(v, batch, linear=q[i], w=w):
-                whole = grad(v, batch) - linear + alpha * (v - w)
-                return whole * min(1, (max_norm or np.inf) / np.linalg.norm(whole))
+                rest = grad(v, batch) - linear - alpha * w
+                return clip(rest + alpha * v, max_norm) if learn else clip(rest, max_norm) + alpha * v
 
             models.append(sgd(w, batches(i, t), lr, gradient))
         q[cohort] -= alpha * (models - w)
         h = h - alpha / N * (models - w).sum(0)
         w = np.mean(models, 0) - h / alpha
-    played = play('feddyn', alpha=alpha, max_norm=max_norm, score_mean=True)
+    played = play('feddyn', alpha=alpha, max_norm=max_norm, score_mean=True, **learn)
     beyond_fedavg(played.w, w)
     same(-alpha * vector(played.group.displacement), q.mean(0))
     same(vector(played.run.model().state_dict()), np.mean(models, 0))
@@ -173,14 +183,15 @@ def test_fedsam(play):
     beyond_fedavg(play('fedsam', rho=0.3, optimizer=dict(weight_decay=0.05)).w, expected)
 
 
-def test_fedexp(play):
+@pytest.mark.parametrize('eps, learn', [(3 * 0.001, {}), (0.001, dict(eps_factor=1))])
+def test_fedexp(play, eps, learn):
     w, sizes = initial(), []
     for t, (cohort, lr) in ROUNDS:
         updates = np.array([sgd(w, batches(i, t), lr) - w for i in cohort])
         mean = wavg(cohort, updates)
-        sizes.append(max(1, wavg(cohort, (updates**2).sum(1)) / (2 * (mean @ mean + 0.001))))
+        sizes.append(max(1, wavg(cohort, (updates**2).sum(1)) / (2 * (mean @ mean + eps))))
         before, w = w, w + sizes[-1] * mean
-    played = play('fedexp')
+    played = play('fedexp', **learn)
     beyond_fedavg(played.w, w)
     same(list(played.run.metrics['server/step_size'].values()), sizes)
     same(vector(played.run.model().state_dict()), (before + w) / 2)
@@ -188,18 +199,19 @@ def test_fedexp(play):
     same(play('fedexp', cohorts=alone).w, play('fedavg', cohorts=alone).w)
 
 
-def test_qfedavg(play):
+@pytest.mark.parametrize('mean, learn', [(wavg, {}), (plain_mean, dict(by_size=False))])
+def test_qfedavg(play, mean, learn):
     w, q = initial(), 3
     for t, (cohort, lr) in ROUNDS:
         f = np.array([loss(w, X[i], Y[i]) + 1e-10 for i in cohort])
         x = np.array([w - sgd(w, batches(i, t), lr) for i in cohort]) / lr
-        w = w - f**q @ x / (q * f ** (q - 1) * (x**2).sum(1) + f**q / lr).sum()
-    played = play('qfedavg', q=q)
+        w = w - mean(cohort, f[:, None] ** q * x) / mean(cohort, q * f ** (q - 1) * (x**2).sum(1) + f**q / lr)
+    played = play('qfedavg', q=q, **learn)
     beyond_fedavg(played.w, w)
     losses = [loss(w, X[i], Y[i]) for i in range(N)]
     same(played.run.last('after_aggregation_test/test_loss_worst_tenth'), max(losses))
     same(played.run.last('after_aggregation_test/test_loss'), np.average(losses, weights=SIZES))
-    same(play('qfedavg', q=0).w, fedavg(plain_mean))
+    same(play('qfedavg', q=0, **learn).w, fedavg(mean))
 
 
 def test_qfedavg_does_not_overflow(play):

@@ -85,14 +85,15 @@ def test_fedrep(play):
     same(play('fedrep', head_eps=0).scored, play('fedbabu', finetune_eps=0).scored)
 
 
-def fine_tuned(w, part=1):
-    return np.array([sgd(w, batches(i, END, epochs=3, stream=1), 0.3, only(part)) for i in range(N)])
+def fine_tuned(w, part=1, lr=0.3):
+    return np.array([sgd(w, batches(i, END, epochs=3, stream=1), lr, only(part)) for i in range(N)])
 
 
 def test_fedbabu(play):
     w = federate(lambda w, i, t, lr: sgd(w, batches(i, t), lr, only(BODY)))
     played = play('fedbabu', finetune_eps=3)
-    beyond_fedavg(played.scored, fine_tuned(w))
+    beyond_fedavg(played.scored, fine_tuned(w, lr=0.003))
+    same(play('fedbabu', finetune_eps=3, finetune_lr=0.1).scored, fine_tuned(w, lr=0.1))
     same(played.run.last('global_test/test_loss'), loss(w, np.concatenate(X), np.concatenate(Y)))
     decayed = play('fedbabu', optimizer=dict(weight_decay=0.1, momentum=0.9)).run.model()
     assert np.array_equal(vector(decayed.state_dict())[HEAD], initial()[HEAD])
@@ -104,6 +105,7 @@ def test_fedavg_with_fine_tuning(play):
     beyond_fedavg(played.scored, fine_tuned(fedavg()))
     head = dict(name='contain', roles=['head'])
     same(play('fedavg_ft', finetune_eps=3, finetune_parameters=head).scored, fine_tuned(fedavg(), HEAD))
+    same(play('fedavg_ft', finetune_eps=3, finetune_lr=0.1).scored, fine_tuned(fedavg(), lr=0.1))
 
 
 def test_fedrod(play):
@@ -235,21 +237,22 @@ def test_per_fedavg(play):
     same(play('perfedavg', alpha=0).scored, fedavg(plain_mean))
 
 
-def test_apfl(play):
-    private, share, last = [initial()] * N, [0.05] * N, {}
+@pytest.mark.parametrize('alpha, learn', [(0.05, {}), (0.5, {}), (0.5, dict(adapt_each_step=False, engine='cohort'))])
+def test_apfl(play, alpha, learn):
+    private, share, last = [initial()] * N, [alpha] * N, {}
 
     def local(u, i, t, lr):
         v, a = private[i], share[i]
-        for batch in batches(i, t):
-            mixed = grad(a * v + (1 - a) * u, batch)
-            u, v, a = u - lr * grad(u, batch), v - lr * a * mixed, np.clip(a - lr * (v - u) @ mixed, 0, 1)
+        for number, batch in enumerate(batches(i, t)):
+            mixed, rate = grad(a * v + (1 - a) * u, batch), 0 if learn and number else lr
+            u, v, a = u - lr * grad(u, batch), v - lr * a * mixed, np.clip(a - rate * (v - u) @ mixed, 0, 1)
         private[i], share[i], last[i] = v, a, u
         return u
 
-    w, played = federate(local), play('apfl', alpha=0.05)
+    w, played = federate(local), play('apfl', alpha=alpha, **learn)
     same(played.w, fedavg())
     beyond_fedavg(played.scored, np.array([share[i] * private[i] + (1 - share[i]) * last.get(i, w) for i in range(N)]))
-    assert 0 in share and max(share) > 0  # one share has been clipped
+    assert 0 in share if alpha < 0.1 else len(set(share)) == N  # clipped, or each its own
     same(play('apfl', alpha=1, adaptive=False).scored, local_only())
     same(play('apfl', alpha=0, adaptive=False).scored, [last.get(i, w) for i in range(N)])
 
@@ -332,6 +335,23 @@ def test_fedamp(play):
     played = play('fedamp', sigma=2, alpha=0.4, mu=0.5)
     beyond_fedavg(played.scored, own)
     assert played.run.last('train/download(MB)') == played.run.last('train/trans_cost(MB)') == 3 * 27 * 8 / 1e6
+
+
+@pytest.mark.parametrize('alpha', [None, 0.05])
+def test_fedamp_takes_sigma_from_the_distances(play, alpha):
+    own = np.array([initial()] * N)
+    for t, (cohort, lr) in ROUNDS:
+        squared, centres = ((own[:, None] - own) ** 2).sum(2), own.copy()
+        if t:
+            sigma = squared[~np.eye(N, dtype=bool)].mean()
+            rate = min(alpha / sigma, 1 / (N - 1)) if alpha else 1 / N
+            shares = rate * np.exp(-squared / sigma) * (1 - np.eye(N))
+            centres = (shares + np.diag(1 - shares.sum(1))) @ own
+        for i in cohort:
+            own[i] = sgd(centres[i], batches(i, t), lr, lambda v, b, u=centres[i]: grad(v, b) + 0.5 * (v - u))
+    played = play('fedamp', alpha=alpha, mu=0.5)
+    beyond_fedavg(played.scored, own)
+    assert alpha or all(0.4 < x < 0.8 for x in played.run.metrics['server/self_weight'].values())
 
 
 def test_fedamp_lies_between_uniform_fedprox_and_local_only(play):

@@ -29,6 +29,8 @@ class APFLClient(BaseClient):
         """The private model's share a at the start."""
         adaptive: bool = True
         """Whether each client learns its share."""
+        adapt_each_step: bool = True
+        """Whether every batch moves the share, or only a round's first, as in the authors' code."""
 
     personalized = True
 
@@ -42,9 +44,11 @@ class APFLClient(BaseClient):
 
     def context(self) -> Context:
         share = self.options.alpha if self.share is None else self.share
+        share = torch.as_tensor(share, dtype=dtype_of(self.args)).to(self.device, non_blocking=True)
         return {
             'private': self.private or self.initial_weights.only(self.parameter_names),
-            'share': torch.as_tensor(share, dtype=dtype_of(self.args)).to(self.device, non_blocking=True),
+            'share': share,
+            'first': torch.ones_like(share),  # 1 in the round's first step; a tensor, so all steps run the same code
         }
 
     def gradient(self, step: Step) -> Weights:
@@ -54,7 +58,10 @@ class APFLClient(BaseClient):
         mixed = step.grad(step.weights.map(torch.addcmul, gap, share), track=False)
         step.context['private'] = private | trained.map(torch.addcmul, mixed, -step.lr * share)
         if self.options.adaptive:
-            step.context['share'] = (share - step.lr * gap.dot(mixed)).clamp(0, 1)
+            slope = gap.dot(mixed)
+            if not self.options.adapt_each_step:
+                slope, step.context['first'] = slope * step.context['first'], torch.zeros_like(share)
+            step.context['share'] = (share - step.lr * slope).clamp(0, 1)
         step.log(apfl_share=share)
         return step.grad()
 

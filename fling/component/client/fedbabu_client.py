@@ -12,7 +12,8 @@ from fling.utils.registry_utils import CLIENT_REGISTRY
 class FedBABUClient(FedAvgFTClient):
     """FedBABU: train and share only the body, under one randomly initialised head that never changes.
 
-    A client is scored after fine-tuning a copy of the whole model, as in FedAvg with fine-tuning.
+    A client is scored after fine-tuning a copy of the whole model, as in FedAvg with fine-tuning. Unless
+    ``learn.finetune_lr`` is given, that is at a hundredth of the initial rate, as the authors do it.
 
     Oh, Kim and Yun, FedBABU: Towards Enhanced Representation for Federated Image Classification, arXiv 2106.06042.
     """

@@ -7,7 +7,7 @@ from torch import Tensor
 from fling.component.client import BaseClient, Phase, Phases
 from fling.utils.options import BaseOptions, Fraction
 from fling.utils.registry_utils import CLIENT_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, as_real
 
 
 def highest(scores: np.ndarray, share: float) -> np.ndarray:
@@ -53,7 +53,8 @@ class FedCACClient(BaseClient):
         self.weights = start = self.eval_weights()
         outcome = yield Phase()
         self.personal = trained = Weights(outcome.weights.only(x for x in self.parameter_names if x in self.fed_keys))
-        self.send(update=None, model=trained, marks=((trained - start) * trained).map(self._marks))
+        self.send(update=None, model=trained, marks=(trained - start).map(self._marks, trained))
 
-    def _marks(self, change: Tensor) -> Tensor:
-        return torch.from_numpy(np.packbits(highest(change.abs().cpu().numpy(), self.options.tau)))
+    def _marks(self, change: Tensor, trained: Tensor) -> Tensor:
+        scores = (as_real(change) * as_real(trained)).abs()
+        return torch.from_numpy(np.packbits(highest(scores.cpu().numpy(), self.options.tau)))

@@ -1,6 +1,7 @@
 """FedDyn's client."""
 
 from fling.component.client import BaseClient
+from fling.component.client.clipping import clipped
 from fling.engine.job import Context, Outcome, Step
 from fling.utils.options import BaseOptions, Positive
 from fling.utils.registry_utils import CLIENT_REGISTRY
@@ -11,7 +12,8 @@ from fling.utils.weights import Weights
 class FedDynClient(BaseClient):
     """FedDyn: a proximal term, and a linear one that moves each client's optimum towards the joint optimum.
 
-    The optimizer gets g(v) - q_i + alpha (v - w), clipped to ``max_norm``. Afterwards q_i -= alpha D_i.
+    The optimizer gets g(v) - q_i + alpha (v - w). As in the authors' code, all but alpha v is clipped to ``max_norm``.
+    Afterwards q_i -= alpha D_i.
 
     Acar et al., Federated Learning Based on Dynamic Regularization, arXiv 2111.04263.
     """
@@ -21,6 +23,8 @@ class FedDynClient(BaseClient):
         """The weight of the proximal term."""
         max_norm: Positive | None = 10.0
         """The greatest norm of a gradient; `None` for no clipping."""
+        clip_all: bool = False
+        """Clip the term alpha v along with the rest, so that clipping never draws the weights towards zero."""
 
     defaults = {'group': {'name': 'feddyn_group'}}
 
@@ -32,9 +36,12 @@ class FedDynClient(BaseClient):
         return {'anchor': anchor - self.displacement if self.displacement else anchor}
 
     def gradient(self, step: Step) -> Weights:
-        gradient, anchor, limit = step.grad(), step.context['anchor'], self.options.max_norm
-        gradient |= gradient.only(anchor).add(step.weights.only(anchor) - anchor, self.options.alpha)
-        return gradient * (limit / gradient.norm().clamp(min=limit)) if limit else gradient
+        gradient, anchor, options = step.grad(), step.context['anchor'], self.options
+        weights = step.weights.only(anchor)
+        if options.clip_all or not options.max_norm:
+            return clipped(gradient | gradient.only(anchor).add(weights - anchor, options.alpha), options.max_norm)
+        gradient = clipped(gradient | gradient.only(anchor).add(anchor, -options.alpha), options.max_norm)
+        return gradient | gradient.only(anchor).add(weights, options.alpha)
 
     def after_train(self, outcome: Outcome) -> None:
         anchor = outcome.context['anchor']

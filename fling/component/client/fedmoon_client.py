@@ -19,7 +19,8 @@ class FedMOONClient(BaseClient):
     """MOON: pull each sample's features towards the global model's, and away from the client's earlier models'.
 
     With s_0 = cos(z, z_global) / T and s_k = cos(z, z_k) / T for the stored models, the loss gains
-    mu * mean(-log(exp(s_0) / sum_k exp(s_k))), logged as ``fedmoon_loss``. With nothing stored, that term is 0.
+    mu * mean(-log(exp(s_0) / sum_k exp(s_k))), logged as ``fedmoon_loss``. Until a client has trained, its earlier
+    model is the initial one.
 
     Li, He and Song, Model-Contrastive Federated Learning, arXiv 2103.16257.
     """
@@ -31,6 +32,8 @@ class FedMOONClient(BaseClient):
         """T."""
         queue_len: PositiveInt = 1
         """How many of its earlier models a client stores."""
+        initial_negative: bool = True
+        """Whether the initial model stands in until a client has trained. If not, the term is 0 until then."""
 
     previous: tuple[Weights, ...] = ()
 
@@ -39,7 +42,8 @@ class FedMOONClient(BaseClient):
         return args.learn.local_eps * (1 + (1 + args.learn.queue_len) / 3)
 
     def context(self) -> Context:
-        teachers = (self.weights, *self.previous) if self.previous else ()
+        earlier = self.previous or ((self.initial_weights,) if self.options.initial_negative else ())
+        teachers = (self.weights, *earlier) if earlier else ()
         return {'teachers': [self.frozen(weights) for weights in teachers]}
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fling.component.client import BaseClient
 from fling.component.labels import class_counts
@@ -13,6 +13,14 @@ from fling.model import features_and_logits
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, NonNegative
 from fling.utils.registry_utils import CLIENT_REGISTRY
+
+
+def _personal_head(model: nn.Module) -> nn.Module:
+    """It may lie behind wrappers, such as ``nn.DataParallel``."""
+    for name, module in model.named_modules():
+        if name.rpartition('.')[2] == 'fedrod_p_head':
+            return module
+    raise ConfigError('model: FedRoD needs a personal head, a submodule named fedrod_p_head')
 
 
 @CLIENT_REGISTRY.register('fedrod_client')
@@ -53,5 +61,5 @@ class FedRoDClient(BaseClient):
         features, logits = features_and_logits(model, batch['x'])
         generic = logits[0] if isinstance(logits, tuple) else logits
         balanced = self.criterion(generic + context['prior'], batch['y'])
-        loss, metrics = self.measure(generic.detach() + model.fedrod_p_head(features.detach()), batch['y'])
+        loss, metrics = self.measure(generic.detach() + _personal_head(model)(features.detach()), batch['y'])
         return balanced + loss, {**metrics, 'generic_loss': balanced}

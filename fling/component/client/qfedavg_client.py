@@ -20,8 +20,8 @@ class QFedAvgClient(BaseClient):
     """
 
     class Options(BaseOptions):
-        q: NonNegative = 1.0
-        """How much fairness counts; 0 gives the plain mean of the updates."""
+        q: NonNegative = 0.1
+        """How much fairness counts; 0 gives FedAvg. The larger it is, the shorter the server's steps are."""
 
     defaults = {'group': {'name': 'qfedavg_group'}}
     personalized = True

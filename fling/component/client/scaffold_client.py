@@ -1,7 +1,9 @@
 """SCAFFOLD's client."""
 
 from fling.component.client import BaseClient
+from fling.component.client.clipping import clipped
 from fling.engine.job import Context, Outcome, Step
+from fling.utils.options import BaseOptions, Positive
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights
 
@@ -17,6 +19,10 @@ class ScaffoldClient(BaseClient):
     Karimireddy et al., SCAFFOLD: Stochastic Controlled Averaging for Federated Learning, arXiv 1910.06378.
     """
 
+    class Options(BaseOptions):
+        max_norm: Positive | None = None
+        """Clip g(v) to this norm before it is corrected, which bounds the variates too. The paper does not clip."""
+
     defaults = {'group': {'name': 'scaffold_group'}}
 
     variate: Weights | None = None
@@ -26,7 +32,7 @@ class ScaffoldClient(BaseClient):
         return {'correction': common - self.variate if self.variate else common, 'gradient_sum': common.zeros()}
 
     def gradient(self, step: Step) -> Weights:
-        gradient = step.grad()
+        gradient = clipped(step.grad(), self.options.max_norm)
         step.context['gradient_sum'] += gradient
         return gradient | (step.context['correction'] + gradient)
 

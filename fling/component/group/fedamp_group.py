@@ -39,12 +39,13 @@ class FedAMPGroup(ParameterServerGroup):
     """u_i = sum_j x_ij w_j, where x_ij = (alpha / sigma) exp(-||w_i - w_j||^2 / sigma) and x_ii makes the sum 1.
 
     It holds every client's latest model. The mean x_ii is logged as ``server/self_weight``: near 1, the clients are
-    learning alone, and sigma is too small.
+    learning alone, and near 1 / N all get the same mean. The distances depend on the model and on sigma itself, so a
+    fixed sigma tends to end at one of the two.
     """
 
     class Options(BaseOptions):
-        sigma: Positive = 100.0
-        """The scale of squared distances between models; start near the typical one, `server/squared_distance`."""
+        sigma: Positive | None = None
+        """The scale of squared distances between models; by default each round's mean, `server/squared_distance`."""
         alpha: Positive | None = None
         """How much weight goes to other clients; by default sigma / N, and at most sigma / (N - 1)."""
 
@@ -59,7 +60,7 @@ class FedAMPGroup(ParameterServerGroup):
         learn, others = args.learn, args.client.client_num - 1
         if others >= MAX_CLIENTS:
             raise ConfigError(f'client.client_num: FedAMP compares all pairs of models; at most {MAX_CLIENTS:,} work')
-        if learn.alpha and learn.alpha * others > learn.sigma:
+        if learn.alpha and learn.sigma and learn.alpha * others > learn.sigma:
             raise ConfigError(
                 f'learn.alpha: should be at most sigma / (N - 1) = {learn.sigma / others:.3g}, '
                 "or a client's own model could get a negative weight"
@@ -80,14 +81,13 @@ class FedAMPGroup(ParameterServerGroup):
         return len(client_ids) * self.models.nbytes // len(self.clients)
 
     def combine(self, gathered: Gathered) -> None:
-        squared, moved, count = self._distances(), [upload.client_id for upload in gathered.uploads], len(self.clients)
+        squared, moved = self._distances(), [upload.client_id for upload in gathered.uploads]
         for upload in gathered.uploads:
             for name, rows in self.models.items():
                 rows[upload.client_id] = upload['model'][name]
         squared[moved] = _squared_distances(self.models, moved)
         squared[:, moved] = squared[moved].T
-        typical = float(squared.sum()) / max(count * (count - 1), 1)
-        figures = {'self_weight': float(self._shares().diagonal().mean()), 'squared_distance': typical}
+        figures = {'self_weight': float(self._shares().diagonal().mean()), 'squared_distance': self._typical()}
         self.logger.add_scalars_dict('server', figures, self.shared.round)
 
     def _distances(self) -> Tensor:
@@ -96,8 +96,15 @@ class FedAMPGroup(ParameterServerGroup):
             self._squared = _squared_distances(self.models, list(range(len(self.clients))))
         return self._squared
 
+    def _typical(self) -> float:
+        """The mean squared distance between two clients' models."""
+        count = len(self.clients)
+        return float(self._distances().sum()) / max(count * (count - 1), 1)
+
     def _shares(self) -> Tensor:
-        sigma, alpha = self.args.learn.sigma, self.args.learn.alpha or self.args.learn.sigma / len(self.clients)
+        learn, count = self.args.learn, len(self.clients)
+        sigma = learn.sigma or self._typical() or 1.0  # while all models are equal, any sigma gives the same mixtures
+        alpha = min(learn.alpha or sigma / count, sigma / max(count - 1, 1))
         shares = (alpha / sigma * (-self._distances() / sigma).exp()).fill_diagonal_(0)
         return shares + (1 - shares.sum(1)).diag()
 

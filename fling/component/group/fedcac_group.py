@@ -12,6 +12,7 @@ from fling.component.group.uploads import mean_of
 from fling.component.pairing import require_client, require_selector
 from fling.utils.options import BaseOptions, Positive
 from fling.utils.registry_utils import GROUP_REGISTRY
+from fling.utils.weights import as_real
 
 _BLOCK = 2**14  # marks of each client that are compared at once; float32 counts that far exactly
 
@@ -54,7 +55,9 @@ class FedCACGroup(ParameterServerGroup):
         uploads, mean = gathered.uploads, mean_of(gathered.uploads, 'model')
         marks = {}
         for name, tensor in mean.items():
-            bits = np.unpackbits(np.stack([x['marks'][name].cpu().numpy() for x in uploads]), 1, tensor.numel())
+            bits = np.unpackbits(
+                np.stack([x['marks'][name].cpu().numpy() for x in uploads]), 1, as_real(tensor).numel()
+            )
             marks[name] = torch.from_numpy(bits).to(tensor.device, torch.bool)
         blocks = (block.float() for x in marks.values() for block in x.split(_BLOCK, dim=1))
         common = functools.reduce(torch.add, ((block @ block.T).double() for block in blocks)).cpu()
@@ -62,8 +65,9 @@ class FedCACGroup(ParameterServerGroup):
         shares = chosen / chosen.sum(1, keepdim=True)
 
         def blend(name: str) -> Tensor:
-            rows = torch.stack([upload['model'][name].flatten() for upload in uploads])
-            return torch.where(marks[name], shares.to(rows) @ rows, mean[name].flatten())
+            rows = torch.stack([as_real(upload['model'][name]).flatten() for upload in uploads])
+            rows = torch.where(marks[name], shares.to(rows) @ rows, as_real(mean[name]).flatten())
+            return torch.view_as_complex(rows.unflatten(1, (-1, 2))) if mean[name].is_complex() else rows
 
         blended = {name: blend(name) for name in mean}
         for row, upload in enumerate(uploads):
