@@ -66,3 +66,16 @@ def test_a_newer_format_is_refused():
     ticket.write_text(json.dumps(json.loads(ticket.read_text()) | {'format': 3}))
     with pytest.raises(DataError, match='has format 3'):
         sweep()
+
+
+@pytest.mark.parametrize('val_frac', [0, 0.2])
+def test_built_in_runs_of_the_release_before_go_on_unless_they_had_validation(val_frac):
+    for file in Path('study').glob('*/*/*/sweep.json'):
+        ticket = json.loads(file.read_text())
+        ticket['config']['client.val_frac'] = float(val_frac)
+        file.write_text(json.dumps(ticket | {'fling': '0.3.0'}))
+    grid, overrides = {'algorithm': ['fedavg', 'fedprox'], 'mu': [0.5]}, {'val_frac': val_frac}
+    continued = run_sweep(CONFIG, grid, [0, 1], 'study', overrides=overrides)
+    expected = ['redone'] * 3 if val_frac else ['kept', 'kept', 'resumed']
+    assert [result.action for result in continued.results] == [*expected, 'started']
+    assert [record['seeds'] for record in Report('study').records()] == [2, 2]

@@ -65,7 +65,7 @@ def facts_of(run: Entry, origin: Facts) -> dict[str, Any]:
         'pipeline': run.record['pipeline'],
         'code': _abridged(ticket.get('code', '')),
         'files': _abridged(ticket.get('files', '')),
-        'fling': run.record['versions']['fling'],
+        'fling': ticket.get('fling') or run.record['versions']['fling'],  # A sweep may accept an earlier one's run.
         'config': ticket.get('source'),
         **origin,
     }

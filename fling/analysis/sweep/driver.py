@@ -14,7 +14,6 @@ from typing import Any
 import filelock
 import torch
 
-from fling import __version__
 from fling.analysis.report import Report
 from fling.analysis.source import Config, Pipeline, Source, open_source
 from fling.analysis.sweep.dispatch import dispatch
@@ -96,7 +95,7 @@ def run_sweep(
     root = shown.absolute()
     if trust:
         trust_folder(root)
-    remarks += keep_earlier_sizes(root, sources, cells, __version__)
+    remarks += keep_earlier_sizes(root, sources, cells)
     orders = orders_for(sources, cells, seeds)
     stops = Stops()
     with stops.caught(), contextlib.nullcontext('') if dry_run else _claim(root) as beacon:

@@ -3,34 +3,55 @@
 import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fling import __version__
 from fling.analysis.source import Source
 from fling.analysis.sweep.grid import Cell, home_name, safe_name
 from fling.analysis.tickets import INCIDENTAL, read_ticket, run_folders, within
 from fling.config.dicts import as_json, flatten, merge
 from fling.utils.errors import ConfigError
+from fling.utils.registry_utils import DATASET_REGISTRY
 
 _SIZES = {'train_num': 500, 'test_num': 100}
 """The defaults of format 1."""
 
 
-def keep_earlier_sizes(root: Path, sources: Sequence[Source], cells: Sequence[Cell], version: str) -> list[str]:
+def _present_version(ticket: dict[str, Any]) -> str:
+    """A run of 0.3.0 counts as this release's, unless it is of a kind that 0.3.0 could get wrong."""
+    config = ticket['config']
+    dataset = str(config.get('data.dataset'))
+    if ticket['fling'] != '0.3.0' or ticket['code'] or dataset not in DATASET_REGISTRY or _is_corrected(config):
+        return ticket['fling']
+    return __version__
+
+
+def _is_corrected(config: Mapping[str, Any]) -> bool:
+    """Whether a flat config has validation, privacy or the user's files, which 0.3.0 treated otherwise."""
+    private = any(within(key, 'group.privacy.') and value is not None for key, value in config.items())
+    own_files = getattr(DATASET_REGISTRY[config['data.dataset']], 'own_files', False)
+    return bool(config.get('client.val_frac') or private or own_files)
+
+
+def keep_earlier_sizes(root: Path, sources: Sequence[Source], cells: Sequence[Cell]) -> list[str]:
     """Give cells without sizes those that their config's runs of format 1 have, so that all stay comparable.
 
-    Runs of another ``version``, and those with validation or privacy, are redone anyway. Returns remarks for the user.
+    Runs that are redone anyway do not count. Returns remarks for the user.
     """
     remarks: dict[str, None] = {}
     for index, source in enumerate(sources):
         folders = (x for home in {safe_name(source.name), home_name(source.name)} for x in run_folders(root / home))
-        earlier = [x['config'] for x in map(read_ticket, folders) if x and (x['format'], x['fling']) == (1, version)]
+        tickets = [x for x in map(read_ticket, folders) if x.get('format') == 1]
+        earlier = [x['config'] for x in tickets if _present_version(x) == __version__]
         used = {key: x for key, x in _SIZES.items() if any(c.get(f'data.sample_method.{key}') == x for c in earlier)}
         for cell in (cell for cell in cells if cell.source == index):
             method = cell.resolved.data.sample_method
+            with source.installed():
+                corrected = _is_corrected(flatten(cell.resolved))
             sizes = {key: size for key, size in used.items() if method.get(key, 0) is None}
-            if sizes and not cell.resolved.client.val_frac and cell.resolved.group.privacy is None:
+            if sizes and not corrected:
                 method.update(sizes)
                 cell.args, cell.earlier_sizes = merge(cell.args, {'data': {'sample_method': sizes}}), True
                 shown = ' and '.join(f'{key}={size}' for key, size in sizes.items())
@@ -41,7 +62,7 @@ def keep_earlier_sizes(root: Path, sources: Sequence[Source], cells: Sequence[Ce
 
 
 class Completer:
-    """Adds to a stored ticket the keys that fling, or the user's classes, have gained since, with their defaults."""
+    """Brings a stored ticket up to date: its version, and the defaults of the keys that are new since."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = {source.name: source for source in sources}
@@ -51,7 +72,8 @@ class Completer:
         if ticket.get('source') not in self._sources:
             return ticket
         config = {key: x for key, x in ticket['config'].items() if key not in ('seed', 'pipeline', 'data.transforms')}
-        return ticket | {'config': self._defaults(ticket['source'], json.dumps(config)) | ticket['config']}
+        config = self._defaults(ticket['source'], json.dumps(config)) | ticket['config']
+        return ticket | {'fling': _present_version(ticket), 'config': config}
 
     def _resolve(self, name: str, config: str) -> dict[str, Any]:
         args: dict[str, Any] = {'learn': {'device': 'cpu'}}

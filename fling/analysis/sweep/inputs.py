@@ -68,8 +68,6 @@ class Inputs:
             run = Run(folder)
         except DataError:  # It has not begun, or the sweep reports it as damaged.
             return ''
-        if 'provenance' not in run.record and cell.resolved.client.val_frac:
-            return 'fling now keeps validation samples out of all training'
         stored = run.provenance
         if edits(stored.code, code.digests):
             return 'your code changed'

@@ -99,11 +99,11 @@ def survey(root: Path, sources: Sequence[Source], orders: Sequence[Order]) -> No
     """
     inputs, complete = Inputs(sources), Completer(sources)
     homes = {name(source.name): home_name(source.name) for source in sources for name in (safe_name, home_name)}
-    known = {_identity(order.ticket, False) for order in orders}
+    known = {_identity(order.ticket, True) for order in orders}
 
     def tickets(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
         stored = {folder: read_ticket(folder) for folder in folders}
-        return {folder: x if _identity(x, False) in known else complete(x) for folder, x in stored.items()}
+        return {folder: x if _identity(x, True) in known else complete(x) for folder, x in stored.items()}
 
     current = tickets(folder for home in homes for folder in run_folders(root / home))
     same: dict[str, list[Path]] = {}
