@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fling import __version__
-from fling.config.code import Code, own_code
+from fling.config.code import Code
 from fling.config.dicts import as_json, beyond_json, differences, merge
 from fling.config.recorded import signature_of
 from fling.config.resolve import resolve_config
@@ -28,7 +28,7 @@ from fling.utils.errors import ConfigError, FlingError
 from fling.utils.files import replacing
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 
-__all__ = ['RunFolder', 'changes', 'own_code']
+__all__ = ['RunFolder', 'changes']
 _MAY_CHANGE = ('launcher.', 'other.', 'learn.global_eps.', 'learn.device.', 'client.memory_mb.')
 """What a continued run may set anew: these keys, all below them, and the paths in ``data``."""
 

@@ -46,14 +46,11 @@ class Provenance:
             found['data'].append('the file of first weights has changed')
         return {kind: clauses for kind, clauses in found.items() if clauses}
 
-    def code_differences(self, code: Mapping[str, str] | None, partly: bool = False) -> list[str]:
-        """``partly`` says that ``code`` covers only some of the run's components."""
+    def code_differences(self, code: Mapping[str, str] | None) -> list[str]:
         if self.code is None or code is None:
             return []
-        names = [
-            name for name in sorted(code if partly else {*self.code, *code}) if self.code.get(name) != code.get(name)
-        ]
-        names = [name for name in names if name in self.code and name in code] or ([] if partly else names)
+        names = [name for name in sorted({*self.code, *code}) if self.code.get(name) != code.get(name)]
+        names = [name for name in names if name in self.code and name in code] or names
         return [f'{name} has been edited' for name in names]
 
     @property

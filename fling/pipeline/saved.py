@@ -10,7 +10,7 @@ from torch import nn
 from fling.component.client import BaseClient
 from fling.component.scoring import overrides
 from fling.component.shared import initial_model, load_weights
-from fling.config.code import Code
+from fling.config.code import Code, edits
 from fling.config.dicts import merge
 from fling.config.recorded import Recorded, with_tuples
 from fling.config.resolve import resolve_config
@@ -61,8 +61,10 @@ def global_model(run: 'Run') -> nn.Module:
 
 
 def _tell_of_edits(run: 'Run', code: Code) -> None:
-    if edits := run.provenance.code_differences(code.digests, partly=True):
-        notice(f'The model is built with code that differs from that of {run.path}: {"; ".join(edits)}.')
+    if names := edits(run.provenance.code, code.digests):
+        notice(
+            f'The model is built with code that differs from that of {run.path}: {", ".join(names)} has been edited.'
+        )
 
 
 class SavedClients:

@@ -230,3 +230,17 @@ def test_a_report_does_not_overwrite_an_image_of_a_project_that_has_moved(tmp_pa
     Path('first').rename('second')
     with pytest.raises(FlingError, match='belongs to the run'):
         Report('second/run').save('second/photos/0/1.png')
+
+
+def test_a_private_sweep_stores_no_error_text_and_is_labelled_as_private(monkeypatch):
+    class Quoting(BaseClient):
+        def after_train(self, outcome):
+            raise ValueError(f'label {self.train_dataset[0]["class_id"]} of a client')
+
+    monkeypatch.setitem(CLIENT_REGISTRY.own, 'quoting_client', Quoting)
+    private = tiny('-', group=dict(privacy=dict(clip=1, noise_multiplier=1)), client=dict(sample_rate=1))
+    (failed,) = run_sweep(private | {'algorithm': 'quoting'}, seeds=[0], path='failed', quiet=True).results
+    assert 'of a client' in failed.message
+    assert not [x for x in Path('failed').rglob('*') if x.is_file() and b'of a client' in x.read_bytes()]
+    run_sweep(private | {'algorithm': 'fedadam'}, seeds=[0], path='study', quiet=True)
+    assert 'noise_multiplier' in str(Report('study').records())

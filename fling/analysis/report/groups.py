@@ -148,6 +148,8 @@ def name_groups(
 def _alterations(facts: Facts) -> list[str]:
     """The keys without which the algorithm's name would mislead, even if all runs agree in them."""
     usual: dict[str, Any] = {'group.compression.name': None, 'changed': None}
+    if facts['algorithm'] != 'dpfedavg':
+        usual['group.privacy.noise_multiplier'] = None
     if facts['algorithm'] == 'fedavg':
         usual |= _PLAIN_FEDAVG
     keys = [key for key, value in usual.items() if facts.get(key, value) != value]

@@ -114,12 +114,12 @@ def run_sweep(
             notice(f'{plural(count, "run")} outdated, as {reason}{kept}.')
         pending = [order for order in orders if results[order.name].action != 'kept']
         if pending and not dry_run:
-            site, tickets = Site(root, beacon, Runtime(torch.get_num_threads())), {x.name: x.ticket for x in pending}
+            site, by_name = Site(root, beacon, Runtime(torch.get_num_threads())), {x.name: x for x in pending}
             replies = dispatch(sources, pending, site, spec, say)
             with _saying_how_to_go_on(), contextlib.closing(replies), stops.allowed():
                 for done, reply in enumerate(replies, len(orders) - len(pending) + 1):
                     with stops.held():
-                        result = _settle(results[reply.name], reply, root / reply.name, tickets[reply.name])
+                        result = _settle(results[reply.name], reply, root / reply.name, by_name[reply.name])
                     why = f': {cause_in(result.message)}' if result.message else ''
                     say(f'[{done}/{len(orders)}] {reply.name}: {result.status} after {result.seconds:.1f} s{why}')
     return Sweep(shown, list(results.values()))
@@ -202,15 +202,17 @@ def _standing(order: Order, root: Path) -> Result:
     return Result(root / order.name, order.cell.settings, order.seed, status, action, message)
 
 
-def _settle(result: Result, reply: Reply, folder: Path, ticket: dict[str, Any]) -> Result:
+def _settle(result: Result, reply: Reply, folder: Path, order: Order) -> Result:
     if reply.archive is not None:
-        _receive(reply.archive, folder, ticket)
+        _receive(reply.archive, folder, order.ticket)
     if reply.archive is not None or reply.vouched:
         adopt(folder, reply.vouched)
     result.status, result.message = ('failed', reply.error) if reply.error else _status(folder)
     result.seconds = reply.seconds
     if reply.error:
-        (folder / ERROR).write_text(reply.error + '\n', encoding='utf-8', errors='backslashreplace')
+        private = order.cell.resolved.group.privacy is not None  # an error's text can quote a client's data
+        text = 'not recorded under group.privacy' if private else reply.error
+        (folder / ERROR).write_text(text + '\n', encoding='utf-8', errors='backslashreplace')
     return result
 
 

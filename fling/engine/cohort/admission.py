@@ -22,7 +22,7 @@ _UNTAGGED_DYNAMIC_SHAPES = {'_pack_padded_sequence', 'histogramdd'}
 def unmodelled(tensor: Tensor) -> str | None:
     """A value in a graph has a shape, a real type and a device. This names whatever else ``tensor`` is."""
     if type(tensor) not in (Tensor, nn.Parameter):
-        return f'a tensor of the subclass {type(tensor).__name__}'
+        return getattr(type(tensor), 'refused_as', f'a tensor of the subclass {type(tensor).__name__}')
     if tensor.layout is not torch.strided or tensor.is_nested:
         return 'a sparse, nested or oneDNN tensor'
     if tensor.dtype not in _REAL_TYPES:

@@ -17,9 +17,11 @@ from fling.utils import torch_internals
 
 
 class _Spent(Spent):
+    refused_as = 'a tensor that the step before it left on the model; make it a buffer'
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise Unsupported('the step reads a tensor that the step before it left on the model; make it a buffer')
+        raise Unsupported(f'the step uses {cls.refused_as}')
 
 
 def set_aside(tracer: Tracer, models: Iterable[nn.Module]) -> tuple[tuple[str, int], ...]:
