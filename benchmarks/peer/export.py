@@ -33,7 +33,7 @@ def fling_config(workload: Workload, data_path: str) -> dict[str, Any]:
             'local_eps': workload.epochs,
             'batch_size': workload.batch_size,
             'optimizer': {'name': 'sgd', **workload.sgd},
-            **(workload.moon or {}),
+            **(workload.moon | {'initial_negative': False} if workload.moon else {}),  # as the peers do it
         },
         'client': {
             'name': 'fedmoon_client' if workload.moon else 'base_client',

@@ -84,7 +84,7 @@ class Learn(BaseOptions):
     finetune_eps: Count | None = None
     """Epochs of that fine-tuning; by default `local_eps`, and 0 leaves it out."""
     finetune_lr: Positive | None = None
-    """Its learning rate; by default that of the last round."""
+    """Its learning rate; by default that of the last round. `fedavg_ft` and `fedbabu` have their own defaults."""
     engine: Literal['auto', 'plain', 'loop', 'cohort'] = 'auto'
     """How local steps are computed: by stock PyTorch, one client at a time on faster kernels, or stacked."""
     precision: Literal['float32', 'bfloat16', 'float64'] = 'float32'
