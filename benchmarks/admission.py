@@ -20,7 +20,7 @@ from fling.pipeline import Simulation
 
 PARTS = {
     'recording': [(repertoire, 'record')],
-    'premises': [(repertoire, '_entry'), (repertoire.OwnValues, 'groups'), (supervision, 'shared_state')],
+    'premises': [(repertoire, '_entry'), (repertoire.Circumstances, 'groups'), (supervision, 'shared_state')],
     'shared state': [(SharedState, 'change')],
     'audit': [(x, name) for x in (audit.Audit, auditor.Auditor) for name in ('__init__', 'start', 'finish')]
     + [(auditor.Auditor, 'note')],

@@ -1,5 +1,6 @@
 """The tasks of the built-in round loop. A chunk carries ids and stored states; results are metrics and one bundle."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -14,9 +15,10 @@ from fling.component.guard import read_only
 from fling.component.population import Roster
 from fling.component.shared import Shared
 from fling.component.state import copy_of
-from fling.component.supervision import supervised
+from fling.component.supervision import has_own_code, supervised
 from fling.component.tasks import start_task
 from fling.dataset import subset
+from fling.dataset.base import reads_in_blocks
 from fling.engine.modules import weights_of
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of
@@ -83,12 +85,14 @@ def run_chunk(codec: Codec, call: Call, chunk: Chunk) -> Reply:
             if (state := roster.rest(codec, client, birth)) is not None:
                 reply.states[client.client_id] = state
 
-    guard = read_only(roster.kind, roster.args, call.shared, datasets)
+    untouched = not has_own_code(roster.kind)
+    idle = untouched and reads_in_blocks(codec.known['train data']) and reads_in_blocks(codec.known['test data'])
+    guard = contextlib.nullcontext() if idle else read_only(roster.kind, roster.args, call.shared, datasets)
     watch = supervised(roster.kind, roster.args, call.shared.blueprint.model, call.plan, chunk[0][0] == call.audited)
     with call.runtime.applied(device), watch as oversight, guard, generators_kept(spare=True):
         reply.notes = oversight.notes
         for entries in _batches(chunk, call.plan):
-            awake = [roster.wake(codec, client_id, state) for client_id, state in entries]
+            awake = [roster.wake(codec, client_id, state, untouched) for client_id, state in entries]
             clients = [client for client, _ in awake]
             if call.task_name:
                 readings = start_task(clients, call.task_name, call.keywords, call.plan)

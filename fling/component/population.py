@@ -37,8 +37,13 @@ class Roster:
     def kind(self) -> type[BaseClient]:
         return CLIENT_REGISTRY.get(self.args.client.name)
 
-    def wake(self, codec: Codec, client_id: int, state: bytes | None) -> tuple[BaseClient, dict[str, Any] | None]:
-        """The client, and its attributes at birth if it was made just now. ``codec`` knows the ``broadcast``."""
+    def wake(
+        self, codec: Codec, client_id: int, state: bytes | None, untouched: bool = False
+    ) -> tuple[BaseClient, dict[str, Any] | None]:
+        """The client, and its attributes at birth if it was made just now. ``codec`` knows the ``broadcast``.
+
+        ``untouched`` says that only ``BaseClient``'s own code will have it, which leaves its shards as they are.
+        """
         shared = codec.known.get('broadcast', self.start)
         if isinstance(shared, Staggered):
             shared = replace(shared.starts[client_id], round=shared.round, repeat=shared.repeat, trained=set())
@@ -52,7 +57,7 @@ class Roster:
         client = get_client(self.args, client_id, self.train_sets[client_id], test_set, shared=self.start)
         client._join(shared)
         client._drop_caches()
-        return client, {**vars(client), _SAMPLES: _samples(client)}
+        return client, {**vars(client), _SAMPLES: None if untouched else _samples(client)}
 
     def rest(self, codec: Codec, client: BaseClient, birth: dict[str, Any] | None) -> bytes | None:
         """The client's state, or ``None`` if making it afresh would give the same client."""
@@ -73,7 +78,8 @@ def _samples(client: BaseClient) -> list[tuple]:
 def _unchanged(client: BaseClient, birth: dict[str, Any]) -> bool:
     """Any other mutable attribute counts as changed, since it may have been changed in place."""
     state = vars(client)
-    return _samples(client) == birth[_SAMPLES] and all(
+    same_samples = birth[_SAMPLES] is None or _samples(client) == birth[_SAMPLES]
+    return same_samples and all(
         name in state
         and name in birth
         and state[name] is birth[name]

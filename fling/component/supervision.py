@@ -30,13 +30,24 @@ def is_audited(train_round: int) -> bool:
     return train_round == 0 or (train_round.bit_count() == 1 and train_round.bit_length() % 2 == 1)
 
 
+def _own_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base not in BaseClient.__mro__]
+
+
+def has_own_code(kind: type) -> bool:
+    """Whether a class of clients adds any method or property to ``BaseClient``."""
+    members = (x for base in _own_classes(kind) for x in vars(base).values())
+    return any(hasattr(x, '__get__') or (callable(x) and not isinstance(x, type)) for x in members)
+
+
 def shared_state(kind: type, args: Any, model: nn.Module) -> SharedState:
     """What such clients can reach beyond themselves, as it is now. It is a new object only if that has changed."""
     scoring = LOSS_REGISTRY.get(args.learn.loss), *map(METRIC_REGISTRY.get, args.learn.metrics or ())
     states, key = _STATES.setdefault(model, {}), (kind, *map(id, scoring))
     if key not in states or states[key].change():
-        classes = [base for base in kind.__mro__ if base not in BaseClient.__mro__]
-        states[key] = SharedState(classes, (*scoring, *(code for x in model.modules() for code in _code_of(x))))
+        states[key] = SharedState(
+            _own_classes(kind), (*scoring, *(code for x in model.modules() for code in _code_of(x)))
+        )
     return states[key]
 
 

@@ -16,6 +16,7 @@ from fling.utils.torch_internals import library_path
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 _VECTOR_BYTES, REGISTERS = (64, 32) if CAPABILITY == 'AVX512' else (32, 16)
 _EXPECTED = CAPABILITY in ('AVX2', 'AVX512') and sys.platform == 'linux' and torch.backends.openmp.is_available()
+_CPU = torch.device('cpu')
 _TURNED_OFF = contextvars.ContextVar('turned_off', default=False)
 
 
@@ -47,7 +48,8 @@ def unavailable() -> str | None:
 
 def supports(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether kernels can work on such tensors."""
-    return _SUPPORTED and device.type == 'cpu' and dtype in (torch.float32, torch.float64) and not _TURNED_OFF.get()
+    on_cpu = device == _CPU or device.type == 'cpu'  # the first is far quicker, and this is asked at every step
+    return _SUPPORTED and on_cpu and dtype in (torch.float32, torch.float64) and not _TURNED_OFF.get()
 
 
 @contextlib.contextmanager

@@ -33,10 +33,14 @@ _ENTRIES: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, list[_Entry]]] = w
 """For each architecture and key, the recordings for different values on the client."""
 
 
-class OwnValues:
-    """The fingerprints of clients' attributes. Most are the very same objects, which are looked at once."""
+class Circumstances:
+    """What recordings are looked up by, for one call: torch's state, and the fingerprints of clients' attributes.
+
+    Most of those are the very same objects, which are looked at once.
+    """
 
     def __init__(self) -> None:
+        self.torch_state = thread_state(), torch_settings()
         self._known: dict[int, tuple[Any, Hashable]] = {}
 
     def _fingerprint(self, value: Any) -> Hashable:
@@ -60,12 +64,12 @@ class OwnValues:
         return [sorted(places) for places in (by_value or by_identity).values()]
 
 
-def _entry(job: Job, purpose: Hashable, values: OwnValues, make: Any) -> _Entry:
+def _entry(job: Job, purpose: Hashable, values: Circumstances, make: Any) -> _Entry:
     """The entry for this step, from an earlier call or from ``make()``."""
     hooks = job.objective, job.gradient
     if not all(_outlives_its_client(hook, type(job.hooks)) for hook in hooks):
         return _Entry(make())
-    settings = job.train, tuple(job.trainable), job.autocast, job.feed.device, thread_state(), torch_settings()
+    settings = job.train, tuple(job.trainable), job.autocast, job.feed.device, values.torch_state
     key: Any = type(job.hooks), hooks, settings, form_of(job.context), purpose
     entries = _ENTRIES.setdefault(job.model, {})
     variants = entries[key] = entries.pop(key, [])  # the latest comes last
@@ -116,7 +120,7 @@ def admit_to_kernels(job: Job) -> None:
         recording.graph.constants.clear()
         return recording
 
-    recording = _admitted(_entry(job, 'kernels', OwnValues(), trial).recording, job)
+    recording = _admitted(_entry(job, 'kernels', Circumstances(), trial).recording, job)
     if recording.depends_on_layout or recording.in_place:
         raise Unsupported(recording.depends_on_layout or 'the step writes into a tensor of its context')
 
@@ -128,9 +132,9 @@ class Repertoire:
         self.jobs, job = jobs, jobs[0]
         self.optimizer = optimizer_of(job.optimizer or {}) if job.train else None
         self._split = self.optimizer is not None and self.optimizer.takes_terms
-        self._values = OwnValues()
+        self._values = Circumstances()
         batches = _first_batches(job)
-        entry = self._entry_for(batches)
+        entry = self._entry_for(batches, confirm=True)
         self._recording, self.first = entry.recording, self._program(entry)
         self._programs = {_shapes(batches): self.first}
         self.in_place: frozenset[Path] = self._recording.in_place
@@ -152,9 +156,9 @@ class Repertoire:
             self._programs[shapes] = program
         return self._programs[shapes]
 
-    def _entry_for(self, batches: Batches) -> _Entry:
+    def _entry_for(self, batches: Batches, confirm: bool = False) -> _Entry:
         job, purpose = self.jobs[0], (tuple(batches), _shapes(batches), self._split)
-        return _entry(job, purpose, self._values, lambda: record(job, _first_client(batches)))
+        return _entry(job, purpose, self._values, lambda: record(job, _first_client(batches), confirm))
 
     def _program(self, entry: _Entry) -> Program:
         graph = _admitted(entry.recording, self.jobs[0]).graph

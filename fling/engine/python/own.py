@@ -5,6 +5,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from easydict import EasyDict
 from torch import nn
 
 from fling.engine.python import known
@@ -42,6 +43,10 @@ def fingerprint(value: Any, others: list[Other] | None = None, key: str = '', de
     """
     kind = type(value)
     if value is MISSING or known.is_atom(value):
+        return kind, repr(value)
+    if depth and isinstance(value, EasyDict):  # a config, which is large and asked for often
+        for name, part in value.items() if others is not None else ():
+            fingerprint(part, others, name, depth - 1)
         return kind, repr(value)
     if depth and (parts := _parts(value, key)) is not None:
         return kind, tuple([fingerprint(part, others, name, depth - 1) for name, part in parts])

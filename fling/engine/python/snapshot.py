@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import CellType
 from typing import Any
 
@@ -33,6 +33,8 @@ class Copy(ABC):
     label: str
     size = 0
     restorable = True
+    views: tuple[Collection[Any], ...] = ()
+    """Live views of all that the object holds, if it has such. While their items stay the same objects, so does it."""
 
     @abstractmethod
     def changed(self) -> bool: ...
@@ -51,6 +53,7 @@ class Items(Copy):
     def __init__(self, label: str, container: Any, was_empty: bool = False) -> None:
         self.label, self.container = label, container
         self.size, self.before = (0, []) if was_empty else (len(container), self.now())
+        self.views = (container.keys(), container.values()) if isinstance(container, dict) else (container,)
 
     def now(self) -> list[Any]:
         """The keys of a dict, then its values."""
@@ -118,6 +121,7 @@ class ClassAttributes(Copy):
 
     def __init__(self, kind: type) -> None:
         self.label, self._kind, self._before = kind.__name__, kind, dict(vars(kind))
+        self.views = vars(kind).keys(), vars(kind).values()
 
     def _names(self) -> list[str]:
         now = vars(self._kind)
@@ -242,13 +246,23 @@ class Snapshot:
     """The copies of many objects."""
 
     def __init__(self) -> None:
+        self._viewed: list[Copy] = []
+        self._views: list[Collection[Any]] = []  # one pass over all of these takes a tenth of asking each copy
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
         self._small: list[Copy] = []
         self._large: list[Copy] = []
         self._empty: list[Any] = []  # a module has a dozen, and `any` checks them all at once
         self._empty_labels: list[str] = []
 
     def add(self, copy: Copy) -> None:
-        (self._small if copy.size <= _QUICK_SIZE else self._large).append(copy)
+        """``copy`` must have been made just now."""
+        if copy.size > _QUICK_SIZE or not copy.views:
+            return (self._large if copy.size > _QUICK_SIZE else self._small).append(copy)
+        self._viewed.append(copy)
+        self._views += copy.views
+        self._lengths += map(len, copy.views)
+        self._items += itertools.chain.from_iterable(copy.views)
 
     def add_empty(self, label: str, container: Any) -> None:
         self._empty.append(container)
@@ -256,7 +270,10 @@ class Snapshot:
 
     def changes(self, large: bool = True) -> list[Copy]:
         """The copies that no longer match their objects. Without ``large``, only those that are quick to compare."""
-        changes = [copy for copy in itertools.chain(self._small, self._large if large else ()) if copy.changed()]
+        items = itertools.chain.from_iterable(self._views)
+        as_before = list(map(len, self._views)) == self._lengths and all(map(operator.is_, items, self._items))
+        suspects = itertools.chain(() if as_before else self._viewed, self._small, self._large if large else ())
+        changes = [copy for copy in suspects if copy.changed()]
         for label, container in zip(self._empty_labels, self._empty, strict=True) if any(self._empty) else ():
             changes += [Items(label, container, was_empty=True)] if container else []
         return changes
