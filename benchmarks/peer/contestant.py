@@ -15,6 +15,8 @@ from peer.turns import READY
 BENCHMARKS = Path(__file__).resolve().parent.parent
 PEERS = ('plain', 'pfl', 'flower')
 CONTESTANTS = (*PEERS, 'fling', 'fling-bf16')
+EARLIER = 'earlier'
+"""fling as of another commit, which lies in the problem's folder."""
 CORES = len(os.sched_getaffinity(0))
 
 LOOPBACK_ONLY = ['unshare', '--map-root-user', '--net', 'sh', '-c', 'ip link set lo up && exec "$@"', 'sh']
@@ -24,7 +26,6 @@ ENVIRONMENT = {
     'FLWR_TELEMETRY_ENABLED': '0',
     'GLOO_SOCKET_IFNAME': 'lo',
     'CUDA_VISIBLE_DEVICES': '',
-    'PYTHONPATH': os.pathsep.join(map(str, (BENCHMARKS, BENCHMARKS.parent))),
 }
 
 
@@ -43,6 +44,7 @@ class Contestant:
     def __init__(self, name: str, folder: Path, peers_python: str) -> None:
         self.name, self.seconds = name, list[float]()
         self._log = folder / f'{name}.log'
+        paths = BENCHMARKS, folder / 'commit' if name == EARLIER else BENCHMARKS.parent
         with self._log.open('w') as log:
             self._process = subprocess.Popen(
                 [*command(name, peers_python), str(folder), name],
@@ -50,7 +52,8 @@ class Contestant:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                env=os.environ | ENVIRONMENT,
+                cwd=folder,
+                env=os.environ | ENVIRONMENT | {'PYTHONPATH': os.pathsep.join(map(str, paths))},
             )
 
     def wait(self) -> float:

@@ -13,12 +13,15 @@ from fling.dataset import data_sampling, get_dataset
 from fling.dataset.batches import Feed
 from fling.dataset.sampling import check_data
 from fling.model import get_model, resolve_model
+from fling.utils.registry_utils import CLIENT_REGISTRY
 from peer import user_code  # noqa: F401 (registers the models and the dataset)
 from peer.workloads import Workload
 
 
 def fling_config(workload: Workload, data_path: str) -> dict[str, Any]:
     """The workload and nothing else: launcher, engine and threads keep their defaults."""
+    has_option = 'initial_negative' in CLIENT_REGISTRY['fedmoon_client'].Options.model_fields  # 0.3.0 has not
+    moon = workload.moon and workload.moon | ({'initial_negative': False} if has_option else {})  # as the peers do it
     sizes = {'train_num': workload.samples, 'test_num': 10} if workload.samples else {}
     return {
         'data': {
@@ -33,7 +36,7 @@ def fling_config(workload: Workload, data_path: str) -> dict[str, Any]:
             'local_eps': workload.epochs,
             'batch_size': workload.batch_size,
             'optimizer': {'name': 'sgd', **workload.sgd},
-            **(workload.moon | {'initial_negative': False} if workload.moon else {}),  # as the peers do it
+            **(moon or {}),
         },
         'client': {
             'name': 'fedmoon_client' if workload.moon else 'base_client',
@@ -56,7 +59,7 @@ def export(workload: Workload, data_path: str, channels_last: bool, folder: Path
     torch.save(get_model(args).state_dict(), folder / 'initial.pt')
     settings = {
         'workload': dataclasses.asdict(workload),
-        'data_path': data_path,
+        'data_path': str(Path(data_path).absolute()),
         'channels_last': channels_last,
         'model': resolve_model(args),
         'shards': [shard.indices.tolist() for shard in data_sampling(dataset, args, 0)],
