@@ -34,7 +34,10 @@ def play(algorithm: str, engine: str, folder: str) -> dict[str, Tensor]:
 
     config = {
         'algorithm': algorithm,
-        'data': {'dataset': 'digits', 'sample_method': {'name': 'dirichlet', 'train_num': 20, 'test_num': 8}},
+        'data': {
+            'dataset': 'digits',
+            'sample_method': {'name': 'dirichlet', 'alpha': 1, 'train_num': 20, 'test_num': 8},
+        },
         'model': {'name': 'small_cnn'},
         'learn': {'global_eps': 3, 'local_eps': 2, 'batch_size': 8, 'engine': engine, 'threads': 1},
         'client': {'client_num': 8, 'sample_rate': 0.75},

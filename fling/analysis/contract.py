@@ -234,7 +234,7 @@ class _Contract:
             stacked = self.trials.result(self._exact('cohort'))
         except ConfigError as refusal:
             raise _Skip(f'it runs on the loop engine only ({refusal})') from None
-        if demotion := self.trials.demotion:
+        if demotion := self.trials.demotion(self._exact('cohort')):
             raise _Breach(demotion)
         _same(self.trials.result(self._exact('plain')), stacked, ENGINE_TOLERANCE)
 

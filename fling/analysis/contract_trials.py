@@ -65,8 +65,7 @@ class Trials(contextlib.ExitStack):
         super().__init__()
         self._simulation, self._seed = simulation, seed
         self._results: dict[str, Result] = {}
-        self.demotion: str | None = None
-        """Why the latest run left the engine that it asked for, if it did."""
+        self._demotions: dict[str, str] = {}
         root = Path(self.enter_context(tempfile.TemporaryDirectory(prefix='fling-check-')))
         self._folders = (str(root / str(number)) for number in itertools.count())
         for registry, entry in ((MODEL_REGISTRY, StandIn), (PARTITION_REGISTRY, tiny_shards)):
@@ -74,10 +73,14 @@ class Trials(contextlib.ExitStack):
             self.callback(registry.own.pop, STAND_IN)
 
     def result(self, config: Config) -> Result:
-        key = json.dumps(as_json(config))
+        key = _key(config)
         if key not in self._results:
             self._results[key] = self.play(config)
         return self._results[key]
+
+    def demotion(self, config: Config) -> str | None:
+        """Why a run of this config left the engine that it asked for, if one did."""
+        return self._demotions.get(_key(config))
 
     def play(self, config: Config, workers: Launcher | None = None, stop_after: int | None = None) -> Result:
         """One run: in this process or on ``workers``, and perhaps closed after some rounds and continued."""
@@ -93,7 +96,8 @@ class Trials(contextlib.ExitStack):
                 simulation.launcher = workers
                 workers.world.put(simulation.federation.world)
             figures = _last_figures(simulation.run())
-        self.demotion = None if simulation.plan.engine == simulation.args.learn.engine else simulation.plan.reason
+        if simulation.plan.engine != simulation.args.learn.engine:
+            self._demotions[_key(config)] = simulation.plan.reason
         values = {f"the server's {name}": tensor for name, tensor in simulation.group.server.glob_dict.items()}
         return values | {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
 
@@ -105,6 +109,10 @@ class Trials(contextlib.ExitStack):
                 server.test_dataset, range(min(len(server.test_dataset), _COMMON_TEST_SAMPLES))
             )
             yield simulation
+
+
+def _key(config: Config) -> str:
+    return json.dumps(as_json(config))
 
 
 def _last_figures(run: Run) -> dict[str, float]:

@@ -127,7 +127,7 @@ def test_masks_are_torchs_and_leave_its_generator_where_it_would_be(before, entr
 @pytest.mark.parametrize('p', [0.1, 0.3, 0.5])
 def test_dropout_has_torchs_bits_in_any_layout(p, inplace):
     x, results = torch.randn(9, 11, 13, 17).permute(2, 3, 0, 1), []
-    for function in (F.dropout, functools.partial(masks.dropout, F.dropout)):
+    for function in (F.dropout, functools.partial(masks.dropout, F.dropout, False)):
         torch.manual_seed(1)
         results.append([function(x.clone(), p, True, inplace), torch.rand(3)])
     torch.testing.assert_close(*results, rtol=0, atol=0, check_stride=True)
