@@ -12,11 +12,11 @@ import peer.user_code  # noqa: F401 (registers its models)
 from peer.export import fling_config
 from peer.workloads import WORKLOADS
 
-from fling.component import supervision
 from fling.engine import audit
 from fling.engine.cohort import auditor, repertoire
 from fling.engine.python.shared import SharedState
 from fling.pipeline import Simulation
+from fling.runtime import supervision
 
 PARTS = {
     'recording': [(repertoire, 'record')],

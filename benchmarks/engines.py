@@ -132,7 +132,7 @@ class Plain:
 
     def __init__(self, case: Case, like: Simulation, device: str) -> None:
         self.case, self.sizes = case, like.federation.roster.train_sets.sizes
-        self.model = copy.deepcopy(like.group.shared.blueprint.model).train()
+        self.model = copy.deepcopy(like.group.broadcast.spec.model).train()
         shape = (int(self.sizes.max()), *case.shape)
         self.x = (torch.randint(1, WORDS, shape) if len(case.shape) == 1 else torch.rand(shape)).to(device)
         self.y, self.generator = torch.randint(CLASSES, shape[:1]).to(device), np.random.default_rng(0)

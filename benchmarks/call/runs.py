@@ -19,9 +19,9 @@ from torch.utils.tensorboard import SummaryWriter
 from call import Call, case
 from call._federation import DOMAINS, EPOCHS, LR, Plain, config, opened
 from fling.component.client import BaseClient, get_client
+from fling.component.client.stored import dump_state
 from fling.component.group import get_group
 from fling.component.server import get_server
-from fling.component.state import dump_state
 from fling.config.dicts import merge
 from fling.dataset import data_sampling, get_dataset
 from fling.pipeline import Run, Simulation
@@ -322,6 +322,6 @@ def cross_domain(size: int, folder: Path) -> Iterator[Pair]:
     tested = dict(learn=dict(test_place='after_aggregation'), other=dict(test_freq=1))
     args = config(folder, size, algorithm='fedbn', model=NORMED, **tested)
     with opened(args, folder, CrossDomainSimulation) as (ours, plain):
-        shared = ours.group.shared.fed_keys
+        shared = ours.group.broadcast.fed_keys
         norms = [{name: x for name, x in plain.state().items() if name not in shared} for _ in plain.clients]
         yield ours.play_round, tested_round

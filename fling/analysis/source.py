@@ -14,8 +14,8 @@ from fling.config.dicts import merge
 from fling.config.resolve import resolve_config
 from fling.config.source import MODULE, bundled, load_config
 from fling.pipeline import get_pipeline
-from fling.pipeline.session import Session
 from fling.pipeline.start import pipeline_of
+from fling.runtime.session import Session
 from fling.utils.registry_utils import REGISTRIES
 
 Config = str | os.PathLike[str] | Mapping[str, Any]

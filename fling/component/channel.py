@@ -40,7 +40,7 @@ def transmit(client: 'BaseClient', fields: dict[str, Weights]) -> tuple[dict[str
 def _bounded_update(client: 'BaseClient', fields: dict[str, Weights]) -> Weights:
     """The clipped update, with every tensor of the round: what the client has left out counts as zero."""
     shared, update = client._shared, fields.get('update', Weights())
-    trained = set(shared.active or shared.blueprint.parameters)
+    trained = set(shared.active or shared.spec.parameters)
     expected = shared.weights.only(name for name in shared.fed_keys if name in trained)
     others = [name for name in fields if name != 'update'] + [name for name in update if name not in expected]
     if others:

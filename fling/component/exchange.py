@@ -11,13 +11,12 @@ from torch import Tensor
 
 from fling.aggregation import Aggregator, Mean
 from fling.component.channel import transmit
-from fling.component.lending import tensors_named
-from fling.engine.job import Row
+from fling.component.client.lending import tensors_named
 from fling.engine.readings import Backlog
 from fling.utils.errors import DivergedError
 from fling.utils.options import build_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
-from fling.utils.weights import Weights, as_real, is_inexact, nbytes_of_tensor
+from fling.utils.weights import Row, Weights, as_real, is_inexact, nbytes_of_tensor
 
 if TYPE_CHECKING:
     from fling.component.client import BaseClient
@@ -143,7 +142,7 @@ class Folder:
         self._bundle.nbytes += (nbytes := sum(upload.nbytes for upload in uploads))
         parts = [] if self._rules.keep_uploads else self._parts(uploads)
         if uploads and not self.tolerant:
-            initial = clients[0]._shared.blueprint.initial
+            initial = clients[0]._shared.spec.initial
             self._backlog.add(functools.partial(self._check_finite, uploads, parts, initial), nbytes)
         if self._rules.keep_uploads:
             self._bundle.uploads += uploads

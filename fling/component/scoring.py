@@ -58,6 +58,10 @@ class Scoring:
         metrics = {f'{split}_{name}': self._metric_functions[name](output.detach(), y) for name in names}
         return loss, {**metrics, f'{split}_loss': loss.detach()}
 
+    def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        """Step hook: the loss to minimise on one batch, and 0-d tensors to log."""
+        return self.measure(self.predict(model, batch['x'], context), batch['y'])
+
     def score(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         """Step hook: the loss and metrics of one batch of an evaluation."""
         return self.measure(self.predict(model, batch['x'], context), batch['y'], 'test')

@@ -1,5 +1,6 @@
 """Teachers: models that are only read."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fling.engine import kernels
-from fling.engine.modules import instantiate
+from fling.engine.modules import frozen_tensors, instantiate
 from fling.model import FEATURE_MODE, features_and_logits
 from fling.model.features import takes_mode
 from fling.utils.weights import Weights
@@ -29,6 +30,11 @@ class Frozen:
         module = self._module_for(args, {} if by_head else kwargs)
         with torch.no_grad():
             return features_and_logits(module, *args) if by_head else module(*args, **kwargs)
+
+    @functools.cached_property
+    def tensors(self) -> Weights:
+        """Its weights, and the architecture's frozen parameters."""
+        return Weights(frozen_tensors(self.model)) | self.weights
 
     def on(self, module: nn.Module) -> 'Frozen':
         """A teacher that runs on this very module, which holds the weights."""

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -118,56 +118,3 @@ class Job:
         assert self.after_epoch
         with seeded(self.seed, 'after epoch', epoch):
             self.after_epoch(outcome)
-
-
-class Stack(ABC):
-    """The weights of several clients that were trained together, with the clients along a first axis."""
-
-    names: tuple[str, ...]
-    size: int
-
-    @abstractmethod
-    def tensor(self, name: str) -> Tensor:
-        """``[clients, *shape]``, in any memory layout."""
-
-    def weighted_sum(self, name: str, factors: Tensor, base: Tensor | None) -> Tensor:
-        """sum(factors[i] * (row i - base)) for a floating tensor; exactly zero where no row has left ``base``."""
-        rows = self.tensor(name) if base is None else self.tensor(name) - base
-        return torch.tensordot(factors.to(rows, non_blocking=True), rows, dims=1)
-
-
-class Row(Weights):
-    """One client's part of a ``Stack``, less ``base`` if given. It is copied out only if somebody looks at it."""
-
-    def __init__(
-        self, stack: Stack, index: int, names: Iterable[str] | None = None, base: Mapping[str, Tensor] | None = None
-    ) -> None:
-        self.stack, self.index, self.base = stack, index, base
-        self.names = stack.names if names is None else tuple(names)
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute != '_tensors':
-            raise AttributeError(attribute)
-        self._tensors = {name: self._copy_out(name) for name in self.names}
-        return self._tensors
-
-    def _copy_out(self, name: str) -> Tensor:
-        row = self.stack.tensor(name)[self.index].clone(memory_format=torch.contiguous_format)
-        return row if self.base is None else row.sub_(self.base[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.names
-
-    def only(self, names: Iterable[str]) -> 'Row':
-        return Row(self.stack, self.index, names, self.base)
-
-    def __sub__(self, other: Any) -> Weights:
-        if self.base is None and isinstance(other, Mapping):
-            return Row(self.stack, self.index, self.names, other)
-        return super().__sub__(other)

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from fling.engine.sameness import Comparison
 from fling.utils.copying import copy_model
 from fling.utils.origin import is_defined_in
-from fling.utils.torch_internals import has_hooks, own_parameters, tensor_hooks
+from fling.utils.recipes import is_dense
+from fling.utils.torch_internals import has_hooks, own_parameters, storage_id, tensor_hooks
 from fling.utils.weights import Weights
 
 _OWN_NAMES = '_has_own_state_names'
+_FROZEN = '_frozen_names'
 
 
-def live_tensors(model: nn.Module) -> dict[str, Tensor]:
+def all_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The module's own parameters and persistent buffers. A tied tensor appears once, under its first name."""
     names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -29,9 +31,30 @@ def live_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(names.values())
 
 
+def live_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Those of ``all_tensors`` that are not frozen. ``Weights`` hold these."""
+    tensors, frozen = all_tensors(model), vars(model).get(_FROZEN)
+    return {name: tensor for name, tensor in tensors.items() if name not in frozen} if frozen else tensors
+
+
+def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters that ``mark_frozen`` has found on this module or on its template."""
+    frozen = vars(model).get(_FROZEN)
+    return {name: x.detach() for name, x in model.named_parameters() if name in frozen} if frozen else {}
+
+
+def mark_frozen(model: nn.Module) -> None:
+    """From now on, copies of the model share the memory of its parameters that have ``requires_grad=False``."""
+    tensors = {name: x for name, x in all_tensors(model).items() if is_dense(x)}
+    fixed = {name for name, x in model.named_parameters() if not x.requires_grad and tensors.get(name) is x}
+    moving = {storage_id(x) for name, x in tensors.items() if name not in fixed}
+    if frozen := frozenset(name for name in fixed if storage_id(tensors[name]) not in moving):
+        vars(model)[_FROZEN] = frozen
+
+
 def heed_state_dict_hooks(model: nn.Module) -> None:
     """If the state dict renames, converts or hides parameters, have ``live_tensors`` give the real ones from now on."""
-    tensors = live_tensors(model)
+    tensors = all_tensors(model)
     if any(tensors.get(name) is not x for name, x in model.named_parameters() if x.requires_grad or name in tensors):
         vars(model)[_OWN_NAMES] = True
 
@@ -54,8 +77,13 @@ def weights_of(model: nn.Module) -> Weights:
 
 
 def instantiate(template: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
-    """A new module like ``template`` that holds copies of ``weights``. Its hooks and closures refer to itself."""
-    model = copy_model(template, ((x, weights[name].detach().clone()) for name, x in live_tensors(template).items()))
+    """A new module like ``template`` that holds copies of ``weights``, and shares its frozen parameters.
+
+    Its hooks and closures refer to itself.
+    """
+    frozen, tensors = vars(template).get(_FROZEN, ()), all_tensors(template).items()
+    values = ((x, x.detach() if name in frozen else weights[name].detach().clone()) for name, x in tensors)
+    model = copy_model(template, values)
     set_extra_states(model, weights)
     return model
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fling.task.scores import pool
 from fling.utils.monitor import VariableMonitor
 
 Reading = Callable[[], dict[str, float]]
@@ -23,10 +24,7 @@ def to_host(tensor: Tensor) -> np.ndarray:
 
 def mean_of(readings: Iterable[tuple[Reading, float]]) -> dict[str, float]:
     """Each metric's weighted mean over the readings that have it."""
-    monitor = VariableMonitor()
-    for read, weight in readings:
-        monitor.append(read(), weight)
-    return monitor.variable_mean()
+    return pool((read(), weight) for read, weight in readings)
 
 
 class Tally(VariableMonitor):

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
+from fling.engine.modules import frozen_tensors
 from fling.engine.oversight import Unsupported
 from fling.utils.weights import Weights
 
@@ -23,7 +24,7 @@ Columns = dict[Path, list[Tensor]]
 def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     kind = type(tree)
     if kind is Frozen:
-        return tree.weights.items()
+        return tree.tensors.items()
     if kind is dict or kind is OrderedDict or isinstance(tree, Weights):
         return tree.items()
     return enumerate(tree) if kind is list or kind is tuple else None
@@ -72,7 +73,7 @@ def columns_of(trees: Sequence[Any], path: Path) -> Columns:
     if isinstance(first, Tensor):
         return {path: list(trees)}
     if type(first) is Frozen:
-        return columns_of([tree.weights for tree in trees], path)
+        return _frozen_columns(first.model, path) | columns_of([tree.weights for tree in trees], path)
     columns: Columns = {}
     for key, _ in _children(first) or ():
         columns |= columns_of([tree[key] for tree in trees], (*path, key))
@@ -81,7 +82,12 @@ def columns_of(trees: Sequence[Any], path: Path) -> Columns:
 
 def job_columns(jobs: Sequence[Job]) -> Columns:
     weights, contexts = [job.weights for job in jobs], [job.context for job in jobs]
-    return columns_of(weights, ('weights',)) | columns_of(contexts, ('context',))
+    frozen = _frozen_columns(jobs[0].model, ('weights',))
+    return frozen | columns_of(weights, ('weights',)) | columns_of(contexts, ('context',))
+
+
+def _frozen_columns(model: nn.Module, path: Path) -> Columns:
+    return {(*path, name): [tensor] for name, tensor in frozen_tensors(model).items()}
 
 
 def replace_leaves(
@@ -93,7 +99,7 @@ def replace_leaves(
         return leaves.get(path, tree)
     items = {key: replace_leaves(child, (*path, key), leaves, teacher) for key, child in children}
     if type(tree) is Frozen:
-        new = tree if all(items[name] is x for name, x in tree.weights.items()) else Frozen(tree.model, items)
+        new = tree if all(items[name] is x for name, x in tree.tensors.items()) else Frozen(tree.model, items)
         return teacher(path, new) if teacher else new
     if isinstance(tree, Mapping):
         return Weights(items) if isinstance(tree, Weights) else type(tree)(items)  # type: ignore[call-arg]

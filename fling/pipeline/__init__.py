@@ -16,7 +16,7 @@ PIPELINES = {
 }
 _HOMES = {
     **PIPELINES,
-    'Provenance': 'fling.pipeline.provenance',
+    'Provenance': 'fling.runtime.provenance',
     'Run': 'fling.pipeline.run',
     'Simulation': 'fling.pipeline.simulation',
     'resume': 'fling.pipeline.start',

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fling.component.chunks import Row
 from fling.config.calls import catchable
-from fling.pipeline import scores
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
+from fling.runtime import scores
+from fling.runtime.chunks import Row
 from fling.utils.errors import ConfigError
 
 

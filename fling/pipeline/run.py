@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from easydict import EasyDict
 
-from fling.pipeline.provenance import Provenance
+from fling.runtime.provenance import Provenance
 from fling.utils.errors import DataError, suggest
 from fling.utils.folders import CONFIG, METRICS, read_record
 

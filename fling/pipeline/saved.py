@@ -8,8 +8,8 @@ from easydict import EasyDict
 from torch import nn
 
 from fling.component.client import BaseClient
+from fling.component.model_spec import initial_model, load_weights
 from fling.component.scoring import overrides
-from fling.component.shared import initial_model, load_weights
 from fling.config.code import Code, edits
 from fling.config.dicts import merge
 from fling.config.recorded import Recorded, with_tuples
@@ -17,10 +17,10 @@ from fling.config.resolve import resolve_config
 from fling.dataset.upgrade import keep_earlier_split
 from fling.engine import loop
 from fling.engine.modules import instantiate
-from fling.pipeline.federation import Federation
-from fling.pipeline.inputs import provenance_of, splits_differ
-from fling.pipeline.pickle_check import check_state
-from fling.pipeline.store import FILE, Store
+from fling.runtime.federation import Federation
+from fling.runtime.inputs import provenance_of, splits_differ
+from fling.runtime.pickle_check import check_state
+from fling.runtime.store import FILE, Store
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG, MODEL

@@ -10,19 +10,19 @@ from dataclasses import replace
 from typing import Any
 
 from fling.aggregation.privacy import epsilon
-from fling.component.chunks import Row
 from fling.component.exchange import Gathered
 from fling.component.group import ParameterServerGroup
-from fling.component.guard import check_config_kept
 from fling.component.scoring import overrides
 from fling.config.resolve import starting
 from fling.engine.process import device_of
-from fling.pipeline import scores
-from fling.pipeline.buffered import buffered_round
-from fling.pipeline.clock import Clock
-from fling.pipeline.private_dispatch import PrivateDispatcher
-from fling.pipeline.progress import describe
 from fling.pipeline.run import Run
+from fling.runtime import scores
+from fling.runtime.buffered import buffered_round
+from fling.runtime.chunks import Row
+from fling.runtime.clock import Clock
+from fling.runtime.guard import check_config_kept
+from fling.runtime.private_dispatch import PrivateDispatcher
+from fling.runtime.progress import describe
 from fling.utils.direction import higher_is_better
 from fling.utils.errors import ConfigError
 from fling.utils.nested import flatten
@@ -101,7 +101,7 @@ class Simulation(PrivateDispatcher):
     def train_round(self, lr: float, test_before: bool) -> None:
         """Train a cohort, and aggregate."""
         group = self.group
-        group.shared.round = self.round
+        group.broadcast.round = self.round
         rows, figures = buffered_round(self) if group.asynchronous else self._synchronous_round(lr, test_before)
         privacy = self.args.group.privacy
         if privacy is None:
@@ -120,7 +120,7 @@ class Simulation(PrivateDispatcher):
             sampled = self._sample()
             download = group.download_bytes(sampled)
             cohort, waited = self.clock.reporting(sampled, download, self.round, self._luck())
-            shared = replace(group.shared, message=group.message_to(cohort))
+            shared = replace(group.broadcast, message=group.message_to(cohort))
             rows = self.visit(cohort, 'train', {'lr': lr}, splits, gathered, shared)
             idle = sorted(set(self.everyone) - set(cohort)) if test_before and self.federation.personalized else []
             idle_rows = self.visit(idle, splits=splits)
@@ -175,7 +175,7 @@ class Simulation(PrivateDispatcher):
 
     def _aggregate_by_own_rule(self, cohort: list[int]) -> int:
         group = self.group
-        group.shared.trained = set(cohort)
+        group.broadcast.trained = set(cohort)
         told = {'participant_ids': cohort} if 'participant_ids' in inspect.signature(group.aggregate).parameters else {}
         with group.following():
             upload = group.aggregate(self.round, **told)

@@ -69,7 +69,7 @@ class VisualizationSimulation(Simulation):
             self._pooled_sample(options.samples), args.learn.test_batch_size, 0, train=False, dtype=dtype_of(args)
         )
         batches = [(batch['x'], batch['y']) for batch in map(self.group.server.preprocess_data, feed)]
-        model = instantiate(self.group.shared.blueprint.model, self._global_weights())
+        model = instantiate(self.group.broadcast.spec.model, self._global_weights())
         landscape = loss_landscape(
             model.to(device_of(args)),
             batches,

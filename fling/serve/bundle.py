@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fling.engine.modules import live_tensors
+from fling.engine.modules import all_tensors
 from fling.serve.archive import entry_bytes, entry_json, write_zip
 from fling.serve.served import ServedModel, check_layer_index, first_problem, some
 from fling.utils.errors import ConfigError, DataError
@@ -117,7 +117,7 @@ class Manifest(pydantic.BaseModel):
 def list_layers(model: nn.Module) -> list[tuple[str, list[str]]]:
     """The modules that have no children or have tensors of their own, in the order of their definition."""
     owned: dict[str, list[str]] = {}
-    for name in live_tensors(model):
+    for name in all_tensors(model):
         owned.setdefault(name.rpartition('.')[0], []).append(name)
     return [
         (name, owned.get(name, []))

@@ -8,12 +8,12 @@ from typing import Any
 
 from fling.component.scoring import overrides
 from fling.component.server import BaseServer
-from fling.component.stand_in import appoint_stand_in
+from fling.component.server.client_scoring import appoint_stand_in
 from fling.config.code import HOOKS, Code, edits
-from fling.pipeline.federation import Federation
-from fling.pipeline.pickle_check import check_state
 from fling.pipeline.saved import SavedClients
-from fling.pipeline.store import Store
+from fling.runtime.federation import Federation
+from fling.runtime.pickle_check import check_state
+from fling.runtime.store import Store
 from fling.utils.errors import ConfigError
 from fling.utils.logger import Logger
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fling.component.broadcast import Broadcast
 from fling.component.client import get_client
 from fling.component.exchange import diverged, first_non_finite
 from fling.component.group import ParameterServerGroup, get_group
+from fling.component.model_spec import ModelSpec, shared_names
 from fling.component.scoring import overrides
-from fling.component.shared import Blueprint, Shared, shared_names
-from fling.component.tasks import run_task
 from fling.config import resolve_config
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling
@@ -24,6 +24,7 @@ from fling.dataset.samples import peek
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, dtype_of
 from fling.launcher import usable_cores
+from fling.runtime.local import run_task
 from fling.serve.alignment import aligned_split, check_categories, lacks_columns, same_inputs
 from fling.serve.bundle import Manifest, check_fit
 from fling.serve.own_code import check_code
@@ -106,7 +107,7 @@ class Participant:
         model = build_model(first.manifest, first.weights, args.model).to(device_of(args), dtype_of(args))
         if 'code' not in (args.other.allow_changed or ()):
             check_code(first.manifest.code, args, side='client')
-        fed_keys = shared_names(Blueprint(model), args)
+        fed_keys = shared_names(ModelSpec(model), args)
         if private := set(terms.shared) - set(fed_keys):
             raise ConfigError(
                 f'the server shares {some(private)}, which this config keeps private; '
@@ -115,8 +116,8 @@ class Participant:
         for name, parameter in model.named_parameters():
             if name in fed_keys and name not in terms.shared:
                 parameter.requires_grad_(False)
-        blueprint = Blueprint(model)
-        self._shared = Shared(blueprint, blueprint.initial, fed_keys)
+        spec = ModelSpec(model)
+        self._shared = Broadcast(spec, spec.initial, fed_keys)
         self._uploaded = terms.shared
         dataset, client_id, self._identity = _open_data(args, data, first.manifest, only_transforms)
         self.client = get_client(args, client_id, dataset, shared=self._shared)
@@ -127,7 +128,7 @@ class Participant:
         return hashlib.sha256(f'{self._identity}/{model.digest}'.encode()).hexdigest()
 
     def restore_private(self, weights: Weights) -> None:
-        initial = self._shared.blueprint.initial
+        initial = self._shared.spec.initial
         check_fit(weights, initial)
         private = initial.only(name for name in initial if name not in self._shared.fed_keys)
         self.client._weights = private.map(lambda own, saved: saved.to(own), weights)
@@ -135,7 +136,7 @@ class Participant:
     def train(self, model: Download) -> tuple[Weights, dict[str, float]]:
         """The new values of the shared tensors after one round of local training, and its metrics."""
         shared, learn = self._shared, self.args.learn
-        initial = shared.blueprint.initial
+        initial = shared.spec.initial
         check_fit(model.weights, initial)
         shared.weights = initial | initial.only(shared.fed_keys).map(lambda own, new: new.to(own), model.weights)
         shared.version, shared.round = shared.version + 1, model.step

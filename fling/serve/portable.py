@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fling.component.shared import blueprint_of, shared_names
+from fling.component.model_spec import model_spec_of, shared_names
 from fling.config.dicts import as_json
 from fling.dataset import Description
 from fling.dataset.provenance import described
@@ -23,7 +23,7 @@ from fling.utils.weights import Weights
 
 def manifest_of(args: Any, record: Mapping[str, Any], with_hooks: bool) -> Manifest:
     """Describe the model of a resolved config, which was trained on the data of this ``data_record``."""
-    blueprint, data = blueprint_of(args), described(record)
+    spec, data = model_spec_of(args), described(record)
     sections = {
         'transforms': args.data.transforms,
         'model': resolve_model(args),
@@ -36,9 +36,9 @@ def manifest_of(args: Any, record: Mapping[str, Any], with_hooks: bool) -> Manif
         recipe=Recipe(seed=args.seed, **as_json(sections)),
         class_names=list(data.class_names),
         image_shape=photo_shape(data),
-        layers=list_layers(blueprint.model),
-        buffers=[name for name in blueprint.initial if name not in blueprint.parameters],
-        shared=list(shared_names(blueprint, args)),
+        layers=list_layers(spec.model),
+        buffers=[name for name in spec.initial if name not in spec.parameters],
+        shared=list(shared_names(spec, args)),
         data={**readable(record), 'train': None, 'test': None},  # type: ignore[arg-type]
         table_options={key: args.data[key] for key in ('missing', 'spellings') if record['dataset'] == 'table'},
         own_scale=has_own_scale(record, args.data.dataset in DATASET_REGISTRY.own),

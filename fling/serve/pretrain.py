@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fling.component.shared import blueprint_of
+from fling.component.model_spec import model_spec_of
 from fling.config import resolve_config, schema
 from fling.config.dicts import merge
 from fling.dataset import get_dataset
@@ -61,7 +61,7 @@ def pretrain(
         run = generic_model_pipeline(_central(args, directory / RUN_FOLDER, epochs, samples, with_hooks), seed)
         manifest = manifest_of(args, run.provenance.data, with_hooks)
         trained = torch.load(run.path / folders.MODEL, weights_only=True)
-        archive = write_bundle(manifest, {name: trained[name] for name in blueprint_of(args).initial})
+        archive = write_bundle(manifest, {name: trained[name] for name in model_spec_of(args).initial})
         try:
             with replacing(path) as file:
                 file.write(archive)

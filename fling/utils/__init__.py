@@ -11,7 +11,7 @@ _HOMES = {
     'client_sampling': 'fling.utils.sampling',
     'compile_config': 'fling.config',
     'get_data_transform': 'fling.dataset',
-    'get_launcher': 'fling.component.launch',
+    'get_launcher': 'fling.runtime.launch',
     'get_optimizer': 'fling.utils.optimizer',
     'get_weights': 'fling.utils.selectors',
     'seed_everything': 'fling.utils.streams',

@@ -17,7 +17,7 @@ from tensorboard.plugins.hparams.backend_context import Context
 from fling.analysis import run_sweep, who_holds_what
 from fling.dataset import Partition, data_sampling, get_dataset
 from fling.pipeline import generic_model_pipeline, resume
-from fling.pipeline.overview import PICTURE_TAG, log_overview
+from fling.runtime.overview import PICTURE_TAG, log_overview
 from fling.utils import Logger, compile_config
 
 

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from support import tiny
 
-from fling.component.guard import read_only
 from fling.dataset import loading, stores, subset
 from fling.dataset.batches import Feed
 from fling.pipeline import generic_model_pipeline
+from fling.runtime.guard import read_only
 from fling.utils.errors import FlingError
 
 SIZE = 200

@@ -10,10 +10,10 @@ from torch import nn
 
 from fling import jit
 from fling.component.client import BaseClient
-from fling.component.supervision import is_audited
 from fling.engine.cohort import optimizers, rewrite, rules, scores
 from fling.engine.kernels import direct, winograd
 from fling.pipeline import generic_model_pipeline
+from fling.runtime.supervision import is_audited
 from fling.utils.registry_utils import CLIENT_REGISTRY
 
 aten = torch.ops.aten

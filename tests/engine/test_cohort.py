@@ -24,10 +24,10 @@ from fling.engine.cohort import engine, narrow
 from fling.engine.cohort.lowrank import History, Span
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.frozen import Frozen
-from fling.engine.job import Job, Row
+from fling.engine.job import Job
 from fling.engine.modules import weights_of
 from fling.engine.oversight import Oversight
-from fling.utils.weights import Weights
+from fling.utils.weights import Row, Weights
 
 UNEQUAL = (9, 14, 8, 3, 14, 11)
 EQUAL = (8, 8, 8)

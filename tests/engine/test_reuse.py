@@ -52,7 +52,7 @@ def test_reuse_changes_no_bit(tmp_path, algorithm, recordings, monkeypatch):
             for _ in range(3):
                 recordings.clear()
                 simulation.play_round()
-            results.append((len(recordings), dict(simulation.group.shared.weights)))
+            results.append((len(recordings), dict(simulation.group.broadcast.weights)))
         monkeypatch.setattr(repertoire, '_outlives_its_client', lambda *_: False)
     assert same_bits(results[0][1], results[1][1]) and results[1][0] > 0
     assert results[0][0] == 0 or algorithm in ('perfedavg', 'apfl')  # which may read the learning rate
@@ -66,9 +66,9 @@ def test_a_users_code_is_recorded_again_when_a_global_changes(tmp_path, own, rec
         recordings.clear()
         simulation.play_round()
         assert not recordings
-        before, SCALE[0] = simulation.group.shared.weights, 0.0
+        before, SCALE[0] = simulation.group.broadcast.weights, 0.0
         simulation.play_round()
-        assert same_bits(dict(before), dict(simulation.group.shared.weights))
+        assert same_bits(dict(before), dict(simulation.group.broadcast.weights))
 
 
 def test_the_global_model_scores_the_same_on_either_engine(tmp_path, recordings):
@@ -77,6 +77,6 @@ def test_the_global_model_scores_the_same_on_either_engine(tmp_path, recordings)
         learn = dict(engine=engine, precision='float64', test_batch_size=50)
         with contextlib.closing(Simulation(tiny(tmp_path, model=dict(name='lenet'), learn=learn))) as simulation:
             recordings.clear()
-            scores.append(simulation.score_global(simulation.group.shared.weights))
+            scores.append(simulation.score_global(simulation.group.broadcast.weights))
             assert bool(recordings) == (engine == 'cohort')
     assert scores[0] == pytest.approx(scores[1], abs=1e-12)

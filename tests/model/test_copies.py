@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 
 import fling.pipeline.generic  # noqa: F401
 from fling.component.client import BaseClient
-from fling.component.lending import differs_in_weights_only
-from fling.component.shared import Blueprint
+from fling.component.client.lending import differs_in_weights_only
+from fling.component.model_spec import ModelSpec
 from fling.engine.modules import instantiate, is_sealed, live_tensors, same_structure, set_mode, weights_of
 from fling.model.preparing import allow_modes
 from fling.utils.errors import FlingError
@@ -33,7 +33,7 @@ X = torch.randn(5, 6, generator=torch.Generator().manual_seed(0))
 def make(name):
     model = ordinary.make(name)
     allow_modes(model)
-    return Blueprint(model).model
+    return ModelSpec(model).model
 
 
 def copied(model):

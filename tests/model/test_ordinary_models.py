@@ -9,11 +9,11 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
 from fling.component.client import BaseClient
-from fling.component.launch import get_launcher
-from fling.component.shared import initial_model
+from fling.component.model_spec import initial_model
 from fling.model import features_and_logits, get_model
 from fling.model.features import takes_mode
 from fling.pipeline import generic_model_pipeline
+from fling.runtime.launch import get_launcher
 from fling.utils import compile_config
 from fling.utils.errors import FlingError
 from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, MODEL_REGISTRY

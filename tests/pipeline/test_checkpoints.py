@@ -11,8 +11,8 @@ import pytest
 from support import curves, same_bits, saved_weights, tiny
 
 from fling.pipeline import Run, generic_model_pipeline, resume, trust
-from fling.pipeline.pickle_check import check_state
-from fling.pipeline.store import FILE, RUN, Store
+from fling.runtime.pickle_check import check_state
+from fling.runtime.store import FILE, RUN, Store
 from fling.utils.errors import DataError
 from fling.utils.pickling import Codec, Deferred
 from fling.utils.registry_utils import CLIENT_REGISTRY

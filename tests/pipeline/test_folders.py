@@ -6,7 +6,7 @@ import pytest
 from support import python, tiny
 
 from fling.pipeline import Run, generic_model_pipeline
-from fling.pipeline.folder import RunFolder
+from fling.runtime.folder import RunFolder
 from fling.utils import Logger, compile_config
 from fling.utils.errors import ConfigError
 

@@ -22,7 +22,7 @@ from fling.dataset import get_dataset
 from fling.launcher import open_launcher
 from fling.pipeline import Run, generic_model_pipeline, resume
 from fling.pipeline.simulation import Simulation
-from fling.pipeline.store import Store
+from fling.runtime.store import Store
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, MODEL_REGISTRY
 
@@ -94,7 +94,7 @@ def test_only_the_next_key_is_stored_and_it_is_stored_before_any_score(tmp_path,
         assert stored_key(tmp_path)['key'] == chain[spent].hex()
         looks.append(spent)
 
-    monkeypatch.setattr(Store, 'commit', lambda *given: (look(simulation.group.shared.round), commit(*given)))
+    monkeypatch.setattr(Store, 'commit', lambda *given: (look(simulation.group.broadcast.round), commit(*given)))
     simulation.score_global = lambda weights: (look(simulation.round + 1), score(weights))[1]
     simulation.run()
     look(3)

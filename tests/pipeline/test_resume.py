@@ -11,8 +11,8 @@ from support import same_bits, saved_weights, tiny
 from toy import points
 
 from fling.pipeline import Run, Simulation, generic_model_pipeline, resume
-from fling.pipeline.folder import RunFolder, changes
-from fling.pipeline.store import Store
+from fling.runtime.folder import RunFolder, changes
+from fling.runtime.store import Store
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import MODEL_REGISTRY
 

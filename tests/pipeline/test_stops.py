@@ -14,8 +14,8 @@ from fling.cli import main
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup
 from fling.pipeline import Run, generic_model_pipeline, personalized_model_pipeline, resume
-from fling.pipeline.folder import RunFolder
-from fling.pipeline.store import Store
+from fling.runtime.folder import RunFolder
+from fling.runtime.store import Store
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 
@@ -62,7 +62,7 @@ class Group(ParameterServerGroup):
 
     def combine(self, gathered):
         self.steps += 1
-        passing('aggregation', self.shared.round)
+        passing('aggregation', self.broadcast.round)
         self.apply(gathered['update'] / self.steps, {})
 
 
@@ -129,7 +129,7 @@ def test_ctrl_c_anywhere_changes_no_result(tmp_path, whole, place, train_round, 
 def test_a_checkpoint_is_finished_first(tmp_path, whole, monkeypatch):
     commit = Store.commit
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr('fling.pipeline.session._FIRST_CHECKPOINT', 0)
+        patch.setattr('fling.runtime.session._FIRST_CHECKPOINT', 0)
         patch.setattr(Store, 'commit', lambda *arguments: (press_twice(), commit(*arguments)))
         personalized_model_pipeline(config(tmp_path))
     check_continued(tmp_path, whole, 1)
@@ -204,7 +204,7 @@ def test_running_out_of_memory_keeps_the_rounds(tmp_path, whole, greedy):
 )
 def test_a_run_that_cannot_fit_is_refused_in_a_line(tmp_path, monkeypatch, capsys, override, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr('fling.pipeline.capacity.memory_limit', lambda: 10**7)
+    monkeypatch.setattr('fling.runtime.capacity.memory_limit', lambda: 10**7)
     monkeypatch.setattr('psutil.swap_memory', lambda: SimpleNamespace(total=0))
     assert main(['run', '-c', 'digits/fedavg', '-e', override]) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -9,7 +9,7 @@ from typing import Any
 
 from fling.analysis.report.reading import Entry
 from fling.analysis.tickets import within
-from fling.pipeline.provenance import Provenance
+from fling.runtime.provenance import Provenance
 
 CONTENTS = 'data.contents'
 """The fact that tells apart runs whose data differs although their keys agree."""

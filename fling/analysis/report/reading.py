@@ -7,8 +7,8 @@ from typing import Any
 
 from fling.analysis.tickets import ERROR, TICKET, cause_in, read_ticket, run_folders, within
 from fling.config.dicts import flatten
-from fling.pipeline.provenance import Provenance
 from fling.pipeline.run import Run
+from fling.runtime.provenance import Provenance
 from fling.utils.errors import DataError
 from fling.utils.folders import CONFIG
 

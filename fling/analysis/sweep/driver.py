@@ -27,7 +27,7 @@ from fling.analysis.tickets import ERROR, cause_in, write_ticket
 from fling.config import schema
 from fling.engine.process import Runtime
 from fling.pipeline import Run
-from fling.pipeline.stops import Stops
+from fling.runtime.stops import Stops
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError, FlingError, full_disk
 from fling.utils.folders import CONFIG

@@ -17,7 +17,7 @@ from fling.dataset import get_dataset
 from fling.dataset.loading import data_key
 from fling.dataset.provenance import complete_record, data_record
 from fling.pipeline import Run
-from fling.pipeline.provenance import Provenance
+from fling.runtime.provenance import Provenance
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.streams import seeded
 from fling.utils.trust import sign

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fling.config.recorded import signature_of
-from fling.pipeline.store import FILE, Store
+from fling.runtime.store import FILE, Store
 from fling.utils.errors import DataError, FlingError
 from fling.utils.files import replacing
 from fling.utils.folders import CONFIG, read_record

@@ -26,8 +26,8 @@ from fling.config.dicts import merge
 from fling.dataset.loading import lending
 from fling.engine.process import Runtime
 from fling.pipeline import Run, Simulation
-from fling.pipeline.folder import RunFolder
-from fling.pipeline.provenance import Provenance
+from fling.runtime.folder import RunFolder
+from fling.runtime.provenance import Provenance
 from fling.utils.errors import DivergedError, FlingError, shortage
 from fling.utils.folders import CONFIG, MODEL, holds_run
 from fling.utils.logger import Logger

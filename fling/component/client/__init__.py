@@ -3,18 +3,18 @@
 from contextlib import nullcontext
 from typing import Any
 
+from fling.component.broadcast import Broadcast
 from fling.component.client.base_client import BaseClient
 from fling.component.client.client_template import ClientTemplate
+from fling.component.client.work import own_randomness
 from fling.component.phase import Phase, Phases
-from fling.component.shared import Shared
-from fling.component.work import own_randomness
 from fling.utils.registry_utils import CLIENT_REGISTRY
 
 __all__ = ['BaseClient', 'ClientTemplate', 'Phase', 'Phases', 'get_client']
 
 
 def get_client(
-    args: Any, client_id: int, train_dataset: Any, test_dataset: Any = None, *, shared: Shared | None = None
+    args: Any, client_id: int, train_dataset: Any, test_dataset: Any = None, *, shared: Broadcast | None = None
 ) -> BaseClient:
     """A client of the class that ``client.name`` names."""
     kind = CLIENT_REGISTRY.get(args.client.name, 'client.name')

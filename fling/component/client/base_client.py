@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fling.component import work
+from fling.component.client import work
 from fling.component.client.client_template import ClientTemplate
 from fling.component.phase import Phase, Phases
 from fling.component.scoring import overrides
@@ -62,10 +62,6 @@ class BaseClient(ClientTemplate):
         yield Phase(weights=(yield from self.find_weights()), train=False)
 
     # Step hooks: tensor code, once for each batch.
-
-    def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss to minimise on one batch, and 0-d tensors to log."""
-        return self.measure(self.predict(model, batch['x'], context), batch['y'])
 
     @work.is_plain
     def gradient(self, step: Step) -> Mapping[str, Tensor]:
@@ -130,7 +126,7 @@ class BaseClient(ClientTemplate):
             yield Phase(
                 weights=(yield from self.find_weights()) or self._weights,
                 epochs=learn.local_eps if learn.finetune_eps is None else learn.finetune_eps,
-                trainable=self._shared.blueprint.select(finetune_args or learn.finetune_parameters),
+                trainable=self._shared.spec.select(finetune_args or learn.finetune_parameters),
                 objective=BaseClient.objective,
                 gradient=BaseClient.gradient,
                 after_epoch=record,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fling.component.client import BaseClient, Phase, Phases
-from fling.component.state import root_dataset
+from fling.component.client.stored import root_dataset
 from fling.dataset import data_sampling, subset
 from fling.dataset.validation import hold_out
 from fling.utils.errors import ConfigError

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from fling.component.broadcast import Broadcast
+from fling.component.client.lending import differs_in_weights_only, fill, hollow_out
+from fling.component.client.work import own_randomness
 from fling.component.faults import fault_of, with_flipped_labels
-from fling.component.lending import differs_in_weights_only, fill, hollow_out
+from fling.component.model_spec import model_spec_of
 from fling.component.scoring import Scoring, overrides
-from fling.component.shared import Shared, blueprint_of
-from fling.component.work import own_randomness
 from fling.dataset import Shard
 from fling.dataset.batches import Feed
 from fling.dataset.validation import hold_out
@@ -61,7 +62,7 @@ class ClientTemplate(Scoring):
     val_dataloader = _Loader()
     test_dataloader = _Loader()
 
-    _shared: Shared
+    _shared: Broadcast
     _version = -1  # the broadcast that the weights below have caught up with
     _own: Weights = _NO_WEIGHTS  # tensors that differ from the shared ones, while there is no module
     _model: nn.Module | None = None  # once somebody has asked for a module, it holds all the weights
@@ -79,7 +80,7 @@ class ClientTemplate(Scoring):
         self.test_dataset = test_dataset
         self.sample_num = len(self.train_dataset)
         if '_shared' not in vars(self):
-            self._shared = Shared.at_start(blueprint_of(args, train_dataset))
+            self._shared = Broadcast.at_start(model_spec_of(args, train_dataset))
 
     @classmethod
     def check(cls, args: Any) -> None:
@@ -153,7 +154,7 @@ class ClientTemplate(Scoring):
 
     @default_attribute
     def initial_weights(self) -> Weights:
-        return self._shared.blueprint.initial
+        return self._shared.spec.initial
 
     @default_attribute
     def received(self) -> Mapping[str, Any]:
@@ -167,7 +168,7 @@ class ClientTemplate(Scoring):
     @default_attribute
     def parameter_names(self) -> tuple[str, ...]:
         """The names of the trainable parameters, as opposed to buffers."""
-        return self._shared.blueprint.trainable
+        return self._shared.spec.trainable
 
     @property
     def fed_keys(self) -> tuple[str, ...]:
@@ -177,7 +178,7 @@ class ClientTemplate(Scoring):
     @fed_keys.setter
     def fed_keys(self, keys: Iterable[str]) -> None:
         self._catch_up()
-        first_name = self._shared.blueprint.first_name
+        first_name = self._shared.spec.first_name
         self._fed_keys = tuple(dict.fromkeys(first_name.get(name, name) for name in keys))
 
     def set_fed_keys(self, keys: Iterable[str]) -> None:
@@ -185,16 +186,16 @@ class ClientTemplate(Scoring):
 
     def select(self, **selector: Any) -> tuple[str, ...]:
         """The names that a selector picks, such as ``self.select(name='contain', roles=['head'])``."""
-        return self._shared.blueprint.select(selector)
+        return self._shared.spec.select(selector)
 
     def update_model(self, dic: Mapping[str, Tensor]) -> None:
         """Overwrite some of the client's tensors. If you override this, each broadcast arrives through it."""
-        blueprint = self._shared.blueprint
+        spec = self._shared.spec
         altered = self._model is not None and self._architecture() is self._model
-        self._weights = Weights(dic) if altered else blueprint.fitted(dic, 'update_model')
+        self._weights = Weights(dic) if altered else spec.fitted(dic, 'update_model')
 
     def get_state_dict(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        weights, first_name = self._weights, self._shared.blueprint.first_name
+        weights, first_name = self._weights, self._shared.spec.first_name
         return {name: weights[first_name.get(name, name)].clone() for name in keys}
 
     def send(self, **fields: Any) -> None:
@@ -203,18 +204,18 @@ class ClientTemplate(Scoring):
 
     def upload(self) -> dict[str, Any]:
         """What goes to the server: ``update`` to the shared parameters, shared ``buffers``, and what ``send`` got."""
-        buffers = [name for name in self.fed_keys if name not in self._shared.blueprint.parameters]
+        buffers = [name for name in self.fed_keys if name not in self._shared.spec.parameters]
         fields = {'update': self.weight_update(), 'buffers': self._fed_weights().only(buffers) if buffers else None}
         return fields | vars(self).get('_outbox', {})
 
     def weight_update(self) -> Weights:
         """The shared parameters, less those last broadcast."""
-        parameters = self._shared.active or self._shared.blueprint.parameters
+        parameters = self._shared.active or self._shared.spec.parameters
         return self._fed_weights().only(name for name in self.fed_keys if name in parameters) - self._shared.weights
 
     def build(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """A new module of the run's architecture that holds copies of ``weights``."""
-        return instantiate(self._shared.blueprint.model, weights)
+        return instantiate(self._shared.spec.model, weights)
 
     def frozen(self, weights: Mapping[str, Tensor]) -> Frozen:
         """A teacher for a phase's context: the architecture on ``weights``, in evaluation mode, without gradients."""
@@ -222,14 +223,14 @@ class ClientTemplate(Scoring):
 
     def _architecture(self) -> nn.Module:
         """The run's model, unless this client has altered its own."""
-        template, own = self._shared.blueprint.model, self._spare if self._model is None else self._model
+        template, own = self._shared.spec.model, self._spare if self._model is None else self._model
         return template if own is None or same_structure(own, template) else own
 
     def _module_on_weights(self) -> nn.Module:
         """A module that holds copies of the client's weights: the one that it has just trained, if there is one."""
         weights = self._weights
         if self._spare is None:
-            return instantiate(self._shared.blueprint.model, weights)
+            return instantiate(self._shared.spec.model, weights)
         for name, tensor in live_tensors(self._spare).items():
             tensor.data = weights[name].clone()
         return self._spare
@@ -262,7 +263,7 @@ class ClientTemplate(Scoring):
             return Weights(self.get_state_dict(self.fed_keys))
         return self._weights
 
-    def _join(self, shared: Shared) -> None:
+    def _join(self, shared: Broadcast) -> None:
         """Borrow from ``shared`` from now on. Its broadcast, if any, arrives when the client is next used."""
         self._shared, self._version = shared, -1 if shared.version == -1 else -2
 
@@ -280,7 +281,7 @@ class ClientTemplate(Scoring):
             train=train,
             device=self.device,
             dtype=dtype_of(self.args),
-            merge_single=train and self._shared.blueprint.has_batch_norm,
+            merge_single=train and self._shared.spec.has_batch_norm,
         )
 
     def _catch_up(self) -> None:
@@ -323,11 +324,11 @@ class ClientTemplate(Scoring):
     def _stored_state(self) -> dict[str, Any]:
         """The attributes to pickle. Of a module that could be built again, and that nothing refers to, the weights."""
         self._drop_caches()
-        state, blueprint = vars(self), self._shared.blueprint
+        state, spec = vars(self), self._shared.spec
         if self._model is None or not all(map(_is_inert, state.keys(), state.values())):
             return state
-        weights = weights_of(self._model) if differs_in_weights_only(self._model, blueprint.model) else ()
-        if len(weights) != len(blueprint.initial):  # such as after tying two tensors
+        weights = weights_of(self._model) if differs_in_weights_only(self._model, spec.model) else ()
+        if len(weights) != len(spec.initial):  # such as after tying two tensors
             return state
         return {name: value for name, value in state.items() if name != '_model'} | {'_own': weights}
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from fling.aggregation.privacy import add_secret_noise
 from fling.aggregation.round_keys import SecretKeys
+from fling.component.broadcast import Broadcast
+from fling.component.client.stored import apart
 from fling.component.exchange import Folder, Gathered, Rules, first_non_finite, nbytes_of
-from fling.component.shared import Blueprint, Shared, blueprint_of, shared_names
-from fling.component.stand_in import appoint_stand_in
-from fling.component.state import apart
+from fling.component.model_spec import ModelSpec, model_spec_of, shared_names
+from fling.component.server.client_scoring import appoint_stand_in
 from fling.engine.process import device_of
 from fling.engine.readings import Backlog
 from fling.utils.copying import copy_model
@@ -55,8 +56,8 @@ class ParameterServerGroup:
         self.logger = logger
         self.clients: Any = []
         self.server: Any = None
-        spec = args.group.server_optimizer
-        self.server_optimizer = spec and build_named(SERVER_OPTIMIZER_REGISTRY, spec)
+        optimizer = args.group.server_optimizer
+        self.server_optimizer = optimizer and build_named(SERVER_OPTIMIZER_REGISTRY, optimizer)
 
     @classmethod
     def check(cls, args: Any) -> None:
@@ -90,7 +91,7 @@ class ParameterServerGroup:
 
     def message_to(self, client_ids: Sequence[int]) -> dict[str, Any]:
         """As much of the message as a cohort needs to train. A built-in pipeline sends its workers only that."""
-        return self.shared.message
+        return self.broadcast.message
 
     def combine(self, gathered: Gathered) -> None:
         """Move the server's state by a round's uploads."""
@@ -99,12 +100,12 @@ class ParameterServerGroup:
     def eval_weights(self) -> Weights | None:
         """The global model to score and save; ``None`` if some tensors are private, so that there is none."""
         unread = CLIENT_REGISTRY.get(self.args.client.name).beside_global_model
-        private = self.shared.weights.keys() - set(self.shared.fed_keys)
-        return self.shared.weights if all(any(word in name for word in unread) for name in private) else None
+        private = self.broadcast.weights.keys() - set(self.broadcast.fed_keys)
+        return self.broadcast.weights if all(any(word in name for word in unread) for name in private) else None
 
     def download_bytes(self, client_ids: list[int]) -> int:
         """What these clients receive before they train."""
-        return len(client_ids) * (nbytes_of(self.server.glob_dict) + nbytes_of(self.shared.message))
+        return len(client_ids) * (nbytes_of(self.server.glob_dict) + nbytes_of(self.broadcast.message))
 
     def trained_samples(self, sizes: np.ndarray) -> np.ndarray:
         """How many samples each client trains on, for the simulated clock, if it holds ``sizes``."""
@@ -113,21 +114,21 @@ class ParameterServerGroup:
     # For use in hooks.
 
     @functools.cached_property
-    def shared(self) -> Shared:
+    def broadcast(self) -> Broadcast:
         """The latest broadcast."""
-        return self._lend(blueprint_of(self.args))
+        return self._lend(model_spec_of(self.args))
 
     @property
     def parameters(self) -> Weights:
         """The shared parameters, without buffers."""
         glob = self.server.glob_dict
-        return Weights((name, glob[name]) for name in self.shared.blueprint.parameters if name in glob)
+        return Weights((name, glob[name]) for name in self.broadcast.spec.parameters if name in glob)
 
     def apply(self, update: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         """Add ``update`` to the shared parameters, through the server optimizer, and replace the shared buffers."""
         if self.server_optimizer is not None:
             update = self.server_optimizer.step(update)
-        glob, sent = self.server.glob_dict, self.shared.weights
+        glob, sent = self.server.glob_dict, self.broadcast.weights
         moved = {name: glob.get(name, sent[name]) + change for name, change in update.items()}
         self.server.glob_dict = {**glob, **moved, **buffers}
 
@@ -135,13 +136,13 @@ class ParameterServerGroup:
 
     def append(self, client: Any) -> None:
         self.clients.append(client)
-        client._join(self.shared)
+        client._join(self.broadcast)
 
     def initialize(self) -> None:
         """Decide which tensors are shared, and give all clients the first one's, or those of ``other.resume_path``."""
         if self.server is None:
             raise FlingError('set group.server before calling group.initialize()')
-        shared = self._lend(self.shared.blueprint)
+        shared = self._lend(self.broadcast.spec)
         start = self.clients[0]._weights if len(self.clients) and not self.args.other.resume_path else shared.weights
         self.server.glob_dict = dict(start.only(shared.fed_keys).clone())
         self.setup()
@@ -152,14 +153,14 @@ class ParameterServerGroup:
 
     def sync(self) -> None:
         """Broadcast ``server.glob_dict``. No client is visited: each catches up when it is next used."""
-        self.broadcast()
+        self._send()
 
     def aggregate(self, train_round: int, participant_ids: Iterable[int] | None = None) -> int:
         """Combine the uploads of these clients, by default all that have trained since the last call, and broadcast.
 
         Returns the bytes uploaded.
         """
-        ids = sorted(self.shared.trained if participant_ids is None else participant_ids)
+        ids = sorted(self.broadcast.trained if participant_ids is None else participant_ids)
         if participant_ids is None and not ids:
             raise FlingError('no client has trained since the last aggregation; train some, or pass participant_ids')
         by_id = {x.client_id: x for x in self.clients} if isinstance(self.clients, list) else self.clients
@@ -186,20 +187,20 @@ class ParameterServerGroup:
         if gathered.client_ids or self.args.group.privacy is not None:
             self.combine(gathered)
         self.check_finite(train_round)
-        self.shared.trained.clear()
-        self.shared.round += 1
+        self.broadcast.trained.clear()
+        self.broadcast.round += 1
         with self.following():
             self.sync()
 
     def check_finite(self, train_round: int) -> None:
-        bad = first_non_finite(self.server.glob_dict, self.shared.blueprint.initial)
+        bad = first_non_finite(self.server.glob_dict, self.broadcast.spec.initial)
         if bad is not None:
             raise DivergedError(f'round {train_round}: after aggregation the server has NaN or infinity in {bad}')
 
-    def broadcast(self) -> None:
+    def _send(self) -> None:
         """Send what ``server.glob_dict`` holds. If clients have trained since the last time, a new round begins."""
-        shared = self.shared
-        glob = shared.blueprint.fitted(self.server.glob_dict, 'server.glob_dict')
+        shared = self.broadcast
+        glob = shared.spec.fitted(self.server.glob_dict, 'server.glob_dict')
         if glob and set(glob) != set(shared.fed_keys):
             shared.fed_keys = tuple(name for name in shared.weights if name in glob)
         shared.weights = shared.weights | glob
@@ -214,20 +215,22 @@ class ParameterServerGroup:
 
         ``server.glob_dict`` then becomes the global model all the same, while each client keeps what it was left with.
         """
-        version = self.shared.version
+        version = self.broadcast.version
         yield
-        if self.shared.version == version:
+        if self.broadcast.version == version:
             clients = list(self.clients)
             for client in clients:
                 client._weights = client._weights  # its own from now on, not lent
-            self.broadcast()
+            self._send()
             for client in clients:
-                client._version = self.shared.version
+                client._version = self.broadcast.version
 
     def _noised_mean(self, gathered: Gathered, train_round: int) -> Weights:
         """(sum of the clipped updates + noise) / (q N): the divisor must not depend on who took part."""
         args, count = self.args, len(gathered.client_ids)
-        active = self.parameters.only(name for name in self.shared.active or self.parameters if name in self.parameters)
+        active = self.parameters.only(
+            name for name in self.broadcast.active or self.parameters if name in self.parameters
+        )
         total = gathered['update'] * count if count else active.zeros()
         std = args.group.privacy.noise_multiplier * args.group.privacy.clip
         noised = add_secret_noise(total, std, self._keys.spend(train_round))
@@ -246,16 +249,16 @@ class ParameterServerGroup:
         for key in filter(settings.get, settings):
             raise ConfigError(f'{key}: this value works only in the built-in pipelines, not in a hand-written one')
 
-    def _lend(self, blueprint: Blueprint) -> Shared:
+    def _lend(self, spec: ModelSpec) -> Broadcast:
         """Start all clients on a new broadcast. If the first has altered its model, that is the architecture."""
         first = self.clients[0] if len(self.clients) else None
         if first is not None and first._architecture() is first._model:
-            blueprint = Blueprint(copy_model(first._model))
-        self.shared = Shared(blueprint, blueprint.initial, shared_names(blueprint, self.args))
+            spec = ModelSpec(copy_model(first._model))
+        self.broadcast = Broadcast(spec, spec.initial, shared_names(spec, self.args))
         if not isinstance(self.clients, list):
-            self.clients.lend(self.shared)
+            self.clients.lend(self.broadcast)
         elif self.clients:
             self._refuse_what_needs_our_loop()
             for client in self.clients:
-                client._join(self.shared)
-        return self.shared
+                client._join(self.broadcast)
+        return self.broadcast

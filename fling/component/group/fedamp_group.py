@@ -67,7 +67,7 @@ class FedAMPGroup(ParameterServerGroup):
             )
 
     def setup(self) -> None:
-        initial = self.shared.blueprint.initial.only(self.shared.blueprint.trainable)
+        initial = self.broadcast.spec.initial.only(self.broadcast.spec.trainable)
         self.models = initial.map(lambda x: x.expand(len(self.clients), *x.shape).clone())
         self._squared = torch.zeros(len(self.clients), len(self.clients), dtype=torch.float64)
 
@@ -75,7 +75,7 @@ class FedAMPGroup(ParameterServerGroup):
         return {'centres': Centres(self._shares(), self.models)}
 
     def message_to(self, client_ids: Sequence[int]) -> dict[str, Any]:
-        return self.shared.message | {'centres': Centres(self._shares(), self.models).of(client_ids)}
+        return self.broadcast.message | {'centres': Centres(self._shares(), self.models).of(client_ids)}
 
     def download_bytes(self, client_ids: list[int]) -> int:
         return len(client_ids) * self.models.nbytes // len(self.clients)
@@ -88,7 +88,7 @@ class FedAMPGroup(ParameterServerGroup):
         squared[moved] = _squared_distances(self.models, moved)
         squared[:, moved] = squared[moved].T
         figures = {'self_weight': float(self._shares().diagonal().mean()), 'squared_distance': self._typical()}
-        self.logger.add_scalars_dict('server', figures, self.shared.round)
+        self.logger.add_scalars_dict('server', figures, self.broadcast.round)
 
     def _distances(self) -> Tensor:
         """``[N, N]``, squared. A round changes only its cohort's; a checkpoint need not hold any."""

@@ -17,5 +17,5 @@ class FedBABUGroup(ParameterServerGroup):
         require_client(args, 'fedbabu')
 
     def eval_weights(self) -> Weights | None:
-        weights, parameters = self.shared.weights, self.shared.blueprint.parameters
+        weights, parameters = self.broadcast.weights, self.broadcast.spec.parameters
         return weights if all(name in self.server.glob_dict or name in parameters for name in weights) else None

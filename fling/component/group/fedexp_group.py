@@ -37,7 +37,7 @@ class FedExPGroup(ParameterServerGroup):
             update, self.previous = gathered['update'], self.parameters
             eps = self.args.learn.eps * (self.args.learn.eps_factor or gathered.counts['update'])
             step = max(1.0, float(gathered['squared_norm']) / (2 * (float(update.norm()) ** 2 + eps)))
-            self.logger.add_scalars_dict('server', {'step_size': step}, self.shared.round)
+            self.logger.add_scalars_dict('server', {'step_size': step}, self.broadcast.round)
             self.apply(update * step, gathered.get('buffers', {}))
 
     def eval_weights(self) -> Weights | None:

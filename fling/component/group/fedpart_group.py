@@ -72,9 +72,7 @@ class FedPartGroup(ParameterServerGroup):
 
     def setup(self) -> None:
         learn, shared = self.args.learn, self.parameters
-        groups = [
-            tuple(group) for group in layer_groups(self.shared.blueprint.model) if any(x in shared for x in group)
-        ]
+        groups = [tuple(group) for group in layer_groups(self.broadcast.spec.model) if any(x in shared for x in group)]
         self.cycle = [None] * learn.full_rounds + [group for group in groups for _ in range(learn.rounds_per_group)]
         self.changed_in = dict.fromkeys(self.server.glob_dict, -1)
         self.last_seen: dict[int, int] = {}
@@ -89,6 +87,6 @@ class FedPartGroup(ParameterServerGroup):
 
     def combine(self, gathered: Gathered) -> None:
         super().combine(gathered)
-        now = self.shared.round
+        now = self.broadcast.round
         self.changed_in |= dict.fromkeys([*gathered.get('update', ()), *gathered.get('buffers', ())], now)
         self.last_seen |= dict.fromkeys(gathered.client_ids, now)

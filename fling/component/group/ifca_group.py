@@ -7,8 +7,8 @@ from pydantic import Field
 
 from fling.component.exchange import nbytes_of
 from fling.component.group import Gathered, ParameterServerGroup
+from fling.component.model_spec import initial_model
 from fling.component.pairing import require_client, require_selector
-from fling.component.shared import initial_model
 from fling.engine.modules import weights_of
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, PositiveInt
@@ -40,7 +40,7 @@ class IFCAGroup(ParameterServerGroup):
 
     def setup(self) -> None:
         others = [weights_of(initial_model(self.args, 'cluster', k)) for k in range(1, self.args.learn.clusters)]
-        self.models = [model.only(self.shared.fed_keys) for model in (self.shared.blueprint.initial, *others)]
+        self.models = [model.only(self.broadcast.fed_keys) for model in (self.broadcast.spec.initial, *others)]
 
     def message(self) -> dict[str, Any]:
         return {'models': self.models}
@@ -51,7 +51,7 @@ class IFCAGroup(ParameterServerGroup):
     def combine(self, gathered: Gathered) -> None:
         self.models = [gathered.get(f'model {k}', model) for k, model in enumerate(self.models)]
         sizes = [gathered.counts.get(f'model {k}', 0) for k in range(len(self.models))]
-        self.logger.add_scalars_dict('server', {f'cluster_{k}': n for k, n in enumerate(sizes)}, self.shared.round)
+        self.logger.add_scalars_dict('server', {f'cluster_{k}': n for k, n in enumerate(sizes)}, self.broadcast.round)
         self.server.glob_dict = dict(self.models[sizes.index(max(sizes))])
 
     def eval_weights(self) -> Weights | None:

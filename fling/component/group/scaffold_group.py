@@ -26,7 +26,7 @@ class ScaffoldGroup(ParameterServerGroup):
 
     def setup(self) -> None:
         shared = self.parameters
-        self.variate = shared.only(name for name in self.shared.blueprint.trainable if name in shared).zeros()
+        self.variate = shared.only(name for name in self.broadcast.spec.trainable if name in shared).zeros()
 
     def message(self) -> dict[str, Any]:
         return {'variate': self.variate}

@@ -67,7 +67,7 @@ class Auditor:
     def _state_of(self, row: int, state: Mapping[Path, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """A client's weights and context. Its teachers are those of its job, which no step changes."""
         own = {path: _row(x, row) for path, x in state.items() if path[0] in ('weights', 'context')}
-        weights = {path[1]: x for path, x in own.items() if path[0] == 'weights'}
+        weights = {name: own['weights', name] for name in self._clients[row].job.weights}
         context = self._clients[row].job.context
         plain = {path: own[path].contiguous() for path in leaves_of(context, ('context',), teachers=False)}
         return weights, replace_leaves(context, ('context',), plain)

@@ -18,11 +18,12 @@ from fling.engine.cohort.program import Program
 from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import spread
 from fling.engine.cohort.schedule import Batches, Resident, streamed
-from fling.engine.job import Job, Outcome, Row, Stack
+from fling.engine.job import Job, Outcome
 from fling.engine.oversight import Unsupported
 from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves
 from fling.utils.streams import derive
 from fling.utils.torch_internals import foreach_copy_, storage_id
+from fling.utils.weights import Row, Stack
 
 _Metric = tuple[str, slice, int, Tensor]
 """A name, the clients that took a step, the size of their batches, and their values."""
@@ -188,7 +189,7 @@ class Lockstep:
 
     def outcomes(self, epochs: int) -> list[Outcome]:
         """The state after ``epochs`` calls of ``run_epoch``."""
-        weights = {path[1]: held for path, held in self.state.items() if path[0] == 'weights'}
+        weights = {name: self.state['weights', name] for name in self.job.weights}
         shared = {
             path[1]: column[0]
             for path, column in self.columns.items()

@@ -17,7 +17,7 @@ from fling.engine.cohort.calls import ValueGuard
 from fling.engine.cohort.graph import Graph, flat_results, is_random
 from fling.engine.cohort.recorder import Recorder
 from fling.engine.job import Job
-from fling.engine.modules import instantiate, live_tensors
+from fling.engine.modules import all_tensors, frozen_tensors, instantiate
 from fling.engine.oversight import Unsupported
 from fling.engine.plain import prepared
 from fling.engine.python.snapshot import Snapshot
@@ -125,12 +125,12 @@ class _Trial:
 
     def __init__(self, job: Job, batches: dict[str, Any]) -> None:
         self.job, self.model = job, instantiate(job.model, job.weights)
-        self._trees = {'weights': dict(job.weights), 'context': job.context, **batches}
+        self._trees = {'weights': {**job.weights, **frozen_tensors(job.model)}, 'context': job.context, **batches}
         teachers = teachers_of(job.context, ('context',))
         self._templates = [job.model, *(teacher.model for teacher in teachers.values())]
         self._modules: dict[Path, nn.Module] = {('weights',): self.model}
         self._modules |= {path: instantiate(x.model, x.weights).eval() for path, x in teachers.items()}
-        self._tensors = {(*path, name): x for path, m in self._modules.items() for name, x in live_tensors(m).items()}
+        self._tensors = {(*path, name): x for path, m in self._modules.items() for name, x in all_tensors(m).items()}
 
     def changing(self, first: Recording, second: Recording) -> str:
         label = next((label for label, _ in set(first.scratch) ^ set(second.scratch)), None)
@@ -167,7 +167,7 @@ class _Trial:
         result.graph, result.rate = recorder.graph, job.rate if step.reads_rate else None
         if step.python_in_backward:
             result.depends_on_layout = 'the step runs code of yours in its backward pass'
-        elif recorder.draws_in_memory_order and any(x.dim() == 4 for x in job.weights.values()):
+        elif recorder.draws_in_memory_order and any(x.dim() == 4 for x in self._tensors.values()):
             result.depends_on_layout = 'the step draws random numbers in the order of memory'
         return result
 
@@ -207,7 +207,7 @@ class _Trial:
                 tracer.refuse(f'{path[-1]} has a hook')
         tracer.add_client()
         tracer.templates = self._templates
-        tracer.outside.inputs.update(id(x) for each in self._templates for x in live_tensors(each).values())
+        tracer.outside.inputs.update(id(x) for each in self._templates for x in all_tensors(each).values())
         tracer.modules.inputs.update(map(id, self._tensors.values()))
         tracer.given.inputs.update(map(id, inputs.values()))
         tracer.given.seen |= {id(x): x for x in teachers_of(step.context, ()).values()}
@@ -227,7 +227,7 @@ class _Trial:
             )
         after = leaves_of(step.context, ('context',))
         for path, module in self._modules.items():
-            for name, tensor in live_tensors(module).items():
+            for name, tensor in all_tensors(module).items():
                 own = self._tensors.get((*path, name))
                 if own is None or (tensor is not own and isinstance(own, nn.Parameter)):
                     raise Unsupported(f'the step replaces {name}')
@@ -248,7 +248,8 @@ class _Trial:
             value, name = recorder.value_of(leaf), path[-1] if path[0] == 'weights' else f'context{list(path[1:])}'
             if value == graph.inputs[path] and path not in written:
                 continue
-            if path in self._tensors and (path[0] == 'context' or path[1] in step.parameters):
+            fixed = path[0] == 'context' or path[1] in step.parameters or path[1] not in self.job.weights
+            if path in self._tensors and fixed:
                 raise Unsupported(f'the step itself changes {name}{self._tracer.places.of(str(name))}')
             if value[1:] != graph.inputs[path][1:] or leaf.requires_grad:
                 raise Unsupported(f'the step changes the shape or type of {name}, or does not detach it')

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
+from fling.component.client.stored import known_parts, pickled, unpickling
 from fling.component.group import get_group
-from fling.component.population import Population, Roster, States
+from fling.component.model_spec import ModelSpec, model_spec_of, shared_names
 from fling.component.server import BaseServer, get_server
-from fling.component.shared import Blueprint, blueprint_of, shared_names
-from fling.component.state import known_parts, pickled, unpickling
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
 from fling.model.build import resolve_model, try_on_data
-from fling.pipeline.capacity import check_cohort_fits, check_model_fits
-from fling.pipeline.folder import changes
+from fling.runtime.capacity import check_cohort_fits, check_model_fits
+from fling.runtime.folder import changes
+from fling.runtime.population import Population, Roster, States
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG
 from fling.utils.pickling import Codec, Deferred
@@ -32,22 +32,22 @@ class Federation:
         with seeded(args.seed, 'data'):
             self.train_set, self.test_set = get_dataset(args, train=True), get_dataset(args, train=False)
         args.model = resolve_model(args, against_data=True)
-        blueprint = blueprint_of(args)
-        check_model_fits(blueprint.model)
-        try_on_data(blueprint.model, args)
-        blueprint.select(args.learn.finetune_parameters, 'learn.finetune_parameters')
-        has_private = len(shared_names(blueprint, args)) < len(blueprint.initial)
+        spec = model_spec_of(args)
+        check_model_fits(spec.model)
+        try_on_data(spec.model, args)
+        spec.select(args.learn.finetune_parameters, 'learn.finetune_parameters')
+        has_private = len(shared_names(spec, args)) < len(spec.initial)
         self.personalized = personalized or has_private or CLIENT_REGISTRY.get(args.client.name).personalized
         """Whether the scores that count are those of each client's own model."""
         if args.group.privacy is not None:
-            self._check_private(blueprint)
+            self._check_private(spec)
         train_sets, test_sets = data_sampling(self.train_set, args, args.seed), None
         if self.personalized or 'before_aggregation' in args.learn.test_place:
             test_sets = data_sampling(self.test_set, args, args.seed, train=False)
-        self.roster = Roster(args, train_sets, test_sets, blueprint)
+        self.roster = Roster(args, train_sets, test_sets, spec)
 
-    def _check_private(self, blueprint: Blueprint) -> None:
-        if len(blueprint.parameters) < len(blueprint.initial):
+    def _check_private(self, spec: ModelSpec) -> None:
+        if len(spec.parameters) < len(spec.initial):
             raise ConfigError(
                 "group.privacy: this model's buffers, such as batch norm's statistics, would escape without noise; "
                 "use a model without any, such as a ResNet with norm='group'"
@@ -71,7 +71,7 @@ class Federation:
             'train data': self.train_set,
             'test data': self.test_set,
             'roster': self.roster,
-            **known_parts(self.group.shared.blueprint),
+            **known_parts(self.group.broadcast.spec),
         }
         """What stored state and tasks refer to by name. The names are part of the checkpoint's format."""
         self.clients.states = states
@@ -83,16 +83,16 @@ class Federation:
 
     def _heed_fed_keys(self) -> None:
         """A tensor that the clients have been told not to share is private, whatever the config says."""
-        shared, server = self.group.shared, self.group.server
+        shared, server = self.group.broadcast, self.group.server
         keys = {name for client in (self.clients[0], self.clients[-1], *self.clients.awake) for name in client.fed_keys}
         if not keys.issuperset(shared.fed_keys):
             shared.fed_keys = tuple(name for name in shared.fed_keys if name in keys)
-            first_name = shared.blueprint.first_name
+            first_name = shared.spec.first_name
             server.glob_dict = {name: x for name, x in server.glob_dict.items() if first_name[name] in keys}
 
     def snapshot(self, progress: dict[str, Any]) -> list[bytes]:
         """Everything but the clients, with the pipeline's own ``progress``, in pieces."""
-        shared, server = self.group.shared, self.group.server
+        shared, server = self.group.broadcast, self.group.server
         server._drop_caches()
         kept = {name: value for name, value in vars(server).items() if name != '_stand_in'}
         group = {name: value for name, value in vars(self.group).items() if name != '_keys'}

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.component.population import Staggered
-from fling.component.shared import Shared
+from fling.component.broadcast import Broadcast
 from fling.dataset.base import ArraySource, reads_in_blocks
 from fling.dataset.shard import Shard
 from fling.dataset.stores import watched
+from fling.runtime.population import Staggered
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
 from fling.utils.torch_internals import version_of
@@ -32,7 +32,7 @@ def check_config_kept(before: Mapping[str, Any], args: Mapping[str, Any], culpri
             )
 
 
-def _writes(shared: Shared) -> dict[str, int]:
+def _writes(shared: Broadcast) -> dict[str, int]:
     """How often each broadcast tensor has been written to, other than through ``.data``."""
     writes: Counter[str] = Counter()
     for sent in {x.version: x for x in shared.starts.values()}.values() if isinstance(shared, Staggered) else [shared]:
@@ -103,7 +103,7 @@ def _by_root(datasets: Iterable[Any]) -> list[tuple[Any, np.ndarray]]:
 
 
 @contextlib.contextmanager
-def read_only(kind: type, args: Mapping[str, Any], shared: Shared, datasets: Iterable[Any]) -> Iterator[None]:
+def read_only(kind: type, args: Mapping[str, Any], shared: Broadcast, datasets: Iterable[Any]) -> Iterator[None]:
     """Around the work of clients of that class: it is an error if they change the config, broadcast or datasets."""
     config, writes = flatten(args), _writes(shared)
     with contextlib.ExitStack() as stack:

@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fling.component.broadcast import Broadcast
 from fling.component.client import BaseClient
+from fling.component.client.stored import copy_of
 from fling.component.exchange import Bundle, Folder, Rules, diverged, first_non_finite
-from fling.component.guard import read_only
-from fling.component.population import Roster
-from fling.component.shared import Shared
-from fling.component.state import copy_of
-from fling.component.supervision import has_own_code, supervised
-from fling.component.tasks import start_task
 from fling.dataset import subset
 from fling.dataset.base import reads_in_blocks
 from fling.engine.modules import weights_of
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of
 from fling.engine.readings import Backlog
+from fling.runtime.guard import read_only
+from fling.runtime.local import start_task
+from fling.runtime.population import Roster
+from fling.runtime.supervision import has_own_code, supervised
 from fling.utils.pickling import Codec
 from fling.utils.streams import generators_kept
 from fling.utils.weights import Weights
@@ -37,7 +37,7 @@ _TEST = re.compile('(?<![a-z])test_')  # but not in `latest_loss`
 class Call:
     """What all chunks of one pass over some clients are asked to do."""
 
-    shared: Shared
+    shared: Broadcast
     plan: Plan
     runtime: Runtime
     task_name: str | None
@@ -88,7 +88,7 @@ def run_chunk(codec: Codec, call: Call, chunk: Chunk) -> Reply:
     untouched = not has_own_code(roster.kind)
     idle = untouched and reads_in_blocks(codec.known['train data']) and reads_in_blocks(codec.known['test data'])
     guard = contextlib.nullcontext() if idle else read_only(roster.kind, roster.args, call.shared, datasets)
-    watch = supervised(roster.kind, roster.args, call.shared.blueprint.model, call.plan, chunk[0][0] == call.audited)
+    watch = supervised(roster.kind, roster.args, call.shared.spec.model, call.plan, chunk[0][0] == call.audited)
     with call.runtime.applied(device), watch as oversight, guard, generators_kept(spare=True):
         reply.notes = oversight.notes
         for entries in _batches(chunk, call.plan):
@@ -121,7 +121,7 @@ def _batches(chunk: Chunk, plan: Plan) -> Iterator[Chunk]:
 def _check_finite(client: BaseClient, metrics: Any) -> None:
     """Uploads are checked as they are folded; this catches what stays on the client."""
     kept = client._own if client._model is None else weights_of(client._model)
-    bad = first_non_finite(kept, client._shared.blueprint.initial) if kept else None
+    bad = first_non_finite(kept, client._shared.spec.initial) if kept else None
     if bad is None and isinstance(metrics, Mapping):
         bad = next((name for name, x in metrics.items() if name.endswith('loss') and not math.isfinite(x)), None)
     if bad is not None:

@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from fling.component.chunks import Call, Row, run_chunk, score_slice
+from fling.component.broadcast import Broadcast
 from fling.component.exchange import Gathered
-from fling.component.planning import choose_plan, choose_test_plan
 from fling.component.scoring import overrides
 from fling.component.server import BaseServer
-from fling.component.shared import Shared
-from fling.component.supervision import demoted, is_audited, localised, shared_state
 from fling.engine.modules import instantiate
 from fling.engine.oversight import Demotion, Oversight
 from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of
 from fling.engine.readings import Backlog
 from fling.launcher import usable_cores
-from fling.pipeline import scores
-from fling.pipeline.progress import Progress
-from fling.pipeline.session import Session
+from fling.runtime import scores
+from fling.runtime.chunks import Call, Row, run_chunk, score_slice
+from fling.runtime.planning import choose_plan, choose_test_plan
+from fling.runtime.progress import Progress
+from fling.runtime.session import Session
+from fling.runtime.supervision import demoted, is_audited, localised, shared_state
 from fling.utils.weights import Weights
 
 _SLICES = 16  # at most this many tasks score the global model
@@ -41,7 +41,7 @@ class Dispatcher(Session):
         super().__init__(args, seed)
         self._disk_announced = self.args.group.privacy is not None  # its moment would tell that somebody took part
         self._exit.callback(self.launcher.world.release)
-        self._shared_state = shared_state(self.federation.roster.kind, self.args, self.group.shared.blueprint.model)
+        self._shared_state = shared_state(self.federation.roster.kind, self.args, self.group.broadcast.spec.model)
         if 'plan' in self.memo:
             self._change_plan(Plan(**self.memo['plan']))
         if 'notes' in self.memo:
@@ -81,7 +81,7 @@ class Dispatcher(Session):
         keywords: Mapping[str, Any] | None = None,
         splits: Sequence[str] = (),
         gathered: Gathered | None = None,
-        shared: Shared | None = None,
+        shared: Broadcast | None = None,
     ) -> dict[str, list[Row]]:
         """Have clients do a task and then evaluate; their uploads go to ``gathered``. Rows come in the order of ids."""
         if not client_ids:
@@ -107,14 +107,14 @@ class Dispatcher(Session):
         keywords: Mapping[str, Any] | None,
         splits: Sequence[str],
         gathered: Gathered | None,
-        shared: Shared | None,
+        shared: Broadcast | None,
     ) -> dict[str, list[Row]]:
         rows: dict[str, list[Row]] = {name: [] for name in (task_name, *splits) if name}
         sizes = self.federation.roster.train_sets.sizes[list(client_ids)].tolist()
         plan = self.plan if task_name else self.test_plan
         chunks = [[client_ids[position] for position in chunk] for chunk in cut(sizes, plan, bool(task_name))]
         rules, backlog = None if gathered is None else gathered.rules, Backlog(device_of(self.args))
-        shared = replace(shared or self.group.shared)
+        shared = replace(shared or self.group.broadcast)
         audited = chunks[0][0] if is_audited(self.round) else None
         call = Call(shared, plan, self.runtime, task_name, keywords or {}, splits, rules, backlog, audited)
 
@@ -141,7 +141,7 @@ class Dispatcher(Session):
         server = self.group.server
         if overrides(server, BaseServer, 'test'):
             with Oversight(plain=self.plan.engine == 'plain').applied():
-                return server.test(instantiate(self.group.shared.blueprint.model, weights)) or {}
+                return server.test(instantiate(self.group.broadcast.spec.model, weights)) or {}
         return self._until_sound(lambda: self._score_in_slices(weights))
 
     def _score_in_slices(self, weights: Weights) -> dict[str, float]:
@@ -150,7 +150,7 @@ class Dispatcher(Session):
         length = batch * max(_SLICE_BATCHES, math.ceil(size / batch / _SLICES))
         bounds = [(start, min(start + length, size)) for start in range(0, size, length)]
         server._drop_caches()
-        stackable = self.group.shared.blueprint.model if self.plan.scores_alone else None
+        stackable = self.group.broadcast.spec.model if self.plan.scores_alone else None
         state = {**vars(server), 'glob_dict': {}, '_stackable': stackable}
         common = type(server), state, weights, self.runtime, self.plan, is_audited(self.round)
         results = list(self._map(score_slice, common, bounds, len(bounds)))

@@ -5,8 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from fling.component import work
-from fling.component.client import BaseClient, Phase
+from fling.component.client import BaseClient, Phase, work
 from fling.component.scoring import overrides
 from fling.engine import kernels, loop, oversight
 from fling.engine.oversight import Demotion

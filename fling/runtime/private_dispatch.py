@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fling.engine.plan import Plan
-from fling.pipeline.dispatch import Dispatcher
+from fling.runtime.dispatch import Dispatcher
 from fling.utils.errors import ConfigError
 
 

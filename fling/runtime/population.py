@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fling.component.broadcast import Broadcast
 from fling.component.client import BaseClient, get_client
 from fling.component.client.client_template import PLAIN
-from fling.component.shared import Blueprint, Shared
-from fling.component.state import dump_state, revive, unpickling
+from fling.component.client.stored import dump_state, revive, unpickling
+from fling.component.model_spec import ModelSpec
 from fling.dataset import Shard
 from fling.utils.pickling import Codec
 from fling.utils.registry_utils import CLIENT_REGISTRY
@@ -20,18 +21,18 @@ _PASSING = frozenset({'_shared', '_version', '_trainings', '_model', _SAMPLES})
 
 
 @dataclass
-class Staggered(Shared):
+class Staggered(Broadcast):
     """A broadcast for clients that each started from an earlier one."""
 
-    starts: dict[int, Shared] = field(default_factory=dict)
+    starts: dict[int, Broadcast] = field(default_factory=dict)
 
 
 class Roster:
     """Turns an id and stored bytes into a client, and back. Workers have one too."""
 
-    def __init__(self, args: Any, train_sets: Any, test_sets: Any, blueprint: Blueprint) -> None:
+    def __init__(self, args: Any, train_sets: Any, test_sets: Any, spec: ModelSpec) -> None:
         self.args, self.train_sets, self.test_sets = args, train_sets, test_sets
-        self.start = Shared.at_start(blueprint)
+        self.start = Broadcast.at_start(spec)
 
     @property
     def kind(self) -> type[BaseClient]:
@@ -118,7 +119,7 @@ class Population(Sequence[BaseClient]):
     def awake(self) -> list[BaseClient]:
         return [client for client, _ in self._awake.values()]
 
-    def lend(self, shared: Shared) -> None:
+    def lend(self, shared: Broadcast) -> None:
         """Have every client borrow from ``shared``."""
         self.codec = self.codec.knowing({'broadcast': shared})
         for client in self.awake:

@@ -4,17 +4,16 @@ import contextlib
 from typing import Any
 
 from fling import jit
-from fling.component import work
-from fling.component.client import BaseClient, Phase
-from fling.component.guard import read_only
+from fling.component.client import BaseClient, Phase, work
+from fling.component.client.stored import datasets_of
 from fling.component.scoring import overrides
-from fling.component.state import datasets_of
-from fling.component.supervision import demoted, supervised
-from fling.component.tasks import FREE_TRAINING, blaming
 from fling.engine import loop
 from fling.engine.job import Job
 from fling.engine.oversight import Demotion
 from fling.engine.plan import Plan, choose
+from fling.runtime.guard import read_only
+from fling.runtime.local import FREE_TRAINING, blaming
+from fling.runtime.supervision import demoted, supervised
 from fling.utils import torch_internals
 from fling.utils.errors import ConfigError
 
@@ -27,7 +26,7 @@ def choose_plan(probe: BaseClient, lr: float) -> Plan:
     if missing := torch_internals.missing():
         return Plan('plain', f'this version of torch lacks {", ".join(missing)}', 1)
     try:
-        with supervised(type(probe), args, probe._shared.blueprint.model, _TRIAL):
+        with supervised(type(probe), args, probe._shared.spec.model, _TRIAL):
             plan = _plan_for(probe, lr) if requested in ('auto', 'cohort') else None
     except Demotion as demotion:
         return demoted(_TRIAL, demotion, args)

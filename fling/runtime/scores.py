@@ -6,18 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fling.component.chunks import Row
+from fling.runtime.chunks import Row
+from fling.task.scores import pool
 from fling.utils.direction import higher_is_better
 from fling.utils.logger import finite
-from fling.utils.monitor import VariableMonitor
 
 
 def pooled(rows: Sequence[Row]) -> dict[str, float]:
     """Each metric's mean over samples."""
-    monitor = VariableMonitor()
-    for _, samples, metrics in rows:
-        monitor.append(metrics or {}, samples)
-    return monitor.variable_mean()
+    return pool((metrics, samples) for _, samples, metrics in rows)
 
 
 def summarize(rows: Sequence[Row]) -> dict[str, float]:

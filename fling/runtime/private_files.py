@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fling.aggregation.round_keys import SecretKeys
-from fling.pipeline.store import FILE
+from fling.runtime.store import FILE
 from fling.utils.console import notice
 from fling.utils.files import replacing
 from fling.utils.folders import CONFIG, METRICS, MODEL

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
 
-class Blueprint:
+class ModelSpec:
     """The initial model, which is never trained, and what its tensors are."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -63,19 +62,19 @@ class Blueprint:
         return {name: weights[first].cpu() for name, first in self.first_name.items() if first in weights}
 
 
-_blueprints: dict[int, tuple[str, Blueprint]] = {}
+_specs: dict[int, tuple[str, ModelSpec]] = {}
 
 
-def blueprint_of(args: Any, dataset: Any = None) -> Blueprint:
+def model_spec_of(args: Any, dataset: Any = None) -> ModelSpec:
     """The run's initial model, built once for each config object. See ``initial_model`` for ``dataset``."""
     recipe = repr((args.model, args.seed, args.learn.precision, args.other.resume_path))
-    if id(args) not in _blueprints:
-        weakref.finalize(args, _blueprints.pop, id(args), None)
-    elif _blueprints[id(args)][0] == recipe:
-        return _blueprints[id(args)][1]
-    blueprint = Blueprint(initial_model(args, dataset=dataset))
-    _blueprints[id(args)] = recipe, blueprint
-    return blueprint
+    if id(args) not in _specs:
+        weakref.finalize(args, _specs.pop, id(args), None)
+    elif _specs[id(args)][0] == recipe:
+        return _specs[id(args)][1]
+    spec = ModelSpec(initial_model(args, dataset=dataset))
+    _specs[id(args)] = recipe, spec
+    return spec
 
 
 def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Module:
@@ -91,7 +90,7 @@ def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Modu
     adopt_hook_owners(model)
     if args.other.resume_path and not Path(args.other.resume_path).is_dir():
         path, key = Path(args.other.resume_path), 'other.resume_path'
-        needed, missing = shared_names(Blueprint(model), args), load_weights(model, path, key)
+        needed, missing = shared_names(ModelSpec(model), args), load_weights(model, path, key)
         if lacking := [name for name in missing if name in needed]:
             raise ConfigError(f'{key}: {path} lacks the shared tensors {", ".join(lacking[:4])}')
     return model
@@ -108,10 +107,10 @@ def _sample(args: Any, dataset: Any) -> Tensor:
         return next(iter(feed))['input']
 
 
-def shared_names(blueprint: Blueprint, args: Any) -> tuple[str, ...]:
+def shared_names(spec: ModelSpec, args: Any) -> tuple[str, ...]:
     """The tensors that the config shares."""
-    names = blueprint.select(args.group.aggregation_parameters, 'group.aggregation_parameters')
-    return tuple(name for name in names if args.group.include_non_param or name in blueprint.parameters)
+    names = spec.select(args.group.aggregation_parameters, 'group.aggregation_parameters')
+    return tuple(name for name in names if args.group.include_non_param or name in spec.parameters)
 
 
 def load_weights(model: nn.Module, path: Path, key: str) -> list[str]:
@@ -138,27 +137,3 @@ def _fits(value: Any, own: Any) -> bool:
     if not isinstance(own, Tensor):  # it is what ``get_extra_state`` gives
         return True
     return isinstance(value, Tensor) and (nn.parameter.is_lazy(own) or is_placeholder(own) or value.shape == own.shape)
-
-
-@dataclass
-class Shared:
-    """The server's latest broadcast. Every client of a group points at the same one."""
-
-    blueprint: Blueprint
-    weights: Weights
-    """The shared tensors, and the initial values of the private ones."""
-    fed_keys: tuple[str, ...]
-    message: dict[str, Any] = field(default_factory=dict)
-    version: int = -1
-    """Counts broadcasts; a client that saw an older one catches up when it is next used."""
-    round: int = 0
-    repeat: int = 0
-    """How often its clients have trained in this round already."""
-    active: tuple[str, ...] | None = None
-    """If set, the only shared parameters that are trained and uploaded in this round."""
-    trained: set[int] = field(default_factory=set)
-    """The clients that have trained since the last aggregation."""
-
-    @classmethod
-    def at_start(cls, blueprint: Blueprint) -> 'Shared':
-        return cls(blueprint, blueprint.initial, tuple(blueprint.initial))

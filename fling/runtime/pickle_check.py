@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from fling.pipeline.store import FILE, RUN, describe_key
+from fling.runtime.store import FILE, RUN, describe_key
 from fling.utils.errors import DataError
 from fling.utils.trust import UntrustedError, is_trusted
 
@@ -21,9 +21,9 @@ CLASSES = {
     'collections': {'OrderedDict', 'deque'},
     'fling.aggregation.server_optimizers': {'ServerAdagrad', 'ServerAdam', 'ServerSGD', 'ServerYogi'},
     'fling.component.group.fedamp_group': {'Centres'},
-    'fling.component.shared': {'Shared'},
+    'fling.component.model_spec': {'Broadcast'},
     'fling.dataset.shard': {'Shard'},
-    'fling.pipeline.buffered': {'Traffic'},
+    'fling.runtime.buffered': {'Traffic'},
     'fling.utils.weights': {'Weights'},
     'numpy._core.multiarray': {'_reconstruct'},
 }

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fling.component.broadcast import Broadcast
 from fling.component.client import BaseClient
-from fling.component.guard import read_only
-from fling.component.planning import choose_plan, choose_test_plan
-from fling.component.shared import Shared
-from fling.component.state import apart, datasets_of, dump_state, known_parts, restore, revive, root_dataset
-from fling.component.supervision import demoted, is_audited, localised, shared_state, supervised
-from fling.component.tasks import check_task, run_task
+from fling.component.client.stored import apart, datasets_of, dump_state, known_parts, restore, revive, root_dataset
 from fling.dataset import Shard
 from fling.engine.oversight import Demotion
 from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of, devices_of
 from fling.engine.python.shared import SharedState
 from fling.launcher import open_launcher, usable_cores
+from fling.runtime.guard import read_only
+from fling.runtime.local import check_task, run_task
+from fling.runtime.planning import choose_plan, choose_test_plan
+from fling.runtime.supervision import demoted, is_audited, localised, shared_state, supervised
 from fling.utils.console import notice
 from fling.utils.pickling import Codec
 from fling.utils.streams import generators_kept
@@ -29,7 +29,7 @@ class _Call:
     keywords: Mapping[str, Any]
     plan: Plan
     runtime: Runtime
-    broadcasts: dict[str, Shared]
+    broadcasts: dict[str, Broadcast]
     audited: int | None
     """The first client of the chunk that is audited, if one is."""
 
@@ -45,7 +45,7 @@ def _run_chunk(
     first = next(waiting)
     everyone = itertools.chain([first], waiting)
     guard = read_only(type(first), first.args, first._shared, datasets)
-    model, audit = first._shared.blueprint.model, first.client_id == call.audited
+    model, audit = first._shared.spec.model, first.client_id == call.audited
     watch = supervised(type(first), first.args, model, call.plan, audit)
     with call.runtime.applied(device_of(first.args)), watch as oversight, guard, generators_kept(spare=True):
         for clients in [list(everyone)] if call.plan.engine == 'cohort' else ([client] for client in everyone):
@@ -124,8 +124,8 @@ class ClientLauncher:
     def _introduce(self, clients: Sequence[BaseClient]) -> None:
         """Put what the clients refer to into the world. A config that the pipeline has changed goes in again."""
         world = self._launcher.world
-        blueprints = {client._shared.blueprint for client in clients}
-        parts = [part for blueprint in blueprints for part in known_parts(blueprint).values()]
+        specs = {client._shared.spec for client in clients}
+        parts = [part for spec in specs for part in known_parts(spec).values()]
         for client in clients:
             parts += [type(client), *datasets_of(client)]
         new = {f'object {id(part)}': part for part in parts if part is not None and not world.codec.knows(part)}
@@ -139,7 +139,7 @@ class ClientLauncher:
         kind, args = type(typical), typical.args
         if (kind, False) not in self._plans:
             self._plans[kind, False] = choose_plan(apart(typical), args.learn.optimizer.lr)
-            self._shared_states[kind] = shared_state(kind, args, typical._shared.blueprint.model)
+            self._shared_states[kind] = shared_state(kind, args, typical._shared.spec.model)
         if args.launcher.name != 'serial':
             self._plans[kind, False] = localised(self._plans[kind, False], self._shared_states[kind])
         training = self._plans[kind, False]

@@ -11,14 +11,14 @@ from fling.config.code import Code, file_digest
 from fling.config.dicts import as_json
 from fling.dataset.digests import files_of, quick_digest
 from fling.dataset.provenance import complete_record, data_record
-from fling.pipeline.folder import changes
-from fling.pipeline.provenance import Provenance
-from fling.pipeline.store import Store
+from fling.runtime.folder import changes
+from fling.runtime.provenance import Provenance
+from fling.runtime.store import Store
 from fling.utils.errors import ConfigError
 from fling.utils.folders import MODEL
 
 if TYPE_CHECKING:
-    from fling.pipeline.federation import Federation
+    from fling.runtime.federation import Federation
 
 _NEW_RUN = f'to start a new run from its weights, give its {MODEL} as other.resume_path'
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from fling.component.client.client_template import ClientTemplate
-from fling.component.shared import Blueprint
+from fling.component.model_spec import ModelSpec
 from fling.utils.errors import DataError, FlingError
 from fling.utils.pickling import Codec
 from fling.utils.reach import Outsider
@@ -30,13 +30,13 @@ def root_dataset(dataset: Any) -> Any:
     return dataset
 
 
-def known_parts(blueprint: Blueprint) -> dict[str, Any]:
-    """The blueprint and its classes, so that a copy of the model on a client does not carry their code."""
-    classes = {type(module) for module in blueprint.model.modules()}
+def known_parts(spec: ModelSpec) -> dict[str, Any]:
+    """The spec and its classes, so that a copy of the model on a client does not carry their code."""
+    classes = {type(module) for module in spec.model.modules()}
     own = [(f'class {kind.__qualname__}', kind) for kind in classes if not kind.__module__.startswith('torch.')]
     uses = Counter(name for name, _ in own)
     named = {name: kind for name, kind in own if uses[name] == 1}  # a shared name could mean either after a resume
-    return {'blueprint': blueprint, 'architecture': blueprint.model, 'initial': blueprint.initial, **named}
+    return {'blueprint': spec, 'architecture': spec.model, 'initial': spec.initial, **named}
 
 
 def dump_state(codec: Codec, client: ClientTemplate) -> bytes:
@@ -82,7 +82,7 @@ def datasets_of(client: ClientTemplate) -> list[Any]:
 def apart(client: Client) -> Client:
     """A copy that shares the config and the data, and that later broadcasts do not reach."""
     shared = client._shared
-    common = client.args, shared, *datasets_of(client), *known_parts(shared.blueprint).values()
+    common = client.args, shared, *datasets_of(client), *known_parts(shared.spec).values()
     twin = copy_of(Codec({str(place): part for place, part in enumerate(common)}), client)
     twin._shared = replace(shared, trained=set())
     return twin

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fling.component.chunks import Row
+from fling.component.broadcast import Broadcast
 from fling.component.exchange import Bundle, Gathered, Part, Rules
 from fling.component.group.fedbuff_group import FedBuffGroup
-from fling.component.population import Staggered
-from fling.component.shared import Shared
+from fling.runtime.chunks import Row
+from fling.runtime.population import Staggered
 from fling.utils.streams import numpy_stream
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Traffic:
     now: float = 0.0
     running: list[tuple[float, int, int]] = field(default_factory=list)
     """A heap of (arrival time, client, the round that it started in); a tie goes to the lower id."""
-    broadcasts: dict[int, Shared] = field(default_factory=dict)
+    broadcasts: dict[int, Broadcast] = field(default_factory=dict)
     """What was broadcast in each round that a running client started in."""
     started: int = 0
     upload_bytes: float | None = None
@@ -55,7 +55,7 @@ def buffered_round(simulation: 'Simulation') -> tuple[list[Row], dict[str, float
     """
     group, now = cast(FedBuffGroup, simulation.group), simulation.round
     before: Traffic = simulation.memo.get('traffic', Traffic())
-    broadcasts = {**before.broadcasts, now: replace(group.shared, trained=set())}
+    broadcasts = {**before.broadcasts, now: replace(group.broadcast, trained=set())}
     traffic = replace(before, running=list(before.running), broadcasts=broadcasts)  # a copy, in case the round fails
     arrivals = _arrivals(simulation, traffic)
 
@@ -69,7 +69,7 @@ def buffered_round(simulation: 'Simulation') -> tuple[list[Row], dict[str, float
         for (repeat, lr), starts in sorted(batches.items()):
             buffer.damping = {client_id: group.damping(now - start) for client_id, start in starts.items()}
             theirs = {client_id: traffic.broadcasts[start] for client_id, start in starts.items()}
-            shared = Staggered(**vars(replace(group.shared, round=now, repeat=repeat)), starts=theirs)
+            shared = Staggered(**vars(replace(group.broadcast, round=now, repeat=repeat)), starts=theirs)
             rows += simulation.visit(sorted(starts), 'train', {'lr': lr}, gathered=buffer, shared=shared)['train']
     download = (traffic.started - before.started) * group.download_bytes([0])
     group.close_round(buffer, now)

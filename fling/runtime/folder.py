@@ -20,7 +20,7 @@ from fling.config.dicts import as_json, beyond_json, differences, merge
 from fling.config.recorded import signature_of
 from fling.config.resolve import resolve_config
 from fling.dataset.upgrade import LATER_KEYS
-from fling.pipeline.provenance import Provenance
+from fling.runtime.provenance import Provenance
 from fling.utils import folders
 from fling.utils.console import notice
 from fling.utils.direction import higher_is_better

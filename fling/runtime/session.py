@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from fling.aggregation.round_keys import SeededKeys
 from fling.component.faults import faulty_clients
-from fling.component.stand_in import appoint_stand_in
+from fling.component.server.client_scoring import appoint_stand_in
 from fling.config.code import Code
 from fling.config.dicts import as_json, merge
 from fling.config.recorded import Recorded
@@ -23,15 +23,15 @@ from fling.engine.memory import keeping_memory
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, devices_of
 from fling.launcher import open_launcher
-from fling.pipeline import inputs
-from fling.pipeline.federation import Federation
-from fling.pipeline.folder import RunFolder
-from fling.pipeline.overview import log_overview
-from fling.pipeline.pickle_check import check_state
-from fling.pipeline.private_files import KeyFile, TimelessLogger
-from fling.pipeline.provenance import Provenance
-from fling.pipeline.stops import Stops
-from fling.pipeline.store import FILE, Store
+from fling.runtime import inputs
+from fling.runtime.federation import Federation
+from fling.runtime.folder import RunFolder
+from fling.runtime.overview import log_overview
+from fling.runtime.pickle_check import check_state
+from fling.runtime.private_files import KeyFile, TimelessLogger
+from fling.runtime.provenance import Provenance
+from fling.runtime.stops import Stops
+from fling.runtime.store import FILE, Store
 from fling.utils.errors import ConfigError, DataError, DivergedError, FlingError, full_disk, need, shortage
 from fling.utils.folders import CONFIG, read_record
 from fling.utils.logger import Logger
@@ -213,7 +213,7 @@ class Session:
             self._key_file.save(self.group._keys)
         self.store.commit(*snapshot)
         weights = self.group.eval_weights() or self.group.server.glob_dict
-        self.folder.write_model(self.group.shared.blueprint.state_dict(weights))
+        self.folder.write_model(self.group.broadcast.spec.state_dict(weights))
         self.record_file_digests(wait=False)
         now = time.monotonic()
         self._next_checkpoint = now + (now - started) / _CHECKPOINT_SHARE

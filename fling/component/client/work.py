@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from fling.component.client.unkept import Unkept
 from fling.component.phase import Phase, Phases
-from fling.component.unkept import Unkept
 from fling.engine import loop, oversight
 from fling.engine.job import Batch, Job, Outcome
 from fling.engine.modules import instantiate, live_tensors
@@ -96,7 +96,7 @@ def own_randomness(client: 'ClientTemplate', *purpose: int | str) -> contextlib.
 
 def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
     """Fill in what a phase leaves to the config."""
-    args, blueprint = client.args, client._shared.blueprint
+    args, spec = client.args, client._shared.spec
     model = client._architecture() if phase.model is None else phase.model
     weights = client._weights if phase.weights is None else phase.weights
     default_data = client.train_dataset if phase.train else client.test_dataset
@@ -117,11 +117,11 @@ def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
     )
     if phase.train:
         job.epochs = args.learn.local_eps if phase.epochs is None else phase.epochs
-        job.trainable = blueprint.trainable
-        if model is not blueprint.model:
+        job.trainable = spec.trainable
+        if model is not spec.model:
             job.trainable = tuple(name for name, tensor in model.named_parameters() if tensor.requires_grad)
         if phase.trainable is not None:
-            wanted = {blueprint.first_name.get(x, x) if model is blueprint.model else x for x in phase.trainable}
+            wanted = {spec.first_name.get(x, x) if model is spec.model else x for x in phase.trainable}
             for name in sorted(wanted.difference(weights))[:1]:
                 raise FlingError(f'Phase(trainable=...): the model has no tensor {name!r}; {suggest(name, weights)}')
             job.trainable = tuple(name for name in job.trainable if name in wanted)
@@ -149,7 +149,7 @@ def _unbound(hook: Any, client: 'BaseClient') -> Any:
 
 def _why_alone(client: 'BaseClient', phase: Phase, job: Job) -> str | None:
     """Why the job needs the client's very module, or a copy of that and not of the run's, if it does."""
-    if phase.model is None and job.model is not client._shared.blueprint.model:
+    if phase.model is None and job.model is not client._shared.spec.model:
         return f'{type(client).__name__} alters its own model'
     if job.own_module and phase.after_epoch and oversight.current().reads_module:
         return f'{type(client).__name__} may use self.model between epochs'

@@ -1,0 +1,1 @@
+"""Tasks: how a model's output becomes a loss and metrics."""
