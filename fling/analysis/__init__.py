@@ -3,12 +3,12 @@
 from fling.utils.lazy import exports
 
 _HOMES = {
-    'Holdings': 'fling.analysis.holdings',
+    'PartitionStatistics': 'fling.analysis.partition_statistics',
     'Report': 'fling.analysis.report',
     'Sweep': 'fling.analysis.sweep',
     'catalog': 'fling.analysis.listing',
     'run_sweep': 'fling.analysis.sweep',
-    'who_holds_what': 'fling.analysis.holdings',
+    'who_holds_what': 'fling.analysis.partition_statistics',
 }
 __all__ = list(_HOMES)
 __getattr__ = exports(__name__, _HOMES)

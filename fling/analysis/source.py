@@ -1,4 +1,4 @@
-"""A config as the calls here take it: a file, a bundled name or a dict."""
+"""Opening a config for a sweep or a partition table, with the classes that its file registers kept apart."""
 
 import contextlib
 import os

@@ -44,13 +44,13 @@ def main(options: argparse.Namespace) -> None:
     named = options.pipeline or len(experiment.pipelines) == 1
     shown = {'test': options.test, 'clients': options.clients}
     seed = args.get('seed', experiment.seed) if options.seed is None else options.seed
-    holdings = who_holds_what(
+    statistics = who_holds_what(
         args, seed, **shown, pipeline=pipeline_of(experiment, options.pipeline) if named else None
     )
-    print(holdings.text())
+    print(statistics.text())
     for path in options.output:
         if path.suffix.lower() == '.csv':
-            write(path, holdings.csv())
+            write(path, statistics.csv())
         else:
-            holdings.plot(path)
+            statistics.plot(path)
         print(f'Wrote {path}')

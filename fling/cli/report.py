@@ -36,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @lasting()
 def main(options: argparse.Namespace) -> None:
     from fling.analysis.report import Report
-    from fling.analysis.report.forks import forked_map
     from fling.analysis.text import printable
 
     chosen = {
@@ -45,7 +44,6 @@ def main(options: argparse.Namespace) -> None:
     report = Report(options.runs, names=dict(options.name), **chosen)
     print(getattr(report, options.format)().rstrip('\n'), flush=True)
     noted = 0 if options.format == 'csv' else len(report.notes)
-    mapper = forked_map if sys.platform == 'linux' else map
-    written = [str(file) for path in options.output for file in report.save(path, mapper=mapper)]
+    written = [str(file) for path in options.output for file in report.save(path)]
     for line in (*report.notes[noted:], *([f'Wrote {", ".join(written)}'] if written else [])):
         print(printable(line), file=sys.stderr)

@@ -1,7 +1,6 @@
 """Run configs x a grid of overrides x seeds. Run it again to go on where it stopped."""
 
 import argparse
-import math
 import shlex
 import sys
 
@@ -25,23 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     """The status is 1 if a run failed. One that diverged is a result like any other."""
-    fresh = 'torch' not in sys.modules
     with lasting():
         from fling.analysis.sweep import run_sweep
         from fling.analysis.sweep.grid import parse_axis
         from fling.analysis.text import aligned
-        from fling.launcher import usable_cores
-        from fling.launcher.spares import fork_spares
-        from fling.launcher.worker import serve
 
     grid = {}
     for key, values in map(parse_axis, options.grid):
         if key in grid:
             raise ConfigError(f'-g {key}: it is given twice; list all its values in one, with commas')
         grid[key] = values
-    if fresh and not options.dry_run:
-        runs = len(options.config) * math.prod(map(len, grid.values())) * len(options.seed or [0])
-        fork_spares(min(runs, usable_cores()), serve)
     how = {'overrides': _arguments.overrides(options), 'pipeline': options.pipeline, 'dry_run': options.dry_run}
     _arguments.apply_trust(options, *options.config)
     sweep = run_sweep(options.config, grid, options.seed, options.output, trust=options.trust, **how)

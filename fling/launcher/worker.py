@@ -22,11 +22,10 @@ from fling import jit
 from fling.engine.memory import keep_freed_memory
 from fling.launcher.base import Parcel
 from fling.launcher.channel import CALL, KERNELS, PARCEL, REPLY, TASK, channel_ends, receive, send
-from fling.launcher.spares import Fork, take_spare
 from fling.launcher.station import Station, failure
 from fling.utils.pickling import ALIGNMENT
 
-_PRELOADED = ('fling.component.', 'fling.dataset.', 'fling.engine.', 'fling.model.')
+_PRELOADED = tuple(f'fling.{x}' for x in ('algorithms', 'component', 'dataset', 'engine', 'model', 'runtime', 'task'))
 _MOST_KERNELS = 48  # about what one model needs; a notebook may have run many
 _START = 'import sys; sys.path[:] = sys.argv[5:]; from fling.launcher.worker import serve; serve(*sys.argv[1:5])'
 
@@ -59,11 +58,7 @@ class Worker:
         self._shelf = shelf
         self._parcels_sent = 0
         self._call_sent: bytes | None = None
-        self.process: Fork | subprocess.Popen[bytes]
         loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
-        if device == 'cpu' and (spare := take_spare(shelf.file.fileno(), loaded)):
-            self.process, self._channel = spare
-            return
         self._channel, theirs = channel_ends()
         with theirs:
             descriptors = (theirs.fileno(), shelf.file.fileno())

@@ -10,8 +10,8 @@ from support import tiny
 from torch import nn
 
 from fling.analysis.source import open_source
+from fling.analysis.sweep.cache import plan_runs
 from fling.analysis.sweep.grid import expand, parse_axis, safe_name
-from fling.analysis.sweep.ledger import orders_for
 from fling.component.client import BaseClient
 from fling.config.code import Code
 from fling.utils import BaseOptions
@@ -22,7 +22,7 @@ from fling.utils.registry_utils import CLIENT_REGISTRY
 def plan(grid, fixed=None, **sections):
     sources = [open_source(tiny('unused', **sections))]
     cells, remarks = expand(sources, grid, fixed or {}, 1)
-    return {order.cell.name: order.cell.resolved for order in orders_for(sources, cells, [0])}, remarks
+    return {order.cell.name: order.cell.resolved for order in plan_runs(sources, cells, [0])}, remarks
 
 
 def test_an_axis_as_typed():
@@ -86,8 +86,8 @@ def test_a_key_goes_only_where_it_is_taken():
 )
 def test_objects_that_json_cannot_tell_apart_are_runs_of_their_own(values):
     sources = [open_source(tiny('unused'))]
-    first, second = orders_for(sources, expand(sources, {'extra.f': [*values, values[0]]}, {}, 1)[0], [0])
-    assert first.name != second.name and '0x' not in first.name and first.ticket['code'] != second.ticket['code']
+    first, second = plan_runs(sources, expand(sources, {'extra.f': [*values, values[0]]}, {}, 1)[0], [0])
+    assert first.name != second.name and '0x' not in first.name and first.manifest['code'] != second.manifest['code']
 
 
 def test_an_option_is_not_taken_for_the_key_that_it_starts_with(monkeypatch):

@@ -208,8 +208,8 @@ def test_a_sweep_with_the_default_sizes_of_format_1_goes_on_with_them():
     config['data']['sample_method'] = dict(name='iid')
     actions(config, overrides={'train_num': 500, 'test_num': 100})
     assert actions(config, dry_run=True) == ['redone']
-    ticket = Path('study/config/seed_0/sweep.json')
-    ticket.write_text(json.dumps(json.loads(ticket.read_text()) | {'format': 1}))
+    manifest = Path('study/config/seed_0/sweep.json')
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {'format': 1}))
     assert actions(config, [0, 1]) == ['kept', 'started'] and seeds_per_cell('study') == [2]
     assert [actions(config, [1], overrides={'lr': 0.3}) for _ in range(2)] == [['redone'], ['kept']]
 

@@ -14,8 +14,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from fling.analysis import Report
-from fling.analysis.report.forks import forked_map
-from fling.analysis.tickets import write_ticket
+from fling.analysis.manifests import write_manifest
 from fling.utils.errors import ConfigError, DataError
 
 BROWSER = shutil.which('chromium') or shutil.which('chromium-browser')
@@ -110,7 +109,7 @@ def test_an_option_is_part_of_the_method_whatever_it_starts_with(write_run):
 
 def test_runs_of_one_class_with_different_objects_are_not_repeats(write_run):
     for digest in 'bc':
-        write_ticket(write_run([0.5]), dict(source='a', code='a' * 16 + digest * 16, files='', fling='', config={}))
+        write_manifest(write_run([0.5]), dict(source='a', code='a' * 16 + digest * 16, files='', fling='', config={}))
     assert len(Report(write_run.root).records()) == 2
 
 
@@ -237,7 +236,7 @@ def test_latex_compiles(write_run, tmp_path):
 def test_figures_drawn_side_by_side_are_the_same_files(write_run, tmp_path):
     write_run([0.5, 0.6], 0, 'long' * 500)
     report = Report(write_run.root)
-    files = report.save(tmp_path / 'a'), report.save(tmp_path / 'b', mapper=forked_map)
+    files = report.save(tmp_path / 'a'), report.save(tmp_path / 'b')
     assert [x.read_bytes() == y.read_bytes() for x, y in zip(*files, strict=True)] == [True] * 10
 
 

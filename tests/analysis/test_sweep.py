@@ -315,10 +315,10 @@ def test_a_run_comes_back_to_a_place_that_is_not_empty(tmp_path):
     assert [file.read_text() for file in tmp_path.rglob('notes.txt')] == ['mine']
 
 
-@pytest.mark.parametrize('ticket', ['', '{"format": 1}', '{"format": 1, "config": 3}', '[]'])
-def test_a_run_with_a_damaged_ticket_is_set_aside(tmp_path, ticket):
+@pytest.mark.parametrize('manifest', ['', '{"format": 1}', '{"format": 1, "config": 3}', '[]'])
+def test_a_run_with_a_damaged_manifest_is_set_aside(tmp_path, manifest):
     (first,) = run_sweep(tiny('-'), path=tmp_path).runs
-    (first.path / 'sweep.json').write_text(ticket)
+    (first.path / 'sweep.json').write_text(manifest)
     assert actions(run_sweep(tiny('-'), path=tmp_path)) == ['redone']
     assert len(list(tmp_path.glob('.outdated/*/config/seed_0/model.ckpt'))) == 1
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import tiny
 
-from fling.analysis import Holdings, who_holds_what
+from fling.analysis import PartitionStatistics, who_holds_what
 from fling.cli import main
 from fling.config import load_config, with_overrides
 from fling.pipeline import Simulation
@@ -28,19 +28,19 @@ def test_the_table_is_what_the_clients_loaders_give(split, tmp_path, capsys):
 
 
 def test_a_large_population_shows_its_first_clients():
-    holdings = who_holds_what(tiny('unused', client=dict(client_num=10**6)), clients=3)
-    assert holdings.counts.sum(1).tolist() == [20] * 3 and '... and 999,997 more clients' in repr(holdings)
-    bars = holdings.plot().axes[0].containers
-    assert [[bar.get_height() for bar in each] for each in bars] == holdings.counts.T.tolist()
+    statistics = who_holds_what(tiny('unused', client=dict(client_num=10**6)), clients=3)
+    assert statistics.counts.sum(1).tolist() == [20] * 3 and '... and 999,997 more clients' in repr(statistics)
+    bars = statistics.plot().axes[0].containers
+    assert [[bar.get_height() for bar in each] for each in bars] == statistics.counts.T.tolist()
 
 
 def test_many_classes_are_summed_up_and_drawn_as_a_map():
     counts = np.zeros((2, 30), int)
     counts[0, [3, 29]], counts[1, 0] = (5, 8), 1
-    holdings = Holdings(counts, tuple(f'={k}' for k in range(30)), 2, 'Summary.', '', 'Title')
-    assert holdings.text().splitlines()[1].split() == ['0', '13', '2', '=29', '(8),', '=3', '(5)']
-    assert np.array_equal(holdings.plot().axes[0].images[0].get_array(), counts.T)
-    assert holdings.csv().startswith("client,'=0,")
+    statistics = PartitionStatistics(counts, tuple(f'={k}' for k in range(30)), 2, 'Summary.', '', 'Title')
+    assert statistics.text().splitlines()[1].split() == ['0', '13', '2', '=29', '(8),', '=3', '(5)']
+    assert np.array_equal(statistics.plot().axes[0].images[0].get_array(), counts.T)
+    assert statistics.csv().startswith("client,'=0,")
 
 
 def test_a_mistake_is_one_line(capsys):

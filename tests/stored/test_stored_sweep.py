@@ -41,7 +41,7 @@ def test_it_is_reported():
 
 
 def test_the_same_version_goes_on_where_it_stopped(monkeypatch):
-    monkeypatch.setattr('fling.analysis.sweep.ledger.__version__', '0.1.0')
+    monkeypatch.setattr('fling.analysis.sweep.cache.__version__', '0.1.0')
     continued = sweep()
     assert [result.action for result in continued.results] == ['kept', 'kept', 'resumed', 'started']
     torch.testing.assert_close(
@@ -51,7 +51,7 @@ def test_the_same_version_goes_on_where_it_stopped(monkeypatch):
 
 def test_another_version_sets_its_runs_aside_whole(monkeypatch):
     before = {file.read_bytes() for file in Path('study/config').glob('*/seed_0/*.*')}
-    monkeypatch.setattr('fling.analysis.sweep.ledger.__version__', '9.9')
+    monkeypatch.setattr('fling.analysis.sweep.cache.__version__', '9.9')
     assert [result.action for result in sweep().results] == ['redone', 'redone', 'redone', 'started']
     assert {file.read_bytes() for file in Path('study/.outdated').glob('*/config/*/seed_0/*.*')} == before
 
@@ -62,8 +62,8 @@ def test_runs_under_their_former_names_are_outdated_by_a_new_setting():
 
 
 def test_a_newer_format_is_refused():
-    ticket = Path('study/config/algorithm=fedavg/seed_0/sweep.json')
-    ticket.write_text(json.dumps(json.loads(ticket.read_text()) | {'format': 3}))
+    manifest = Path('study/config/algorithm=fedavg/seed_0/sweep.json')
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {'format': 3}))
     with pytest.raises(DataError, match='has format 3'):
         sweep()
 
@@ -71,9 +71,9 @@ def test_a_newer_format_is_refused():
 @pytest.mark.parametrize('val_frac', [0, 0.2])
 def test_built_in_runs_of_the_release_before_go_on_unless_they_had_validation(val_frac):
     for file in Path('study').glob('*/*/*/sweep.json'):
-        ticket = json.loads(file.read_text())
-        ticket['config']['client.val_frac'] = float(val_frac)
-        file.write_text(json.dumps(ticket | {'fling': '0.3.0'}))
+        manifest = json.loads(file.read_text())
+        manifest['config']['client.val_frac'] = float(val_frac)
+        file.write_text(json.dumps(manifest | {'fling': '0.3.0'}))
     grid, overrides = {'algorithm': ['fedavg', 'fedprox'], 'mu': [0.5]}, {'val_frac': val_frac}
     continued = run_sweep(CONFIG, grid, [0, 1], 'study', overrides=overrides)
     expected = ['redone'] * 3 if val_frac else ['kept', 'kept', 'resumed']

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fling.analysis.manifests import INCIDENTAL, within
 from fling.analysis.report.origins import CONTENTS, origins
 from fling.analysis.report.reading import Entry
 from fling.analysis.report.scores import Scored
-from fling.analysis.tickets import INCIDENTAL, within
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.folders import CONFIG
 
@@ -30,7 +30,7 @@ _PLAIN_FEDAVG = {
 _NAMES_FIRST = ('data.dataset.', 'data.sample_method.name.', 'model.name.', 'data.sample_method.')
 _LAST = (f'{CONTENTS}.', 'changed.', 'pipeline.', 'other.', 'config.', 'code.', 'files.', 'fling.')
 _EFFORT = ('learn.optimizer.', 'learn.scheduler.', 'learn.local_eps.', 'learn.batch_size.', 'learn.patience.')
-"""Keys that every method has. If methods differ in one, the table must not keep quiet about it."""
+"""Keys that every method has. If methods differ in one, a note says so."""
 
 Facts = Mapping[str, Any]
 
@@ -56,24 +56,24 @@ class Group:
 
 def facts_of(run: Entry, origin: Facts) -> dict[str, Any]:
     """Everything that makes the run the experiment it is, without its seed."""
-    config, ticket = run.config, run.ticket
+    config, manifest = run.config, run.manifest
     algorithm = config['client.name'].removesuffix('_client')
     facts = {key: value for key, value in config.items() if not within(key, _IGNORED)}
     facts = {
         'algorithm': 'fedavg' if algorithm == 'base' else algorithm,
         **facts,
         'pipeline': run.record['pipeline'],
-        'code': _abridged(ticket.get('code', '')),
-        'files': _abridged(ticket.get('files', '')),
-        'fling': ticket.get('fling') or run.record['versions']['fling'],  # A sweep may accept an earlier one's run.
-        'config': ticket.get('source'),
+        'code': _abridged(manifest.get('code', '')),
+        'files': _abridged(manifest.get('files', '')),
+        'fling': manifest.get('fling') or run.record['versions']['fling'],  # A sweep may accept an earlier one's run.
+        'config': manifest.get('source'),
         **origin,
     }
     return {key: value for key, value in facts.items() if value is not None}
 
 
 def _abridged(digests: str) -> str | None:
-    """A ticket joins digests of 16 digits; a label takes the start of each."""
+    """A manifest joins digests of 16 digits; a label takes the start of each."""
     return ''.join(digests[start : start + 7] for start in range(0, len(digests), 16)) or None
 
 
@@ -86,13 +86,13 @@ def gather(runs: Sequence[Entry]) -> tuple[list[Group], list[Entry]]:
         groups.setdefault(alike, Group(facts)).runs.append(run)
     repeats = []
     for group in groups.values():
-        by_seed = {run.seed: run for run in sorted(group.runs, key=_standing)}
+        by_seed = {run.seed: run for run in sorted(group.runs, key=_preference)}
         repeats += [run for run in group.runs if by_seed[run.seed] is not run]
         group.runs = [by_seed[seed] for seed in sorted(by_seed)]
     return list(groups.values()), repeats
 
 
-def _standing(run: Entry) -> tuple[bool, float]:
+def _preference(run: Entry) -> tuple[bool, float]:
     return run.status == 'finished', (run.path / CONFIG).stat().st_mtime if run.run else 0
 
 
@@ -106,14 +106,14 @@ def name_groups(
     if 'algorithm' in as_columns:
         raise ConfigError('columns: the algorithms are always the rows')
     setting = [x for x in keys if x in as_columns or (within(x, _SETTING) and x not in {*as_rows, *_PART_OF_METHOD})]
-    column_keys = _telling([groups], setting)
+    column_keys = _distinguishing([groups], setting)
     settings = _split(groups, column_keys)
     others = [key for key in keys if key not in setting and key != 'algorithm']
     titles = _titles(groups)
     unshown = {key: None for key in setting if key not in column_keys and key.endswith('.name') and varies(groups, key)}
     labelled: list[str] = []
     for same in _split(groups, ['algorithm']):
-        row_keys = _telling(_split(same, column_keys), others)
+        row_keys = _distinguishing(_split(same, column_keys), others)
         labelled += row_keys
         for group in same:
             algorithm = group.facts['algorithm']
@@ -185,7 +185,7 @@ def varies(groups: Iterable[Group], key: str) -> bool:
     return len(_split(groups, [key])) > 1
 
 
-def _telling(parts: list[list[Group]], keys: Iterable[str]) -> list[str]:
+def _distinguishing(parts: list[list[Group]], keys: Iterable[str]) -> list[str]:
     """Those of ``keys`` that tell apart groups of one part which the keys before them do not."""
     chosen = []
     for key in keys:

@@ -1,4 +1,4 @@
-"""What the runs' provenance adds to their configs: equal keys do not prove equal data or code."""
+"""Telling apart runs whose configs agree although their data, first weights or code differ."""
 
 import hashlib
 import json
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fling.analysis.manifests import within
 from fling.analysis.report.reading import Entry
-from fling.analysis.tickets import within
 from fling.runtime.provenance import Provenance
 
 CONTENTS = 'data.contents'
@@ -29,7 +29,7 @@ def origins(runs: Sequence[Entry]) -> list[dict[str, Any]]:
             named = {key: x for key, x in data.items() if key.endswith('_path')}
             own |= paths.setdefault(_digest([provenance.data, sorted(named)]), named)  # The same data, wherever it lay.
         alike[_digest([data | own, run.config.get('other.resume_path')])].append((replace(provenance, code=None), own))
-        if not run.ticket.get('code'):
+        if not run.manifest.get('code'):
             own['code'] = provenance.code_digest[:7] or None
         if provenance.changes:
             own['changed'] = ', '.join(

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from fling.analysis import text
+from fling.analysis.manifests import ERROR
 from fling.analysis.report.reading import Entry
-from fling.analysis.tickets import ERROR
 from fling.utils.errors import ConfigError
 
 PAGE = 'report.html'

@@ -6,15 +6,14 @@ import os
 import urllib.parse
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from fling.analysis.manifests import ERROR
+from fling.analysis.report.groups import Group
 from fling.analysis.report.reading import Entry
-from fling.analysis.report.tables import escape
-from fling.analysis.tickets import ERROR
+from fling.analysis.report.scores import Metric
+from fling.analysis.report.tables import Table, escape
 from fling.utils.folders import CONFIG, METRICS
-
-if TYPE_CHECKING:
-    from fling.analysis.report.report import Report
 
 _CAPTIONS = {
     'rounds': 'Mean over seeds, in a band of one standard deviation, round by round.',
@@ -54,11 +53,26 @@ pre { background: #f2f5f8; padding: .8rem; overflow-x: auto; user-select: all; }
 </style>"""
 
 
+class Contents(Protocol):
+    """What the page shows of a ``Report``."""
+
+    title: str
+    counted: str
+    metric: Metric
+    groups: list[Group]
+    unplaced: list[Entry]
+    varying: list[str]
+    tables: list[Table]
+    notes: list[str]
+
+    def latex(self) -> str: ...
+
+
 class _Markup(str):
     """HTML that is not to be escaped again."""
 
 
-def page(report: 'Report', pictures: Mapping[str, bytes], folder: Path, beside: Sequence[str] = ()) -> str:
+def page(report: Contents, pictures: Mapping[str, bytes], folder: Path, beside: Sequence[str] = ()) -> str:
     """``pictures`` are the figures as PNG, by name. The page will lie in ``folder``, with the files ``beside``."""
     runs = [(group.label, run) for group in report.groups for run in group.runs] + [('', x) for x in report.unplaced]
     figures = [
@@ -82,7 +96,7 @@ def page(report: 'Report', pictures: Mapping[str, bytes], folder: Path, beside: 
         f'{_HEAD}\n<title>{escape(report.title)}</title>\n</head>\n<body>\n<h1>{escape(report.title)}</h1>',
         f'<p class="quiet">{report.counted}</p>',
         f'<nav class="quiet">Files: {_links(beside)}</nav>' if beside else '',
-        tables(report),
+        tables(report.tables, report.notes),
         *(['<h2>Figures</h2>', *figures] if figures else []),
         '<h2>Details</h2>',
         _details('LaTeX', f'<pre>{html.escape(report.latex())}</pre>'),
@@ -93,11 +107,11 @@ def page(report: 'Report', pictures: Mapping[str, bytes], folder: Path, beside: 
     return '\n'.join([*parts, '</body>\n</html>\n'])
 
 
-def tables(report: 'Report') -> str:
+def tables(shown: Sequence[Table], notes: Sequence[str]) -> str:
     """The tables and the notes, which is also what a notebook shows."""
-    first, *others = (f'<div class="wide">{table.html()}</div>' for table in report.tables)
-    notes = ''.join(f'<li>{escape(note)}</li>' for note in report.notes)
-    return '\n'.join([first, f'<ul class="notes">{notes}</ul>' * bool(notes), *others])
+    first, *others = (f'<div class="wide">{table.html()}</div>' for table in shown)
+    items = ''.join(f'<li>{escape(note)}</li>' for note in notes)
+    return '\n'.join([first, f'<ul class="notes">{items}</ul>' * bool(notes), *others])
 
 
 def _links(paths: Iterable[str]) -> _Markup:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fling.analysis.tickets import ERROR, TICKET, cause_in, read_ticket, run_folders, within
+from fling.analysis.manifests import ERROR, MANIFEST, cause_in, read_manifest, run_folders, within
 from fling.config.dicts import flatten
 from fling.pipeline.run import Run
 from fling.runtime.provenance import Provenance
@@ -25,7 +25,7 @@ class Entry:
     """One of ``STATUSES``."""
     why: str = ''
     """What happened unless it finished, as in ``diverged in round 3``."""
-    ticket: dict[str, Any] = field(default_factory=dict)
+    manifest: dict[str, Any] = field(default_factory=dict)
     record: dict[str, Any] = field(default_factory=dict)
     """Its ``config.json``, or what is known of it. Empty if nothing says which experiment this is."""
     config: dict[str, Any] = field(default_factory=dict)
@@ -48,12 +48,12 @@ def read_entries(places: list[Path]) -> list[Entry]:
             raise DataError(f'{place} holds no run' if place.is_dir() else f'{place} is not a folder')
         folders |= {folder.resolve(): folder for folder in inside}
     entries = [_read(folder) for folder in folders.values()]
-    started = [entry for entry in entries if entry.record and entry.ticket]
+    started = [entry for entry in entries if entry.record and entry.manifest]
     started.sort(key=lambda entry: (entry.path / CONFIG).stat().st_mtime)  # A run that waits is like the newest.
-    siblings, relatives = ({key(x.ticket): x for x in started} for key in (_experiment, _data_and_model))
+    siblings, relatives = ({key(x.manifest): x for x in started} for key in (_experiment, _data_and_model))
     for entry in entries:
-        if not entry.record and {'seed', 'pipeline', 'client.name'} <= entry.ticket.get('config', {}).keys():
-            _describe(entry, siblings.get(_experiment(entry.ticket)), relatives.get(_data_and_model(entry.ticket)))
+        if not entry.record and {'seed', 'pipeline', 'client.name'} <= entry.manifest.get('config', {}).keys():
+            _describe(entry, siblings.get(_experiment(entry.manifest)), relatives.get(_data_and_model(entry.manifest)))
     if not any(entry.record for entry in entries):
         raise DataError(f'there is no run to report: {entries[0].path} {entries[0].why}')
     return entries
@@ -68,8 +68,8 @@ def _failure(folder: Path) -> str:
 def _read(folder: Path) -> Entry:
     entry = Entry(folder, 'failed')
     try:
-        entry.ticket = read_ticket(folder)
-        if (folder / TICKET).exists() and not (folder / CONFIG).exists():
+        entry.manifest = read_manifest(folder)
+        if (folder / MANIFEST).exists() and not (folder / CONFIG).exists():
             cause = _failure(folder)
             entry.status, entry.why = ('failed', f'failed ({cause})') if cause else ('not done', 'has not started')
             return entry
@@ -77,7 +77,7 @@ def _read(folder: Path) -> Entry:
         config = run.record['config']
         run.record['versions']['fling'], config['client']['name']  # A damaged run should fail here, not later.
         _check_provenance(run.provenance)
-        later_keys = {key: x for key, x in entry.ticket.get('config', {}).items() if key != 'pipeline'}
+        later_keys = {key: x for key, x in entry.manifest.get('config', {}).items() if key != 'pipeline'}
         entry.config = later_keys | flatten(config) | {'data.transforms': list(config['data']['transforms'])}
         entry.record = run.record
         for curve in run.metrics.values():
@@ -94,7 +94,7 @@ def _read(folder: Path) -> Entry:
 
 
 def _check_provenance(provenance: Provenance) -> None:
-    """Raises as a report would."""
+    """Read every field that a report will, so that a damaged record fails here."""
     dict(provenance.code or {}), [(' '.join(change['differences']), change['round']) for change in provenance.changes]
     if provenance.data:
         provenance.data['train'], provenance.data['test'], provenance.data['seed'], provenance.data['preprocessing']
@@ -112,28 +112,28 @@ def _outcome(run: Run) -> tuple[str, str]:
     return 'not done', 'was stopped or is still going'
 
 
-def _experiment(ticket: dict[str, Any]) -> str:
-    """Equal for the tickets of runs that differ only in their seed."""
-    return json.dumps({**ticket, 'format': None, 'config': {**ticket['config'], 'seed': None}}, sort_keys=True)
+def _experiment(manifest: dict[str, Any]) -> str:
+    """Equal for the manifests of runs that differ only in their seed."""
+    return json.dumps({**manifest, 'format': None, 'config': {**manifest['config'], 'seed': None}}, sort_keys=True)
 
 
-def _data_and_model(ticket: dict[str, Any]) -> str:
-    keys = [key for key in ticket['config'] if within(key, ('data.', 'model.name.'))]
-    return repr([(key, ticket['config'][key]) for key in sorted(keys) if not within(key, 'data.sample_method.')])
+def _data_and_model(manifest: dict[str, Any]) -> str:
+    keys = [key for key in manifest['config'] if within(key, ('data.', 'model.name.'))]
+    return repr([(key, manifest['config'][key]) for key in sorted(keys) if not within(key, 'data.sample_method.')])
 
 
 def _describe(entry: Entry, sibling: Entry | None, relative: Entry | None) -> None:
-    """Give a run without a record that of another seed of its experiment, or else one made from its ticket.
+    """Give a run without a record that of another seed of its experiment, or else one made from its manifest.
 
     A run adds keys to its config as it starts, such as the number of classes. Those come from the ``relative``.
     """
-    config = dict(entry.ticket['config'])
+    config = dict(entry.manifest['config'])
     if sibling:
         entry.record, entry.config = sibling.record | {'seed': config['seed'], 'partition': None}, sibling.config
         return
-    versions = {'fling': entry.ticket['fling']}
+    versions = {'fling': entry.manifest['fling']}
     entry.record = {'seed': config['seed'], 'pipeline': config.pop('pipeline'), 'versions': versions}
-    added = {key: x for key, x in relative.config.items() if key not in relative.ticket['config']} if relative else {}
+    added = {key: x for key, x in relative.config.items() if key not in relative.manifest['config']} if relative else {}
     entry.config = added | config
 
 

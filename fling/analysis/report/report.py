@@ -1,6 +1,5 @@
-"""The report itself."""
+"""``Report``: reads runs, groups them by method and setting, and makes tables and figures of them."""
 
-import functools
 import itertools
 import math
 import os
@@ -20,7 +19,6 @@ from fling.pipeline.run import Run
 from fling.utils.errors import ConfigError, DataError, need, suggest
 
 Place = str | os.PathLike[str]
-Mapper = Callable[..., Iterable[Any]]
 FIGURES = ('rounds', 'bytes', 'time', 'clients')
 _TABLES = ('table.md', 'table.tex', 'table.csv')
 _FIGURE_FORMATS = ('png', 'pdf')
@@ -29,12 +27,19 @@ _FIGURE_FORMATS = ('png', 'pdf')
 class Report:
     """Mean ± standard deviation over seeds, for each method in each setting.
 
-    ``runs`` are runs, or folders that are searched for them. ``metric`` is a test metric such as ``acc``, ``loss`` or
-    ``acc_client_mean``. ``select`` is ``last``, or ``val`` for the round with the best validation score. ``scores``
-    is ``global``, ``personal``, ``local`` or ``finetuned``; by default each run's main kind. With a ``target``
-    such as 0.8 there are tables of the rounds and bytes until then. ``rows`` and ``columns`` are config keys to be
-    moved there, and ``names`` renames algorithms, rows and columns. ``limits`` are the lowest and the highest
-    score that the curves' figures show.
+    Args:
+        runs: Runs, or folders that are searched for them.
+        metric: A test metric such as ``acc``, ``loss`` or ``acc_client_mean``; by default the first that was logged.
+        select: ``last``, or ``val`` for the round with the best validation score.
+        scores: ``global``, ``personal``, ``local`` or ``finetuned``; by default each run's main kind.
+        target: A score such as 0.8, for tables of the rounds and bytes that it takes to get there.
+        rows: Config keys whose values make rows.
+        columns: Config keys whose values make columns.
+        names: New names for algorithms, rows and columns.
+        limits: The lowest and the highest score that the curves show.
+
+    Example:
+        >>> Report('logging/study', target=0.8).save('report')
     """
 
     def __init__(
@@ -97,7 +102,7 @@ class Report:
         return self.text()
 
     def _repr_html_(self) -> str:
-        return page.tables(self)
+        return page.tables(self.tables, self.notes)
 
     def text(self) -> str:
         notes = '\n'.join(text.printable(note) for note in self.notes)
@@ -152,11 +157,10 @@ class Report:
         """One self-contained page with the tables, the figures and every run. Its links start from ``folder``."""
         return page.page(self, {kind: x['png'] for kind, x in self._pictures(['png']).items()}, Path(folder))
 
-    def save(self, path: Place, *, mapper: Mapper = map) -> list[Path]:
+    def save(self, path: Place) -> list[Path]:
         """Write one file, in the format of its suffix; or, for a folder, every table and figure and the page.
 
         In a folder, an earlier report is replaced whole, and a file that no report wrote is never replaced.
-        ``mapper`` is like ``map``, and may draw a folder's figures side by side.
         """
         path = Path(path).expanduser()
         forms: dict[str, Callable[[], str]] = {'.md': self.markdown, '.tex': self.latex, '.csv': self.csv}
@@ -171,30 +175,26 @@ class Report:
             return [path]
         if path.suffix[1:].isalpha() and not path.is_dir():
             raise ConfigError(f'{path}: give a folder, or a name that ends in {", ".join(forms)}, .png, .pdf or .svg')
-        pictures = self._pictures(_FIGURE_FORMATS, mapper)
+        pictures = self._pictures(_FIGURE_FORMATS)
         files = {name: text.encoded(name, forms[Path(name).suffix]()) for name in _TABLES}
         files |= {f'{kind}.{suffix}': data for kind in pictures for suffix, data in pictures[kind].items()}
         files[PAGE] = page.page(self, {kind: x['png'] for kind, x in pictures.items()}, path, list(files)).encode()
         write_folder(path, files, [*_TABLES, *(f'{kind}.{x}' for kind in FIGURES for x in _FIGURE_FORMATS), PAGE])
         return [path / name for name in files]
 
-    def _pictures(self, formats: Sequence[str], mapper: Mapper = map) -> dict[str, dict[str, bytes]]:
+    def _pictures(self, formats: Sequence[str]) -> dict[str, dict[str, bytes]]:
         """By kind and format, the figures that the runs have data for. One that would be too large leaves a note."""
         need('fling.analysis.report.figures', 'report')
-        kinds, pictures = list(filter(self._drawable, FIGURES)), {}
-        for kind, files in zip(kinds, mapper(functools.partial(self._encoded, formats), kinds), strict=True):
-            if not isinstance(files, DataError):
-                pictures[kind] = files
-            elif (note := f'A figure is left out, since {files}.') not in self.notes:
-                self.notes.append(note)
+        pictures = {}
+        for kind in filter(self._drawable, FIGURES):
+            try:
+                figure = self.figure(kind).settle()
+            except DataError as error:
+                if (note := f'A figure is left out, since {error}.') not in self.notes:
+                    self.notes.append(note)
+            else:
+                pictures[kind] = {name: getattr(figure, name)() for name in formats}
         return pictures
-
-    def _encoded(self, formats: Sequence[str], kind: str) -> dict[str, bytes] | DataError:
-        try:
-            figure = self.figure(kind).settle()
-        except DataError as error:
-            return error
-        return {name: getattr(figure, name)() for name in formats}
 
     def _drawable(self, kind: str) -> list[Group]:
         groups = [group for group in self.groups if group.scored]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fling.analysis.source import Source
-from fling.analysis.sweep.ledger import Order
+from fling.analysis.sweep.cache import PlannedRun
 from fling.analysis.sweep.signing import can_vouch
 from fling.analysis.sweep.stopping import stop_runs
 from fling.analysis.sweep.task import Reply, Site, Task, pack, run_task, threads_of
@@ -24,35 +24,35 @@ _LOCAL = ('auto', 'serial', 'multiprocessing')
 
 
 def dispatch(
-    sources: list[Source], orders: Sequence[Order], site: Site, spec: Mapping[str, Any], say: Callable[[str], None]
+    sources: list[Source], plans: Sequence[PlannedRun], site: Site, spec: Mapping[str, Any], say: Callable[[str], None]
 ) -> Generator[Reply, None, None]:
-    """A reply for each order, as its run ends."""
-    world, devices = World(), _devices(orders)
-    code = {id(x): x for order in orders for x in order.code.registered}
+    """A reply for each plan, as its run ends."""
+    world, devices = World(), _devices(plans)
+    code = {id(x): x for plan in plans for x in plan.code.registered}
     world.put({'sources': sources, 'code': list(code.values())})
-    data = [_share_data(world, sources[order.cell.source], order) for order in orders]
+    data = [_share_data(world, sources[plan.cell.source], plan) for plan in plans]
 
-    def task(order: Order, key: str | None) -> Task:
-        folder, cell = site.root / order.name, order.cell
+    def task(plan: PlannedRun, key: str | None) -> Task:
+        folder, cell = site.root / plan.name, plan.cell
         travels = spec['name'] not in _LOCAL  # What comes back replaces the folder, so all of it must go along.
-        own, trusted = bool(order.ticket['code']), can_vouch(folder) if travels else is_trusted(folder)
-        run = order.name, cell.source, cell.args, order.seed, key
-        return Task(*run, own, order.code.readings, trusted, travels, pack(folder) if travels else None)
+        own, trusted = bool(plan.manifest['code']), can_vouch(folder) if travels else is_trusted(folder)
+        run = plan.name, cell.source, cell.args, plan.seed, key
+        return Task(*run, own, plan.code.readings, trusted, travels, pack(folder) if travels else None)
 
     with (
         contextlib.closing(open_launcher(_apart(spec, world), devices)) as launcher,
         contextlib.nullcontext() if devices == ['cpu'] else torch.cuda.device(devices[0]),
     ):
         launcher.world.put(world.codec.known)
-        threads = orders[0].cell.resolved.learn.threads or _threads(launcher, task(orders[0], data[0]))
-        if threads > 1 and devices == ['cpu'] and not orders[0].cell.resolved.learn.threads:
+        threads = plans[0].cell.resolved.learn.threads or _threads(launcher, task(plans[0], data[0]))
+        if threads > 1 and devices == ['cpu'] and not plans[0].cell.resolved.learn.threads:
             say(f'Each run takes {threads} cores, as `fling run` would; with -e threads=1, more run side by side.')
         launcher.ordered = False
         launcher.if_lost = lambda task, error: Reply(task.name, 0.0, str(error), None)
         try:
-            yield from launcher.map(run_task, site, map(task, orders, data), len(orders), threads)
+            yield from launcher.map(run_task, site, map(task, plans, data), len(plans), threads)
         except BaseException:
-            stop_runs(site.root / site.beacon, (site.root / order.name for order in orders))
+            stop_runs(site.root / site.beacon, (site.root / plan.name for plan in plans))
             raise
 
 
@@ -68,24 +68,24 @@ def _apart(spec: Mapping[str, Any], world: World) -> Mapping[str, Any]:
     return {**spec, 'name': 'multiprocessing'}
 
 
-def _devices(orders: Sequence[Order]) -> list[str]:
+def _devices(plans: Sequence[PlannedRun]) -> list[str]:
     """The GPUs that the configs name; ``auto`` and a bare ``cuda`` stand for all of them."""
     names = []
-    for cell in (order.cell for order in orders if order.cell.resolved.learn.device != 'cpu'):
+    for cell in (plan.cell for plan in plans if plan.cell.resolved.learn.device != 'cpu'):
         every = cell.args.get('learn', {}).get('device', 'auto') in ('auto', 'cuda')
         names += [f'cuda:{i}' for i in range(torch.cuda.device_count())] if every else devices_of(cell.resolved)
     return list(dict.fromkeys(names)) or ['cpu']
 
 
-def _share_data(world: World, source: Source, order: Order) -> str | None:
+def _share_data(world: World, source: Source, plan: PlannedRun) -> str | None:
     """Load a built-in dataset that lies in memory once, for all runs and workers. Each run loads any other itself."""
-    args = order.cell.resolved
+    args = plan.cell.resolved
     with source.installed():
         kind = DATASET_REGISTRY.get(args.data.dataset)
         if not (is_builtin(kind) and isinstance(kind, type) and issubclass(kind, ArraySource)):
             return None
         key = data_key(args)
-        name = f'{key} {order.cell.source}' if source.entries else key  # Its transforms may be the file's own.
+        name = f'{key} {plan.cell.source}' if source.entries else key  # Its transforms may be the file's own.
         if name not in world.codec.known:
             world.put({name: (key, get_dataset(args, train=True), get_dataset(args, train=False))})
     return name

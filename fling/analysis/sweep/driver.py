@@ -14,16 +14,16 @@ from typing import Any
 import filelock
 import torch
 
+from fling.analysis.manifests import ERROR, cause_in, write_manifest
 from fling.analysis.report import Report
 from fling.analysis.source import Config, Pipeline, Source, open_source
+from fling.analysis.sweep.cache import PlannedRun, arrange, look_up, plan_runs
 from fling.analysis.sweep.dispatch import dispatch
 from fling.analysis.sweep.earlier import keep_earlier_sizes
 from fling.analysis.sweep.grid import MAX_RUNS, expand, safe_name
-from fling.analysis.sweep.ledger import Order, arrange, orders_for, survey
 from fling.analysis.sweep.signing import adopt
 from fling.analysis.sweep.task import Reply, Result, Site, unpack
 from fling.analysis.text import aligned, plural
-from fling.analysis.tickets import ERROR, cause_in, write_ticket
 from fling.config import schema
 from fling.engine.process import Runtime
 from fling.pipeline import Run
@@ -76,12 +76,26 @@ def run_sweep(
 ) -> Sweep:
     """Run every config with every combination of the grid's values, once for each seed.
 
-    ``configs`` is one config (a file, a bundled name or a dict), a list of them, or a dict from names to them. Keys
-    are those of ``fling run -e``; ``fedprox.mu`` is for that algorithm alone. ``launcher`` spreads the runs, and is by
-    default the first config's. Called again, it keeps what finished, resumes what did not, and redoes what is outdated.
-    A run that diverges, raises an exception or crashes its process is recorded in its ``Result`` and stops no other.
-    Ctrl-C, SIGTERM and SIGHUP first let every run save its finished rounds.
-    With ``trust``, unfinished runs that somebody else left in the folder are resumed even if that executes their code.
+    Called again, it keeps what finished, resumes what did not, and redoes what is outdated. A run that diverges, raises
+    an exception or crashes its process stops no other. Ctrl-C, SIGTERM and SIGHUP let each run save its rounds first.
+
+    Args:
+        configs: One config (a file, a bundled name or a dict), a list of them, or a dict from names to them.
+        grid: The values to try, by the keys of ``fling run -e``; ``fedprox.mu`` is for that algorithm alone.
+        seeds: By default each config's own.
+        path: The sweep's folder; by default ``logging/sweep_<first config>``.
+        overrides: Keys to set in every config.
+        pipeline: A pipeline or its name; by default the one that each file would run.
+        launcher: Spreads the runs; by default the first config's.
+        dry_run: Only work out what would be done with each run.
+        quiet: Print no progress.
+        trust: Resume unfinished runs that somebody else left in the folder, even if that executes their code.
+
+    Returns:
+        The folder, and a ``Result`` for each run.
+
+    Example:
+        >>> run_sweep('digits/fedavg', {'algorithm': ['fedavg', 'fedprox']}, seeds=[0, 1, 2]).report()
     """
     say = (lambda text: None) if quiet else notice
     sources = _open_sources(configs, pipeline)
@@ -96,32 +110,32 @@ def run_sweep(
     if trust:
         trust_folder(root)
     remarks += keep_earlier_sizes(root, sources, cells)
-    orders = orders_for(sources, cells, seeds)
+    plans = plan_runs(sources, cells, seeds)
     stops = Stops()
     with stops.caught(), contextlib.nullcontext('') if dry_run else _claim(root) as beacon:
         with stops.allowed():
-            survey(root, sources, orders)
-            results = {order.name: _standing(order, shown) for order in orders}
+            look_up(root, sources, plans)
+            results = {plan.name: _stored_result(plan, shown) for plan in plans}
         actions = ', '.join(
             f'{n:,} to be {action}' for action, n in Counter(x.action for x in results.values()).items()
         )
-        for line in (*remarks, f'{plural(len(orders), "run")} in {shown}: {actions}.'):
+        for line in (*remarks, f'{plural(len(plans), "run")} in {shown}: {actions}.'):
             say(line)
-        reasons = Counter(reason for order in orders for reason in order.outdated.values() if reason)
-        shelf = None if dry_run else arrange(root, orders)
+        reasons = Counter(reason for plan in plans for reason in plan.outdated.values() if reason)
+        aside = None if dry_run else arrange(root, plans)
         for reason, count in reasons.items():
-            kept = f'; kept in {shown / shelf.relative_to(root)}' if shelf else ''
+            kept = f'; kept in {shown / aside.relative_to(root)}' if aside else ''
             notice(f'{plural(count, "run")} outdated, as {reason}{kept}.')
-        pending = [order for order in orders if results[order.name].action != 'kept']
+        pending = [plan for plan in plans if results[plan.name].action != 'kept']
         if pending and not dry_run:
             site, by_name = Site(root, beacon, Runtime(torch.get_num_threads())), {x.name: x for x in pending}
             replies = dispatch(sources, pending, site, spec, say)
             with _saying_how_to_go_on(), contextlib.closing(replies), stops.allowed():
-                for done, reply in enumerate(replies, len(orders) - len(pending) + 1):
+                for done, reply in enumerate(replies, len(plans) - len(pending) + 1):
                     with stops.held():
-                        result = _settle(results[reply.name], reply, root / reply.name, by_name[reply.name])
+                        result = _record_reply(results[reply.name], reply, root / reply.name, by_name[reply.name])
                     why = f': {cause_in(result.message)}' if result.message else ''
-                    say(f'[{done}/{len(orders)}] {reply.name}: {result.status} after {result.seconds:.1f} s{why}')
+                    say(f'[{done}/{len(plans)}] {reply.name}: {result.status} after {result.seconds:.1f} s{why}')
     return Sweep(shown, list(results.values()))
 
 
@@ -164,7 +178,7 @@ def _checked_seeds(seeds: Any) -> list[int]:
 
 @contextlib.contextmanager
 def _claim(root: Path) -> Iterator[str]:
-    """Have the folder for this sweep alone. Gives the name of its beacon."""
+    """Lock the folder for this sweep. Gives the name of the beacon, a file that exists while the sweep lasts."""
     lock, beacon = filelock.FileLock(root / '.sweep.lock', timeout=0), root / f'.beacon-{uuid.uuid4().hex}'
     if (root / CONFIG).exists() and (root / 'log.txt').exists():
         raise ConfigError(f"{root} is one run's folder; give the sweep a folder of its own")
@@ -195,32 +209,32 @@ def _status(folder: Path | None) -> tuple[str, str]:
         return 'failed', f'{error}; delete {folder} to have it redone'
 
 
-def _standing(order: Order, root: Path) -> Result:
-    status, message = _status(order.found)
-    fresh = 'redone' if any(order.outdated.values()) else 'started'
+def _stored_result(plan: PlannedRun, root: Path) -> Result:
+    status, message = _status(plan.found)
+    fresh = 'redone' if any(plan.outdated.values()) else 'started'
     action = {'waiting': fresh, 'unfinished': 'resumed'}.get(status, 'kept')
-    return Result(root / order.name, order.cell.settings, order.seed, status, action, message)
+    return Result(root / plan.name, plan.cell.settings, plan.seed, status, action, message)
 
 
-def _settle(result: Result, reply: Reply, folder: Path, order: Order) -> Result:
+def _record_reply(result: Result, reply: Reply, folder: Path, plan: PlannedRun) -> Result:
     if reply.archive is not None:
-        _receive(reply.archive, folder, order.ticket)
+        _receive(reply.archive, folder, plan.manifest)
     if reply.archive is not None or reply.vouched:
         adopt(folder, reply.vouched)
     result.status, result.message = ('failed', reply.error) if reply.error else _status(folder)
     result.seconds = reply.seconds
     if reply.error:
-        private = order.cell.resolved.group.privacy is not None  # an error's text can quote a client's data
+        private = plan.cell.resolved.group.privacy is not None  # an error's text can quote a client's data
         text = 'not recorded under group.privacy' if private else reply.error
         (folder / ERROR).write_text(text + '\n', encoding='utf-8', errors='backslashreplace')
     return result
 
 
-def _receive(archive: bytes, folder: Path, ticket: dict[str, Any]) -> None:
+def _receive(archive: bytes, folder: Path, manifest: dict[str, Any]) -> None:
     """Put a run that was made on another disk in its place, as if it had been made there."""
     with tempfile.TemporaryDirectory(prefix='.', dir=folder.parent) as scratch:
         arrived = Path(scratch, 'arrived')
         unpack(archive, arrived)
-        write_ticket(arrived, ticket)
+        write_manifest(arrived, manifest)
         shutil.move(folder, Path(scratch, 'replaced'))
         shutil.move(arrived, folder)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fling import __version__
+from fling.analysis.manifests import INCIDENTAL, read_manifest, run_folders, within
 from fling.analysis.source import Source
 from fling.analysis.sweep.grid import Cell, home_name, safe_name
-from fling.analysis.tickets import INCIDENTAL, read_ticket, run_folders, within
 from fling.config.dicts import as_json, flatten, merge
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -19,12 +19,12 @@ _SIZES = {'train_num': 500, 'test_num': 100}
 """The defaults of format 1."""
 
 
-def _present_version(ticket: dict[str, Any]) -> str:
+def _present_version(manifest: dict[str, Any]) -> str:
     """A run of 0.3.0 counts as this release's, unless it is of a kind that 0.3.0 could get wrong."""
-    config = ticket['config']
+    config = manifest['config']
     dataset = str(config.get('data.dataset'))
-    if ticket['fling'] != '0.3.0' or ticket['code'] or dataset not in DATASET_REGISTRY or _is_corrected(config):
-        return ticket['fling']
+    if manifest['fling'] != '0.3.0' or manifest['code'] or dataset not in DATASET_REGISTRY or _is_corrected(config):
+        return manifest['fling']
     return __version__
 
 
@@ -43,8 +43,8 @@ def keep_earlier_sizes(root: Path, sources: Sequence[Source], cells: Sequence[Ce
     remarks: dict[str, None] = {}
     for index, source in enumerate(sources):
         folders = (x for home in {safe_name(source.name), home_name(source.name)} for x in run_folders(root / home))
-        tickets = [x for x in map(read_ticket, folders) if x.get('format') == 1]
-        earlier = [x['config'] for x in tickets if _present_version(x) == __version__]
+        manifests = [x for x in map(read_manifest, folders) if x.get('format') == 1]
+        earlier = [x['config'] for x in manifests if _present_version(x) == __version__]
         used = {key: x for key, x in _SIZES.items() if any(c.get(f'data.sample_method.{key}') == x for c in earlier)}
         for cell in (cell for cell in cells if cell.source == index):
             method = cell.resolved.data.sample_method
@@ -62,18 +62,18 @@ def keep_earlier_sizes(root: Path, sources: Sequence[Source], cells: Sequence[Ce
 
 
 class Completer:
-    """Brings a stored ticket up to date: its version, and the defaults of the keys that are new since."""
+    """Brings a stored manifest up to date: its version, and the defaults of the keys that are new since."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = {source.name: source for source in sources}
         self._defaults = functools.cache(self._resolve)
 
-    def __call__(self, ticket: dict[str, Any]) -> dict[str, Any]:
-        if ticket.get('source') not in self._sources:
-            return ticket
-        config = {key: x for key, x in ticket['config'].items() if key not in ('seed', 'pipeline', 'data.transforms')}
-        config = self._defaults(ticket['source'], json.dumps(config)) | ticket['config']
-        return ticket | {'fling': _present_version(ticket), 'config': config}
+    def __call__(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        if manifest.get('source') not in self._sources:
+            return manifest
+        config = {key: x for key, x in manifest['config'].items() if key not in ('seed', 'pipeline', 'data.transforms')}
+        config = self._defaults(manifest['source'], json.dumps(config)) | manifest['config']
+        return manifest | {'fling': _present_version(manifest), 'config': config}
 
     def _resolve(self, name: str, config: str) -> dict[str, Any]:
         args: dict[str, Any] = {'learn': {'device': 'cpu'}}

@@ -63,7 +63,7 @@ class Inputs:
         return sign(json.dumps([digests, self._data(cell, 0, with_private=True)]).encode())[:16]
 
     def change_since(self, folder: Path, cell: Cell, seed: int, code: Code) -> str:
-        """Why the run in a folder is outdated although its ticket is right; empty if it is not."""
+        """Why the run in a folder is outdated although its manifest is right; empty if it is not."""
         try:
             run = Run(folder)
         except DataError:  # It has not begun, or the sweep reports it as damaged.

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from easydict import EasyDict
 
+from fling.analysis.manifests import ERROR
 from fling.analysis.source import Source
 from fling.analysis.sweep.inputs import record_of
 from fling.analysis.sweep.stopping import until_stopped
-from fling.analysis.tickets import ERROR
 from fling.config.code import Code, Readings, as_read
 from fling.config.dicts import merge
 from fling.dataset.loading import lending

@@ -1,4 +1,4 @@
-"""Who holds what: a config's partition as a table and as a figure."""
+"""How many samples of each class each client has, as a table and as a figure."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _BAR_CLASSES, _BAR_CLIENTS = 20, 200  # with more, the figure is a heat map
 
 
 @dataclass(frozen=True, repr=False)
-class Holdings:
+class PartitionStatistics:
     """The samples of each class that the first clients hold."""
 
     counts: np.ndarray
@@ -98,10 +98,19 @@ def who_holds_what(
     test: bool = False,
     clients: int = 50,
     pipeline: Pipeline = None,
-) -> Holdings:
+) -> PartitionStatistics:
     """Divide the data as a run of this config would, and count the classes of the first ``clients``.
 
-    The training split includes what ``client.val_frac`` then holds out.
+    Args:
+        config: A file, a bundled name or a dict.
+        seed: By default the config's own.
+        overrides: Keys to set in the config, as for ``fling run -e``.
+        test: Count the test split. The training split includes what ``client.val_frac`` then holds out.
+        clients: How many clients to count.
+        pipeline: The one whose defaults apply; by default the one that the file would run.
+
+    Example:
+        >>> who_holds_what('digits/fedavg', overrides={'alpha': 0.1}).plot('partition.png')
     """
     if not 1 <= clients <= MAX_CLIENTS:
         raise ConfigError(f'clients: 1 to {MAX_CLIENTS:,} can be shown, not {clients}')
@@ -120,4 +129,6 @@ def who_holds_what(
         names = ['all'] if counts.shape[1] == 1 else range(counts.shape[1])
     skew = f', alpha={method.alpha:g}' if isinstance(method.get('alpha'), int | float) else ''
     title = f'{args.data.dataset}{", test data" * test}: {method.name}{skew}, seed {args.seed}'
-    return Holdings(counts, tuple(map(str, names)), len(partition), partition.summary(), partition.fingerprint(), title)
+    return PartitionStatistics(
+        counts, tuple(map(str, names)), len(partition), partition.summary(), partition.fingerprint(), title
+    )

@@ -1,4 +1,4 @@
-"""``sweep.json``: what a sweep leaves in each run's folder, to know later what the run was made from."""
+"""A run's manifest, ``sweep.json``: the config, code and files that a sweep made the run from."""
 
 import json
 import os
@@ -9,9 +9,9 @@ from typing import Any
 from fling.utils.errors import DataError
 from fling.utils.folders import CONFIG, METRICS
 
-TICKET = 'sweep.json'
+MANIFEST = 'sweep.json'
 ERROR = 'error.txt'
-"""Beside the ticket of a run that raised an exception."""
+"""Beside the manifest of a run that raised an exception."""
 FORMAT = 2
 """Format 1 has the same fields, and belongs to a sweep with the default sizes of fling 0.3.0."""
 INCIDENTAL = (
@@ -35,18 +35,18 @@ def within(key: str, places: str | tuple[str, ...]) -> bool:
     return f'{key}.'.startswith(places)
 
 
-def read_ticket(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     """Empty if there is none, or if it is damaged."""
     try:
-        ticket = json.loads((folder / TICKET).read_bytes())
-        version = int(ticket['format'])
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version = int(manifest['format'])
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         return {}
     except OSError as error:
-        raise DataError(f'cannot read {folder / TICKET}: {error.strerror}') from None
+        raise DataError(f'cannot read {folder / MANIFEST}: {error.strerror}') from None
     if version > FORMAT:
-        raise DataError(f'{folder / TICKET} has format {version}, and this fling reads up to {FORMAT}; upgrade fling')
-    return ticket if all(isinstance(ticket.get(key), kind) for key, kind in _FIELDS.items()) else {}
+        raise DataError(f'{folder / MANIFEST} has format {version}, and this fling reads up to {FORMAT}; upgrade fling')
+    return manifest if all(isinstance(manifest.get(key), kind) for key, kind in _FIELDS.items()) else {}
 
 
 def cause_in(error: str) -> str:
@@ -57,11 +57,11 @@ def cause_in(error: str) -> str:
     return '; '.join(rest)[:_MAX_CAUSE] or 'no cause was recorded'
 
 
-def write_ticket(folder: Path, ticket: dict[str, Any]) -> None:
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f'.{TICKET}'  # A run without its ticket would be redone.
-    draft.write_text(json.dumps({'format': FORMAT, **ticket}, indent=1) + '\n', encoding='utf-8')
-    draft.replace(folder / TICKET)
+    draft = folder / f'.{MANIFEST}'  # A run without its manifest would be redone.
+    draft.write_text(json.dumps({'format': FORMAT, **manifest}, indent=1) + '\n', encoding='utf-8')
+    draft.replace(folder / MANIFEST)
 
 
 def run_folders(root: Path) -> Iterator[Path]:
@@ -70,6 +70,6 @@ def run_folders(root: Path) -> Iterator[Path]:
     for folder, below, files in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
         below[:] = [] if real in seen else sorted(name for name in below if name[0] != '.' and name != 'checkpoint')
-        if real not in seen and (TICKET in files or METRICS in files or (CONFIG in files and 'log.txt' in files)):
+        if real not in seen and (MANIFEST in files or METRICS in files or (CONFIG in files and 'log.txt' in files)):
             yield Path(folder)
         seen.add(real)
