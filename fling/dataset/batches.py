@@ -55,7 +55,7 @@ class Feed:
         self.dataset, self.batch_size, self.seed, self.train = dataset, batch_size, seed, train
         self.shuffle = train if shuffle is None else shuffle
         self.device, self.dtype, self.merge_single = torch.device(device), dtype, merge_single
-        self._next_epoch = 0
+        self.next_epoch = 0
 
     @property
     def sizes(self) -> list[int]:
@@ -69,8 +69,8 @@ class Feed:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._next_epoch += 1
-        return self.epoch(self._next_epoch - 1)
+        self.next_epoch += 1
+        return self.epoch(self.next_epoch - 1)
 
     @property
     def root(self) -> Any:
@@ -78,18 +78,23 @@ class Feed:
         return self.dataset.dataset if type(self.dataset) is Shard else self.dataset
 
     @property
-    def _random(self) -> bool:
+    def augments(self) -> bool:
         return self.train and (type(self.dataset) is not Shard or self.dataset.train)
 
-    def _indices(self) -> np.ndarray:
+    def indices(self) -> np.ndarray:
         return self.dataset.indices if type(self.dataset) is Shard else np.arange(len(self.dataset))
 
-    def _key(self, epoch: int, purpose: int) -> int:
-        return child(child(self.seed, 0), 2 * epoch + purpose)
+    def order_key(self, epoch: int) -> int:
+        """The RNG key of that epoch's shuffle."""
+        return child(child(self.seed, 0), 2 * epoch)
+
+    def transform_key(self, epoch: int) -> int:
+        """The RNG key of that epoch's random transforms."""
+        return child(child(self.seed, 0), 2 * epoch + 1)
 
     def _rows(self, epoch: int) -> np.ndarray:
-        rows = self._indices()
-        return rows[permutations(self._key(epoch, 0), len(rows))] if self.shuffle else rows
+        rows = self.indices()
+        return rows[permutations(self.order_key(epoch), len(rows))] if self.shuffle else rows
 
     def epoch(self, epoch: int) -> Iterator[Batch]:
         """The batches of that epoch, which are the same whenever they are asked for."""
@@ -98,7 +103,7 @@ class Feed:
             return iter(())
         if not reads_in_blocks(root):
             return self._collated(epoch)
-        keys = children(self._key(epoch, 1), sum(sizes)) if self._random and root.transform.draws else None
+        keys = children(self.transform_key(epoch), sum(sizes)) if self.augments and root.transform.draws else None
         return _read(root, self._rows(epoch), keys, sizes, self.device, self.dtype)
 
     def first_batch(self) -> Batch:
@@ -114,7 +119,7 @@ class Feed:
         """Each batch of a user's samples as a block, and where in that it starts and stops."""
         root, rows, parts = self.root, self._rows(epoch), []
         for start, stop, inner in _blocks(self.sizes, _BLOCK_VALUES // outline(root)[0]) if len(rows) else ():
-            block = Block(root, rows[start:stop], derive(self.seed, 'samples', epoch, start), self._random)
+            block = Block(root, rows[start:stop], derive(self.seed, 'samples', epoch, start), self.augments)
             parts += [(block, *bounds) for bounds in itertools.pairwise(itertools.accumulate(inner, initial=0))]
         return parts
 
@@ -192,7 +197,7 @@ def stacked_batches(feeds: Sequence[Feed], epoch: int) -> Iterator[list[Group]]:
         return iter(())
     if not any(map(reads_in_blocks, roots)):
         return _stack_samples(feeds, epoch, steps)
-    if len(roots) == 1 and len({(feed._random, feed.shuffle) for feed in feeds}) == 1:
+    if len(roots) == 1 and len({(feed.augments, feed.shuffle) for feed in feeds}) == 1:
         return _gather(feeds, epoch, steps)
     epochs = [feed.epoch(epoch) for feed in feeds]
     return ([(group, _stack([next(epochs[each]) for each in group])) for _, group in step] for step in steps)
@@ -222,7 +227,7 @@ def _stack_samples(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Ite
 def _gather(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
     """One built-in dataset: the rows are read in the order of the steps, so that a group is a view of a block."""
     first, root = feeds[0], feeds[0].root
-    rows, keys, cursors = _cohort_order(feeds, epoch, first._random and root.transform.draws > 0)
+    rows, keys, cursors = _cohort_order(feeds, epoch, first.augments and root.transform.draws > 0)
     picks = []
     for size, positions in itertools.chain.from_iterable(steps):
         chosen = np.array(positions)
@@ -245,7 +250,7 @@ def _by_size(sizes: Iterable[int]) -> _Step:
 
 def _cohort_order(feeds: Sequence[Feed], epoch: int, random: bool) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """All the feeds' rows in the epoch's order, end to end; their transform keys; and where each feed's begin."""
-    indices = [feed._indices() for feed in feeds]
+    indices = [feed.indices() for feed in feeds]
     lengths = [len(own) for own in indices]
     starts = np.cumsum([0, *lengths[:-1]])
     rows = np.concatenate(indices)
@@ -254,10 +259,12 @@ def _cohort_order(feeds: Sequence[Feed], epoch: int, random: bool) -> tuple[np.n
         begin = starts[positions][:, None]
         places = begin + np.arange(length)
         if feeds[0].shuffle:
-            seeds = np.array([feeds[each]._key(epoch, 0) for each in positions], np.uint64)
+            seeds = np.array([feeds[each].order_key(epoch) for each in positions], np.uint64)
             rows[places] = rows[begin + permutations(seeds, length)]
         if keys is not None:
-            keys[places] = children(np.array([feeds[each]._key(epoch, 1) for each in positions], np.uint64), length)
+            keys[places] = children(
+                np.array([feeds[each].transform_key(epoch) for each in positions], np.uint64), length
+            )
     return rows, keys, starts
 
 

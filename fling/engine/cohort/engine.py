@@ -40,7 +40,7 @@ def run(jobs: Sequence[Job]) -> list[Result]:
     for place, job in enumerate(jobs):
         if isinstance(results[place], Outcome):
             for feed in filter(None, (job.feed, job.second_feed)):
-                feed._next_epoch += _epochs(job)
+                feed.next_epoch += _epochs(job)
     return [results[place] for place in range(len(jobs))]
 
 
@@ -114,9 +114,9 @@ def kind_of(job: Job, forms: dict[int, Hashable]) -> tuple[Any, ...]:
         raise Unsupported('the second batches differ in size from the first')
     training: Any = job.train and (
         *(job.gradient, job.epochs, tuple(job.trainable), optimizer_of(job.optimizer or {})),
-        None if second is None else second._next_epoch,
+        None if second is None else second.next_epoch,
     )
-    data = feed.batch_size, feed.shuffle, feed.device, feed.dtype, feed._next_epoch, repeats_its_samples(feed)
+    data = feed.batch_size, feed.shuffle, feed.device, feed.dtype, feed.next_epoch, repeats_its_samples(feed)
     return job.model, type(job.hooks), job.objective, job.autocast, training, data, form_of(job.context, forms)
 
 

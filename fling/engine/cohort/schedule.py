@@ -41,7 +41,7 @@ def streamed(feeds: Sequence[Feed], second_feeds: Sequence[Feed], epoch: int) ->
     """``epoch`` counts from the one that the feeds would serve next."""
 
     def groups(of: Sequence[Feed]) -> Iterator[Any]:
-        return itertools.chain.from_iterable(stacked_batches(of, of[0]._next_epoch + epoch))
+        return itertools.chain.from_iterable(stacked_batches(of, of[0].next_epoch + epoch))
 
     seconds = groups(second_feeds) if second_feeds else None
     for rows, data in groups(feeds):
@@ -53,7 +53,7 @@ def streamed(feeds: Sequence[Feed], second_feeds: Sequence[Feed], epoch: int) ->
 
 def repeats_its_samples(feed: Feed) -> bool:
     """Whether every epoch has the very same samples. A user's dataset may be random, so it is never assumed to."""
-    return reads_in_blocks(feed.root) and not (feed._random and feed.root.transform.draws)
+    return reads_in_blocks(feed.root) and not (feed.augments and feed.root.transform.draws)
 
 
 class Resident:
@@ -78,7 +78,7 @@ class Resident:
         """As ``streamed``."""
         order = np.zeros((len(self.sizes), max(self.sizes)), np.int64)
         for rows, size, _ in self.runs():
-            keys = np.array([feed._key(feed._next_epoch + epoch, 0) for feed in self._feeds[rows]], np.uint64)
+            keys = np.array([feed.order_key(feed.next_epoch + epoch) for feed in self._feeds[rows]], np.uint64)
             order[rows, :size] = permutations(keys, size) if self._feeds[0].shuffle else np.arange(size)
         both = torch.from_numpy(np.stack([order, order + self._starts[:-1, None]]))
         positions, places = both.to(self.inputs.device, non_blocking=True)
