@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from fling.aggregation.robust import MultiKrum, TrimmedMean
-from fling.component.client.fedbabu_client import FedBABUClient
 from fling.config.parts import Faults
 from fling.utils.errors import ConfigError
 from fling.utils.options import check, signature_options
@@ -18,8 +17,8 @@ RISK = 1e-3
 
 def fill_implied(config: Any, given: Mapping[str, Any], client_class: type) -> None:
     """Spell them out in ``config``, so that a run records them. ``given`` is the config before its defaults."""
-    if 'finetune_lr' not in given['learn'] and issubclass(client_class, FedBABUClient):
-        config.learn.finetune_lr = config.learn.optimizer.lr / 100 or None
+    derived = client_class.derived_defaults(config) if hasattr(client_class, 'derived_defaults') else {}
+    config.learn.update({key: value for key, value in derived.items() if key not in given['learn']})
     if config.client.faults is not None:
         _size_robust_rule(config)
 

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from fling.utils.console import notice
@@ -21,14 +21,14 @@ def is_builtin(entry: Any) -> bool:
 class Registry:
     """Named components of one kind.
 
-    Built-ins register themselves in the modules of ``home``, which are imported on first use: the module called like
-    the entry if there is one, otherwise all of them. A user's entry hides a built-in of the same name.
+    Built-ins register themselves in ``homes`` and in the modules of the last of those, which are imported on first
+    use, starting with the one called like the entry. A user's entry hides a built-in of the same name.
     """
 
-    def __init__(self, kind: str, home: str) -> None:
+    def __init__(self, kind: str, *homes: str) -> None:
         self.kind = kind
         self.own: dict[str, Any] = {}
-        self._home = home
+        self._homes = homes
         self._builtin: dict[str, Any] = {}
         self._unannounced: set[str] = set()
         REGISTRIES[kind] = self
@@ -75,7 +75,7 @@ class Registry:
             for entry in self._builtin.values():
                 if entry.__name__.lower() == title.lower():
                     return entry
-        raise AttributeError(f'module {self._home!r} has no attribute {title!r}')
+        raise AttributeError(f'fling has no {self.kind} class {title!r}')
 
     def __contains__(self, name: str) -> bool:
         return name in self.own or self._find_builtin(name) is not None
@@ -83,24 +83,26 @@ class Registry:
     def __getitem__(self, name: str) -> Any:
         return self.get(name)
 
-    def _modules(self) -> list[str]:
-        path = getattr(importlib.import_module(self._home), '__path__', [])
-        return [f'{self._home}.{module.name}' for module in pkgutil.iter_modules(path)]
+    def _modules(self, name: str = '') -> Iterator[str]:
+        """The modules that register built-ins, those most likely to hold ``name`` first."""
+        *bases, home = self._homes
+        yield from bases
+        found = [x.name for x in pkgutil.iter_modules(getattr(importlib.import_module(home), '__path__', []))]
+        stem = name.removesuffix(f'_{self.kind}')
+        yield from (f'{home}.{x}' for x in sorted(found, key=lambda x: (x != stem, x != 'presets')))
 
     def _find_builtin(self, name: str) -> Any:
-        if name not in self._builtin:
-            for module in sorted(self._modules(), key=lambda module: module != f'{self._home}.{name}'):
-                if name in self._builtin:
-                    break
-                importlib.import_module(module)
+        modules = self._modules(name)
+        while name not in self._builtin and (module := next(modules, None)):
+            importlib.import_module(module)
         return self._builtin.get(name)
 
 
 REGISTRIES: dict[str, Registry] = {}
 
-CLIENT_REGISTRY = Registry('client', 'fling.component.client')
+CLIENT_REGISTRY = Registry('client', 'fling.component.client', 'fling.algorithms')
 SERVER_REGISTRY = Registry('server', 'fling.component.server')
-GROUP_REGISTRY = Registry('group', 'fling.component.group')
+GROUP_REGISTRY = Registry('group', 'fling.component.group', 'fling.algorithms')
 MODEL_REGISTRY = Registry('model', 'fling.model')
 DATASET_REGISTRY = Registry('dataset', 'fling.dataset.sources')
 PARTITION_REGISTRY = Registry('partition', 'fling.dataset.partitions')

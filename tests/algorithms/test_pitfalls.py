@@ -8,8 +8,7 @@ import torch
 from support import curves, same_bits, saved_weights, tiny
 from toy import by_hand, points
 
-from fling.component.client.fedcac_client import highest
-from fling.component.group.fedcac_group import collaborators
+from fling.algorithms.fedcac import collaborators, highest
 from fling.config import resolve_config
 from fling.dataset import get_dataset, subset
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume

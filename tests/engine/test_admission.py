@@ -579,7 +579,7 @@ def test_a_class_means_the_same_in_any_module(tmp_path):
 
         return Jitter
 
-    runs = [run_fling(tmp_path, client=made(module)) for module in (__name__, 'fling.component.client.fedprox_client')]
+    runs = [run_fling(tmp_path, client=made(module)) for module in (__name__, 'fling.algorithms.fedprox')]
     assert same_bits(runs[0].weights, runs[1].weights)
 
 

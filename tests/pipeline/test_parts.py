@@ -8,10 +8,10 @@ from support import same_bits, saved_weights, tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy import by_hand, points
 
+from fling.algorithms.fedpart import layer_groups
 from fling.component.client import BaseClient
 from fling.component.faults import faulty_clients
 from fling.component.group import ParameterServerGroup
-from fling.component.group.fedpart_group import layer_groups
 from fling.config import resolve_config
 from fling.dataset import get_dataset, subset
 from fling.model import get_model

@@ -1,4 +1,4 @@
-"""Clients: one module for each algorithm."""
+"""Clients: the participants' side of an algorithm."""
 
 from contextlib import nullcontext
 from typing import Any

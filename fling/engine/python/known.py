@@ -26,7 +26,8 @@ from fling.utils import torch_internals
 _FLING = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STDLIB = sysconfig.get_path('stdlib') + os.sep
 _TORCH_AND_NUMPY = tuple(os.path.dirname(module.__file__ or '') + os.sep for module in (torch, np))
-_TRACED_IN_FLING = tuple(_FLING + x for x in ('component', 'model', 'analysis', os.path.join('utils', 'losses.py')))
+_TRACED = ('algorithms', 'component', 'model', 'analysis', os.path.join('utils', 'losses.py'))
+_TRACED_IN_FLING = tuple(_FLING + x for x in _TRACED)
 """Built-in algorithms, models and losses are admitted as anybody's are."""
 _UNTRACED_IN_FLING = _FLING + os.path.join('model', 'features.py')
 
