@@ -14,7 +14,7 @@ class FedRepClient(BaseClient):
 
     The body gets ``local_eps`` epochs. While it is frozen, its running statistics do not move either.
 
-    Collins et al., Exploiting Broadcast Representations for Personalized Federated Learning, arXiv 2102.07078.
+    Collins et al., Exploiting Shared Representations for Personalized Federated Learning, arXiv 2102.07078.
     """
 
     class Options(BaseOptions):

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from fling.model.classifier import FEATURE_MODE
 from fling.utils.errors import ConfigError
 from fling.utils.recipes import is_compiled, uncompiled
-from fling.utils.selectors import head_modules, is_layer
+from fling.utils.selectors import NAME_THE_HEAD, head_modules, is_layer
 from fling.utils.torch_internals import TorchDispatchMode
 
 _PRODUCTS = (torch.ops.aten.addmm.default, torch.ops.aten.mm.default)
-_NAME_THE_HEAD = "name the head in an attribute of the model, as in head_modules = ('out',)"
 
 
 @functools.lru_cache(maxsize=64)
@@ -41,7 +40,7 @@ def head_of(model: nn.Module) -> str:
     """The name of the model's head; of several, the generic one."""
     heads = head_modules(model)
     if not heads:
-        raise ConfigError(f'model: it has no linear layer to serve as its head; {_NAME_THE_HEAD}')
+        raise ConfigError(f'model: it has no linear layer to serve as its head; {NAME_THE_HEAD}')
     return heads[0]
 
 
@@ -62,7 +61,7 @@ def features_and_logits(model: Callable[..., Any], x: Tensor) -> tuple[Tensor, T
     with _watching(model, head, seen), uncompiled(model):
         logits = model(x)
     if not seen:
-        raise ConfigError(f'model: the forward pass never calls {head!r}, taken for its head; {_NAME_THE_HEAD}')
+        raise ConfigError(f'model: the forward pass never calls {head!r}, taken for its head; {NAME_THE_HEAD}')
     return seen[-1].reshape(len(x), -1) if _is_in_script(model, head) else seen[-1].flatten(1), logits
 
 

@@ -34,7 +34,16 @@ class Registry:
         REGISTRIES[kind] = self
 
     def register(self, name: str) -> Callable[[Entry], Entry]:
-        """A decorator that files a class or function under ``name``."""
+        """A decorator that makes a class or function available to configs.
+
+        Args:
+            name: What a config calls it. A client named ``x_client`` is also found as ``algorithm='x'``.
+
+        Example:
+            >>> @MODEL_REGISTRY.register('one_layer')
+            ... def one_layer(input_dim: int, class_number: int) -> nn.Module:
+            ...     return nn.Sequential(nn.Flatten(), nn.Linear(input_dim, class_number))
+        """
 
         def add(entry: Entry) -> Entry:
             # A class that is being decorated is not yet in its module, so there the caller's file decides.
@@ -60,10 +69,11 @@ class Registry:
         return entry
 
     def build(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the entry called ``name``."""
+        """Call the entry called ``name`` with the other arguments."""
         return self.get(name)(*args, **kwargs)
 
     def names(self) -> list[str]:
+        """Every name, sorted. This imports all the built-in entries."""
         for module in self._modules():
             importlib.import_module(module)
         return sorted({*self._builtin, *self.own})
@@ -87,8 +97,10 @@ class Registry:
         """The modules that register built-ins, those most likely to hold ``name`` first."""
         *bases, home = self._homes
         yield from bases
-        found = [x.name for x in pkgutil.iter_modules(getattr(importlib.import_module(home), '__path__', []))]
         stem = name.removesuffix(f'_{self.kind}')
+        if bases and name and stem == name:  # all built-in clients and groups have that suffix
+            return
+        found = [x.name for x in pkgutil.iter_modules(getattr(importlib.import_module(home), '__path__', []))]
         yield from (f'{home}.{x}' for x in sorted(found, key=lambda x: (x != stem, x != 'presets')))
 
     def _find_builtin(self, name: str) -> Any:

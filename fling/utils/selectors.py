@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, check
@@ -13,6 +13,7 @@ from fling.utils.torch_internals import BatchNorm, InstanceNorm
 
 BATCH_NORM = BatchNorm
 NORMS = (BatchNorm, InstanceNorm, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+NAME_THE_HEAD = "name the head in an attribute of the model, as in head_modules = ('out',)"
 _LAYERS: dict[str, tuple[Any, str]] = {
     'linear': (nn.Linear, '(Parametrized)?Linear'),
     'norm': (NORMS, r'(Batch|SyncBatch|Instance|Group|Layer|RMS)Norm(\dd)?'),
@@ -21,6 +22,8 @@ _LAYERS: dict[str, tuple[Any, str]] = {
 
 
 class Selector(BaseOptions):
+    """A choice of tensors, given as a dict: ``dict(name='except', keywords=['embedding'], roles=['head'])``."""
+
     name: Literal['all', 'none', 'contain', 'except'] = 'all'
     """`contain` takes the tensors that match a keyword or a role, `except` the others."""
     keywords: list[str] = []
@@ -30,6 +33,7 @@ class Selector(BaseOptions):
 
 
 def check_selector(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """The selector with its defaults filled in, or a ``ConfigError`` that names the key ``where``."""
     selector = check(Selector, given, where)
     if (selector['name'] in ('contain', 'except')) != bool(selector['keywords'] or selector['roles']):
         raise ConfigError(f"{where}: 'contain' and 'except' need keywords or roles; 'all' and 'none' take neither")
@@ -71,27 +75,75 @@ def _declared_heads(module: nn.Module) -> tuple[str, ...]:
 
 
 def modules_in_role(model: nn.Module, role: str) -> tuple[str, ...]:
+    """The names of the layers that have the role ``head``, ``norm`` or ``batch_norm``."""
     if role == 'head':
         return head_modules(model)
     return tuple(name for name, module in model.named_modules() if is_layer(module, role))
 
 
 def select(model: nn.Module, selector: Mapping[str, Any], where: str = 'selector') -> tuple[str, ...]:
-    """The names in the model's state dict that ``selector`` picks. Matching nothing, or everything, is an error."""
-    names, selector = tuple(model.state_dict()), check_selector(selector, where)
+    """The names in the model's state dict that a selector picks.
+
+    Args:
+        model: Any module.
+        selector: The keys of ``Selector``: a ``name``, and for ``contain`` and ``except``, ``keywords`` or ``roles``.
+        where: The config key that errors name.
+
+    Raises:
+        ConfigError: If a keyword or role matches nothing, they match everything or just one name of a tied tensor, or
+            ``except`` leaves no parameter.
+
+    Example:
+        >>> select(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)), dict(name='except', roles=['head']))
+        ('0.weight', '0.bias')
+    """
+    tensors, selector = model.state_dict(keep_vars=True), check_selector(selector, where)
     if selector['name'] in ('all', 'none'):
-        return names if selector['name'] == 'all' else ()
-    keywords, roles = selector['keywords'], selector['roles']
-    prefixes = tuple(f'{module}.' if module else '' for role in roles for module in modules_in_role(model, role))
-    matched = {name for name in names if name.startswith(prefixes) or any(word in name for word in keywords)}
-    if len(matched) in (0, len(names)):
-        layers = ', '.join(dict.fromkeys(name.rpartition('.')[0] or name for name in names))
-        amount = 'every tensor' if matched else 'nothing'
-        raise ConfigError(f'{where}: {[*keywords, *roles]} matches {amount} in this model, whose layers are {layers}')
-    return tuple(name for name in names if (name in matched) == (selector['name'] == 'contain'))
+        return tuple(tensors) if selector['name'] == 'all' else ()
+
+    def refuse(fault: str) -> NoReturn:
+        layers = ', '.join(dict.fromkeys(name.rpartition('.')[0] or name for name in tensors))
+        raise ConfigError(f'{where}: {fault} in this model, whose layers are {layers}')
+
+    matches = [(word, {name for name in tensors if word in name}) for word in selector['keywords']]
+    matches += [(role, _tensors_in_role(model, role, where) & tensors.keys()) for role in selector['roles']]
+    for term, names in matches:
+        if not names:
+            refuse(f'{term!r} matches nothing')
+    terms, matched = [term for term, _ in matches], {name for _, names in matches for name in names}
+    if len(matched) == len(tensors):
+        refuse(f'{terms} matches every tensor')
+    first_names: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        first = first_names.setdefault(id(tensor), name) if isinstance(tensor, Tensor) and not frozen else name
+        if (first in matched) != (name in matched):
+            raise ConfigError(
+                f'{where}: {name} and {first} are one tied tensor, and {terms} matches only one of those names; '
+                'untie them, or have the keywords match both'
+            )
+    picked = tuple(name for name in tensors if (name in matched) == (selector['name'] == 'contain'))
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    if selector['name'] == 'except' and parameters & matched and parameters.isdisjoint(picked):
+        refuse(f'{terms} matches every parameter')
+    return picked
+
+
+def _tensors_in_role(model: nn.Module, role: str, where: str) -> set[str]:
+    """A layer that the model holds under several names has the role under each of them."""
+    modules, names = dict(model.named_modules(remove_duplicate=False)), modules_in_role(model, role)
+    if role == 'head' and not names:
+        raise ConfigError(f"{where}: 'head' matches nothing, as the model has no linear layer; {NAME_THE_HEAD}")
+    layers = {id(modules[name]) for name in names if name in modules}
+    prefixes = tuple(f'{name}.' if name else '' for name, module in modules.items() if id(module) in layers)
+    return {name for name in model.state_dict() if name.startswith(prefixes)}
 
 
 def get_weights(model: nn.Module, selector: Mapping[str, Any]) -> list[nn.Parameter]:
-    """The parameters that ``selector`` picks, ready for an optimizer."""
+    """The parameters that ``selector`` picks, ready for an optimizer.
+
+    Example:
+        >>> torch.optim.SGD(get_weights(model, dict(name='contain', roles=['head'])), lr=0.1)
+    """
     picked = set(select(model, selector))
     return [parameter for name, parameter in model.named_parameters() if name in picked]
