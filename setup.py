@@ -43,6 +43,7 @@ setup(
         'torch>=2.11',
         'torchvision>=0.26',
         'numpy>=2.0.2',
+        'scipy>=1.15',
         'easydict>=1.13',
         'tensorboard>=2.18',
         'tqdm>=4.66.1',

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from fling.aggregation.flat import PIECE, Layout, counters, empty, pieces
+from fling.aggregation.flat import Layout, counters
 from fling.utils.options import Positive, PositiveInt
 from fling.utils.registry_utils import Registry
 from fling.utils.torch_internals import foreach_div_, foreach_sub
@@ -21,8 +21,6 @@ from fling.utils.weights import Weights
 
 COMPRESSOR_REGISTRY = Registry('compressor', 'fling.aggregation.compression')
 Payload = dict[str, Tensor]
-_FEW = 2**15
-"""For fewer entries, a call of torch costs more than its arithmetic. For more, it hands a part to another core."""
 
 
 @dataclass(frozen=True)
@@ -158,29 +156,6 @@ class TopK(Compressor):
         return layout.unflatten(layout.empty().zero_().scatter_(0, places, values))
 
 
-def _runs(rows: Iterable[tuple[Tensor, ...]]) -> Iterator[Iterator[tuple[Tensor, ...]]]:
-    """The columns of neighbouring rows, so that those which begin with a short vector share their calls."""
-    run: list[tuple[Tensor, ...]] = []
-    length = 0
-    for row in rows:
-        length += row[0].numel()
-        if run and length > _FEW:
-            yield zip(*run, strict=True)
-            run, length = [], row[0].numel()
-        run.append(row)
-    yield zip(*run, strict=True)
-
-
-def _look_up(levels: Tensor, codes: Tensor) -> Tensor:
-    """``levels[codes]`` for even levels. For many codes, computing them again in vectors is faster."""
-    if codes.numel() < _FEW:
-        return levels.index_select(0, codes.int())
-    result = empty(codes.shape, levels.dtype, levels.device)
-    for out, part in pieces(result, codes):
-        torch.lerp(levels[0], out.fill_(levels[-1]), part.to(out.dtype).div_(len(levels) - 1), out=out)
-    return result
-
-
 @COMPRESSOR_REGISTRY.register('quantize')
 class Quantize(Compressor):
     """Rounds each entry at random, without bias, to one of 2^``bits`` even levels (arXiv 1610.05492).
@@ -198,16 +173,12 @@ class Quantize(Compressor):
         vectors = [x if x.dtype is dtype else x.to(dtype) for x in layout.vectors(update) if x.numel()]
         ends = [end for vector in vectors for end in vector.aminmax()]
         ranges = torch.stack(ends).view(-1, 2)
-        scales = zip(vectors, ends[::2], ranges.diff(), strict=True)
-        runs = []
-        for parts, lows, spans in _runs((part, *scale) for vector, *scale in scales for (part,) in pieces(vector)):
-            shares = foreach_sub(parts, lows)
-            foreach_div_(shares, spans)
-            run = torch.cat(shares) if len(shares) > 1 else shares[0]
-            draws = torch.rand(run.shape, generator=generator, device='cpu').to(run.device, non_blocking=True)
-            # A constant tensor gives 0 / 0. One that was not finite stays so through its range.
-            runs.append(run.mul_(top).nan_to_num_(0).add_(draws).clamp_(0, top).short().byte())
-        codes = torch.cat(runs) if len(runs) > 1 else runs[0]
+        parts = foreach_sub(vectors, ends[::2])
+        foreach_div_(parts, ranges.diff().unbind())
+        shares = torch.cat(parts)
+        draws = torch.rand(shares.shape, generator=generator, device='cpu').to(shares.device, non_blocking=True)
+        # A constant tensor gives 0 / 0. One that was not finite stays so through its range.
+        codes = shares.mul_(top).nan_to_num_(0).add_(draws).clamp_(0, top).short().byte()
         size = math.ceil(len(codes) * self.bits / 8)
         return {'codes': _regroup(codes, self.bits, 8, size), 'ranges': ranges.to(layout.dtype)}
 
@@ -216,10 +187,8 @@ class Quantize(Compressor):
         shares = torch.arange(2**self.bits, dtype=low.dtype, device=low.device) / (2**self.bits - 1)
         levels = iter(torch.lerp(low, high, shares))
         codes = _regroup(payload['codes'], 8, self.bits, sum(layout.sizes))
-        parts = (codes.int() if len(codes) <= PIECE else codes).split_with_sizes(layout.sizes)
         tensors = {}
-        for (name, shape), part in zip(layout.shapes.items(), parts, strict=True):
-            values, dtype = _look_up(next(levels), part) if part.numel() else part, layout.dtypes[name]
-            values = values if values.dtype is dtype else values.to(dtype)
-            tensors[name] = values if len(shape) == 1 else values.view(tuple(shape))
+        for name, part in layout.views(codes.int()).items():
+            values = next(levels).index_select(0, part.flatten()) if part.numel() else part
+            tensors[name] = values.to(layout.dtypes[name]).view(part.shape)
         return layout.restored(tensors)

@@ -1,43 +1,13 @@
-"""Named tensors as one vector and back, and large tensors in pieces."""
+"""Named tensors as one vector and back."""
 
 import functools
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fling.utils.weights import Weights, as_real, is_inexact
-
-PIECE = 2**20
-"""Entries whose temporaries stay in the processor's cache, and in memory that the allocator uses again."""
-
-
-def pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """Matching views of tensors of one shape, about ``PIECE`` entries at a time, for arithmetic entry by entry.
-
-    The pieces are equally long, so that each core finds its part of a temporary where it left it.
-    """
-    first = tensors[0]
-    if first.numel() <= PIECE or not first.is_cpu:
-        return [tensors]
-    count = -(-first.numel() // PIECE)
-    axis = next((axis for axis, size in enumerate(first.shape) if size >= count), 0)
-    return zip(*(tensor.expand_as(first).tensor_split(count, axis) for tensor in tensors), strict=True)
-
-
-def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """NumPy asks Linux for huge pages, which take a fraction of the time to touch for the first time."""
-    if device.type != 'cpu' or math.prod(shape) <= PIECE:
-        return torch.empty(shape, dtype=dtype, device=device)
-    return torch.from_numpy(np.empty(shape, f'i{dtype.itemsize}')).view(dtype)
-
-
-def empty_like(tensor: Tensor) -> Tensor:
-    large = tensor.numel() > PIECE and tensor.is_contiguous()
-    return empty(tensor.shape, tensor.dtype, tensor.device) if large else torch.empty_like(tensor)
 
 
 def counters(tensors: Mapping[str, Tensor]) -> Weights:
@@ -75,7 +45,7 @@ class Layout:
 
     def empty(self, *rows: int) -> Tensor:
         """Room for a vector, or for rows of them."""
-        return empty((*rows, sum(self.sizes)), self.dtype, self.device)
+        return torch.empty((*rows, sum(self.sizes)), dtype=self.dtype, device=self.device)
 
     def vectors(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """Each tensor as a vector, which is a view where it can be."""
@@ -84,8 +54,7 @@ class Layout:
             tensor = as_real(tensors[name]) if name in self.complex_names else tensors[name]
             if tensor.shape != shape:
                 raise ValueError(f'{name} has shape {list(tensor.shape)}, not {list(shape)}')
-            tensor = tensor.detach() if tensor.requires_grad else tensor
-            parts.append(tensor if len(shape) == 1 else tensor.flatten())
+            parts.append(tensor.detach().flatten())
         return parts
 
     def flatten(self, tensors: Mapping[str, Tensor], out: Tensor | None = None) -> Tensor:
@@ -96,7 +65,7 @@ class Layout:
     def views(self, vector: Tensor) -> Weights:
         """The vector's parts, with the original shapes; a complex tensor's has a last axis of 2."""
         parts = zip(self.shapes.items(), vector.split_with_sizes(self.sizes), strict=True)
-        return Weights({name: part.view(tuple(shape)) for (name, shape), part in parts})  # Parsed faster than a Size.
+        return Weights({name: part.view(shape) for (name, shape), part in parts})
 
     def unflatten(self, vector: Tensor) -> Weights:
         """New tensors with the original shapes, types and device."""

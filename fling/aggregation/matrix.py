@@ -3,21 +3,14 @@
 All of it works on a few thousand columns at a time, and needs only some tens of megabytes beside the matrix.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
 BLOCK_ENTRIES = 2**21
-COMPILED_ENTRIES = 2**18
-"""From this many, the steps of a run's geometric medians are worth the kernels' compiler."""
 GRAM_TILE = 128
-GRAM_STRIP = 1024
-FEW_ROWS = 64
-"""Up to this many, it is faster to exchange whole rows than to sort each column, and to multiply in strips."""
 
 
 class Matrix:
@@ -67,27 +60,19 @@ class Matrix:
 
     def middle_mean(self, cut: int) -> Tensor:
         """For each column, the mean of its values without the ``cut`` smallest and the ``cut`` largest."""
-        sums, middle, few = self._new_row(), slice(cut, len(self) - cut), len(self) <= FEW_ROWS
-        for columns, block in self._blocks(torch.promote_types(self.slabs[0].dtype, torch.float32), not few):
-            if not block.is_cpu:
-                sums[columns] = block.sort(0).values[middle].sum(0, dtype=torch.float64)
-            elif few:
-                total = sums[columns].zero_().numpy()
-                for row in _sorted_by_network(block.numpy())[middle]:
-                    total += row
-            else:
+        sums = self._new_row()
+        for columns, block in self._blocks(torch.promote_types(self.slabs[0].dtype, torch.float32), transposed=True):
+            if block.is_cpu:
                 block.numpy().sort(axis=0)  # NumPy's vectorised sort is many times faster than torch's.
-                sums[columns] = block[middle].sum(0, dtype=torch.float64)
+            else:
+                block = block.sort(0).values
+            sums[columns] = block[cut : len(self) - cut].sum(0, dtype=torch.float64)
         return sums.div_(len(self) - 2 * cut)
 
     def squared_distances(self) -> Tensor:
         """``[updates, updates]``, from float64 dot products, where whole float32 models lose nothing that matters."""
         gram = self.slabs[0].new_zeros(len(self), len(self), dtype=torch.float64)
         for _, block in self._blocks():
-            if len(self) <= FEW_ROWS and block.shape[1] >= GRAM_STRIP:  # One long, thin product would get one core.
-                strips = block.unfold(1, GRAM_STRIP, GRAM_STRIP).transpose(0, 1)
-                gram += torch.bmm(strips, strips.mT).sum(0)
-                block = block[:, len(strips) * GRAM_STRIP :]
             for top in range(0, len(self), GRAM_TILE):  # The upper triangle is enough.
                 gram[top : top + GRAM_TILE, top:].addmm_(block[top : top + GRAM_TILE], block[top:].T)
         squares = gram.diagonal()
@@ -98,55 +83,13 @@ class Matrix:
         """sum(shares * rows)."""
         point = self._new_row()
         for columns, block in self._blocks():
-            _weighted_sum(block, shares, point[columns])
+            torch.mv(block.T, shares, out=point[columns])
         return point
 
     def blend_and_distances(self, shares: Tensor) -> tuple[Tensor, Tensor]:
         """``blend`` and each row's distance from it, in one pass."""
-        if len(self) * self.slabs[0].shape[1] >= COMPILED_ENTRIES:
-            from fling.aggregation.weiszfeld import try_blend_and_distances
-
-            if found := try_blend_and_distances(self.slabs, shares):
-                return found
         point, squares = self._new_row(), torch.zeros_like(shares)
         for columns, block in self._blocks():
-            block -= _weighted_sum(block, shares, point[columns])
+            block -= torch.mv(block.T, shares, out=point[columns])
             squares += torch.linalg.vector_norm(block, dim=1).square_()
         return point, squares.sqrt_()
-
-
-def _weighted_sum(block: Tensor, shares: Tensor, out: Tensor) -> Tensor:
-    """In groups of rows, which stay with the cores that wrote them. The groups do not depend on the threads."""
-    groups = 2 if len(block) <= FEW_ROWS else 8
-    whole = len(block) - len(block) % groups
-    shape = groups, whole // groups
-    parts = torch.bmm(shares[:whole].view(shape)[:, None], block[:whole].unflatten(0, shape))
-    if groups == 2:
-        torch.add(parts[0, 0], parts[1, 0], out=out)
-    else:
-        torch.sum(parts[:, 0], 0, out=out)
-    return out.addmv_(block[whole:].T, shares[whole:]) if whole < len(block) else out
-
-
-@functools.cache
-def _network(count: int) -> list[tuple[int, int]]:
-    """The pairs that Batcher's odd-even merge sort puts in order, one after another."""
-    powers = [2**exponent for exponent in range((count - 1).bit_length())]
-    return [
-        (low, low + gap)
-        for level, run in enumerate(powers)
-        for gap in powers[level::-1]
-        for start in range(gap % run, count, 2 * gap)
-        for low in range(start, min(start + gap, count - gap))
-        if low // (2 * run) == (low + gap) // (2 * run)
-    ]
-
-
-def _sorted_by_network(block: np.ndarray) -> list[np.ndarray]:
-    """The rows after every column is sorted. The block is used up."""
-    rows, spare = list(block), np.empty_like(block[0])
-    for low, high in _network(len(rows)):
-        np.minimum(rows[low], rows[high], out=spare)
-        np.maximum(rows[low], rows[high], out=rows[high])
-        rows[low], spare = spare, rows[low]
-    return rows

@@ -1,18 +1,17 @@
 """The weighted mean, as a running sum whose memory does not grow with the number of clients."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from fling.aggregation.base import Aggregator
-from fling.aggregation.flat import pieces
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
 from fling.utils.torch_internals import foreach_add_
 from fling.utils.weights import Weights, is_inexact
 
-_LARGE = 2**19
-"""From this many entries in an update, a compiled loop is worth the compiler's memory."""
+PIECE = 2**20
+"""The most entries that are added at once on the CPU."""
 
 
 @AGGREGATOR_REGISTRY.register('avg')
@@ -41,21 +40,15 @@ class Mean(Aggregator):
     def finish(self) -> Weights:
         if self._weight == 0:
             raise ValueError('cannot take a mean: the total weight is zero')
-        return Weights((name, self._mean(name) if is_inexact(total) else total) for name, total in self._sums.items())
+        return Weights((name, self._mean(name)) for name in self._sums)
 
     def _mean(self, name: str) -> Tensor:
-        total, weight, dtype = self._sums[name], self._weights[name], self._dtypes[name]
-        if total.numel() < _LARGE or total.is_sparse:
-            return (total / weight).to(dtype)
-        mean = torch.empty_like(total, dtype=dtype)
-        for part, sums in pieces(mean, total):
-            part.copy_(sums / weight)
-        return mean
+        total = self._sums[name]
+        return (total / self._weights[name]).to(self._dtypes[name]) if is_inexact(total) else total
 
     def _accumulate(self, tensors: Mapping[str, Tensor], factor: float, weight: float) -> None:
         self._weight += weight
         pairs: list[tuple[Tensor, Tensor]] = []
-        entries = 0
         for name, tensor in tensors.items():
             self._weights[name] = self._weights.get(name, 0.0) + weight
             tensor = tensor.detach() if tensor.requires_grad else tensor
@@ -72,18 +65,14 @@ class Mean(Aggregator):
             elif tensor.is_sparse or tensor.is_complex():
                 total.add_(tensor.to(total.dtype), alpha=factor)
             else:
-                pairs.append((total, tensor))
-                entries += total.numel()
-        if entries >= _LARGE:
-            _add_large(pairs, factor)
-        elif pairs:
+                pairs += _pieces(total, tensor)
+        if pairs:
             foreach_add_(*zip(*pairs, strict=True), alpha=factor)
 
 
-def _add_large(pairs: list[tuple[Tensor, Tensor]], factor: float) -> None:
-    from fling.aggregation.fused import try_add
-
-    for total, tensor in pairs:
-        if not try_add(total, tensor, factor):
-            for sums, values in pieces(total, tensor):  # torch first makes a float64 copy of the values.
-                sums.add_(values, alpha=factor)
+def _pieces(total: Tensor, tensor: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """Matching views of both. torch adds through a float64 copy, which for a large tensor takes longer than the sum."""
+    if total.numel() <= PIECE or not total.is_cpu:
+        return [(total, tensor)]
+    count, axis = -(-total.numel() // PIECE), total.shape.index(max(total.shape))
+    return zip(total.tensor_split(count, axis), tensor.expand_as(total).tensor_split(count, axis), strict=True)

@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fling.aggregation.flat import empty_like
 from fling.aggregation.round_keys import subkey
 from fling.utils.errors import ConfigError, need
 from fling.utils.torch_internals import foreach_norm
@@ -98,7 +97,7 @@ def add_noise(tensors: Mapping[str, Tensor], std: float, generator: torch.Genera
                 return torch.view_as_complex(noised(as_real(tensor)))
             return noised(tensor.float()).to(tensor.dtype) if tensor.is_floating_point() else tensor
         if tensor.is_cpu and tensor.is_contiguous():
-            noise = empty_like(tensor).normal_(generator=generator)
+            noise = torch.empty_like(tensor).normal_(generator=generator)
         else:
             noise = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=generator.device)
             noise = noise.to(tensor.device, non_blocking=True)

@@ -3,16 +3,14 @@
 They are for parameters. Buffers, such as running variances, must not pass through them.
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from fling.aggregation.flat import PIECE, pieces
 from fling.utils.options import Fraction, NonNegative, Positive
 from fling.utils.registry_utils import SERVER_OPTIMIZER_REGISTRY
 from fling.utils.weights import Weights, as_real
@@ -22,25 +20,24 @@ Tau = Annotated[Positive, Field(ge=1e-30, le=1e15)]
 """Within these limits it is not zero in float32, and its square is finite."""
 
 
-@functools.lru_cache(maxsize=64)
-def _scalar(number: float, dtype: torch.dtype) -> Tensor:
-    """torch would make this of a Python number in every call, which takes longer than a small tensor's arithmetic."""
-    return torch.tensor(number, dtype=dtype, device='cpu')
-
-
 class ServerOptimizer(ABC):
     """Keeps its state tensor by tensor, so a round may update only some of them."""
 
     def __init__(self, lr: float) -> None:
         self.lr = lr
-        self._state: dict[str, Tensor] = {}
+        self.moments: dict[str, Tensor] = {}
+        """What ``state_dict`` gives copies of. Checkpoints hold the attributes, so all of them are public."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In checkpoints of fling 0.3.0 the moments are called ``_state``."""
+        vars(self).update({'moments' if name == '_state' else name: value for name, value in state.items()})
 
     def step(self, update: Mapping[str, Tensor]) -> Weights:
         """The change to add to the global model, given D = aggregate(w_i - w). Integer tensors pass unchanged."""
         change = dict(update)
         for name, tensor in update.items():
             if tensor.dtype in (torch.float32, torch.float64):
-                change[name] = self._change(name, tensor.detach() if tensor.requires_grad else tensor)
+                change[name] = self._change(name, tensor.detach())
             elif tensor.is_floating_point():
                 change[name] = self._change(name, tensor.detach().float()).to(tensor.dtype)
             elif tensor.is_complex():  # as in torch's optimizers, the two parts are separate entries
@@ -49,16 +46,16 @@ class ServerOptimizer(ABC):
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the moments, as ``'u/<tensor>'`` and ``'v/<tensor>'``."""
-        return dict(Weights(self._state).clone())
+        return dict(Weights(self.moments).clone())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._state = dict(Weights(state).clone())
+        self.moments = dict(Weights(state).clone())
 
     def _moment(self, key: str, like: Tensor, start: float = 0.0) -> Tensor:
         """The optimizer's own tensor, to be changed in place."""
-        moment = self._state.get(key)
+        moment = self.moments.get(key)
         if moment is None or moment.device != like.device:
-            moment = self._state[key] = torch.full_like(like, start) if moment is None else moment.to(like.device)
+            moment = self.moments[key] = torch.full_like(like, start) if moment is None else moment.to(like.device)
         return moment
 
     @abstractmethod
@@ -97,19 +94,9 @@ class AdaptiveOptimizer(ServerOptimizer):
 
     def _change(self, name: str, update: Tensor) -> Tensor:
         u, v = self._moment(f'u/{name}', update), self._moment(f'v/{name}', update, self.tau**2)
-        if update.numel() <= PIECE:
-            return self._advance(update * update, update, u, v)
-        change = torch.empty_like(update)
-        for out, d, first, second in pieces(change, update, u, v):
-            self._advance(torch.mul(d, d, out=out), d, first, second)
-        return change
-
-    def _advance(self, square: Tensor, d: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        """The change, written over ``square``, which is D^2."""
-        torch.lerp(d, u, self.beta1, out=u)
-        self._follow(v, square)
-        root = torch.sqrt(v, out=square).add_(_scalar(self.tau, d.dtype))
-        return torch.div(u, root, out=root).mul_(_scalar(self.lr, d.dtype))
+        torch.lerp(update, u, self.beta1, out=u)
+        self._follow(v, update * update)
+        return (u / v.sqrt().add_(self.tau)).mul_(self.lr)
 
     @abstractmethod
     def _follow(self, v: Tensor, square: Tensor) -> None:

@@ -15,7 +15,6 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fling.utils import recipes
-from fling.utils.copying import is_ordinary
 from fling.utils.reach import ATOMS, Outsider
 from fling.utils.torch_internals import FX_GRAPH
 
@@ -74,9 +73,6 @@ class Comparison:
         return len(ours) == len(theirs) and all(map(self.same, ours, theirs))
 
     def _modules(self, ours: Any, theirs: Any) -> bool:
-        kind: Any = type(ours)
-        if is_ordinary(kind) and kind is type(theirs):
-            return self._attributes(ours, theirs)
         if isinstance(ours, torch.jit.ScriptModule) or isinstance(theirs, torch.jit.ScriptModule):
             return False  # TorchScript keeps state where Python cannot list it
         return self._all(_code(ours), _code(theirs)) and self._attributes(ours, theirs)

@@ -9,7 +9,7 @@ under ``checking_bounds``. Each variant of a kernel must pass its ``self_test`` 
 """
 
 from fling.jit.arrays import Array
-from fling.jit.calls import attempt, checking_bounds, compiled, kernel, prepare, self_test
+from fling.jit.calls import checking_bounds, compiled, kernel, prepare, self_test
 from fling.jit.language import (
     Index,
     Number,
@@ -38,7 +38,6 @@ __all__ = [
     'Pairs',
     'Run',
     'Variable',
-    'attempt',
     'checking_bounds',
     'compiled',
     'dummy',

@@ -16,7 +16,6 @@ from fling.jit.arrays import ALIGNMENT
 from fling.jit.compiler import FAULT, Code, compile_kernel
 from fling.jit.support import KernelError, run_in_parallel
 from fling.jit.testing import Pairs, verify
-from fling.utils.console import notice
 
 Kernel = Callable[..., None]
 Variant = tuple[Kernel, Hashable, tuple[Any, ...]]
@@ -31,7 +30,6 @@ class _Cache:
         self.checked = checked
         self.compiled: dict[Variant, Code] = {}
         self.tested: dict[Variant, Code] = {}
-        self.given_up: set[Kernel] = set()
 
 
 class _Scratch(threading.local):
@@ -74,19 +72,6 @@ def self_test(tested: Kernel) -> Callable[[Test], Test]:
         return test
 
     return register
-
-
-def attempt(called: Kernel, constants: Hashable, *args: Any) -> bool:
-    """Whether the call was made, for a caller that has another way. If not, the user is told once."""
-    if called in _cache.given_up:
-        return False
-    try:
-        called(constants, *args)
-    except KernelError as error:
-        _cache.given_up.add(called)
-        notice(f"Using torch's operators, because {error}.")
-        return False
-    return True
 
 
 def compiled() -> list[Variant]:

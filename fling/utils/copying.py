@@ -21,11 +21,9 @@ from fling.utils import recipes
 from fling.utils.errors import FlingError
 from fling.utils.reach import ATOMS, CALLABLES, Outsider, held_by, parts_of, reachable
 from fling.utils.streams import generators_kept
-from fling.utils.torch_internals import COMPILED_CALL, own_buffers, own_parameters
+from fling.utils.torch_internals import own_buffers, own_parameters
 
 Model = TypeVar('Model', bound=nn.Module)
-
-_COPY_HOOKS = ('__deepcopy__', '__reduce__', '__reduce_ex__', '__getstate__', '__new__', '__slots__', '__basicsize__')
 
 
 class NotCopyable(FlingError):
@@ -35,17 +33,6 @@ class NotCopyable(FlingError):
 def copy_model(model: Model, values: Iterable[tuple[Tensor, Tensor]] = ()) -> Model:
     """An independent copy. For each (tensor of the model, value) in ``values``, the copy takes over that value."""
     return _Copier(model, values).run()
-
-
-@functools.lru_cache(maxsize=1024)
-def is_ordinary(kind: Any) -> bool:
-    """Whether it is a module that is all in its ``__dict__``. These two ``__setstate__`` only mend old pickles."""
-    return (
-        issubclass(kind, nn.Module)
-        and not _closures_of(kind)
-        and kind.__setstate__ in (nn.Module.__setstate__, nn.Conv2d.__setstate__)
-        and all(getattr(kind, name, None) == getattr(nn.Module, name, None) for name in _COPY_HOOKS)
-    )
 
 
 def _closures_of(kind: type) -> dict[str, FunctionType]:
@@ -98,23 +85,17 @@ class _Copier:
             return value
         if id(value) in self._memo:
             return self._memo[id(value)]
-        if kind is dict:
-            return self._fill(self._note(value, {}), value)
-        if is_ordinary(kind):
-            return self._by_attributes(value)
+        if kind in (dict, OrderedDict) and not getattr(value, '__dict__', None):
+            return self._fill(self._note(value, kind()), value)
         if kind is tuple:
-            items = value if ATOMS.issuperset(map(type, value)) else tuple(map(self.copy, value))
-            return self._memo.get(id(value), items)
-        if kind is list:
-            twin = self._note(value, [])
-            twin += map(self.copy, value)
-            return twin
+            items = tuple(map(self.copy, value))
+            return self._memo.get(id(value), items)  # An item may have led back to it.
         if recipe := recipes.indirect_recipe(value):
             return self._follow(value, *recipe) if self._reaches_model(recipe[1]) else value
         if isinstance(value, Tensor):
             return self._tensor(value)
         if isinstance(value, nn.Module):
-            return self._unusual_module(value)
+            return self._module(value)
         if isinstance(value, CALLABLES):
             return self._callable(value)
         return value if isinstance(value, Outsider) or recipes.is_compiler(value) else self._by_own_rules(value)
@@ -124,39 +105,29 @@ class _Copier:
         return self._memo.setdefault(id(value), twin)
 
     def _fill(self, target: dict, source: dict) -> dict:
-        """The short way through a module's dozen tables, most of which are empty."""
         for key, x in source.items():
-            if type(x) in (OrderedDict, dict, set) and not x:
-                x = self._memo.setdefault(id(x), type(x)())
-            elif type(x) not in ATOMS:
-                x = self.copy(x)
-            target[key if type(key) is str else self.copy(key)] = x
+            target[self.copy(key)] = self.copy(x)
         return target
 
-    def _by_attributes(self, module: Any) -> Any:
-        kind: Any = type(module)
-        twin = self._memo[id(module)] = kind.__new__(kind)
-        self._fill(vars(twin), recipes.state_of(module) if COMPILED_CALL in vars(module) else vars(module))
-        return twin
-
-    def _unusual_module(self, module: Any) -> Any:
+    def _module(self, module: Any) -> Any:
         if isinstance(module, torch.jit.ScriptModule):
             return self._script(module)
         if recipes.is_compiled(module):
             return self._follow(module, *recipes.compiled_recipe(module))
         if recipes.is_parametrized(module):
             return self._follow(module, *recipes.parametrized_recipe(module))
-        before = dict(self._memo)
+        kind: Any = type(module)
+        known = len(self._memo)
         try:
-            twin = self._by_attributes(module)
+            twin = self._note(module, kind.__new__(kind))
+            self._fill(vars(twin), recipes.state_of(module))
         except NotCopyable:  # its own way of being copied may leave that attribute out
-            self._memo.clear()
-            self._memo.update(before)
+            while len(self._memo) > known:
+                self._memo.popitem()
             return self._install_tensors(module, self._by_own_rules(module))
-        for name in copyreg._slotnames(type(module)):  # type: ignore[attr-defined]
-            if hasattr(module, name):
-                setattr(twin, name, self.copy(getattr(module, name)))
-        if methods := {name: x for name, x in _closures_of(type(module)).items() if self._reaches_model(x)}:
+        if isinstance(state := object.__getstate__(module), tuple):  # It has slots.
+            _set_attributes(twin, (None, self.copy(state[1])))
+        if methods := {name: x for name, x in _closures_of(kind).items() if self._reaches_model(x)}:
             recipes.set_methods(twin, self.copy(methods))
         if isinstance(module, fx.GraphModule):
             twin.graph = twin.graph  # writes ``forward`` into the class that each of these modules has to itself

@@ -1,9 +1,13 @@
 """A run's log: TensorBoard events, the same figures in ``metrics.jsonl``, and text in ``log.txt``."""
 
+import functools
 import json
 import math
 import os
+import sys
+import tempfile
 import time
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fling.utils.console import notice
 from fling.utils.files import replacing
-from fling.utils.folders import METRICS, writing_to
+from fling.utils.folders import EVENTS, METRICS, writing_to
 
 OVERVIEW = 'config.tfevents'
 """TensorBoard reads a folder's files in the order of their names, and believes the first hyper-parameters it meets."""
@@ -27,10 +31,23 @@ def finite(value: Any) -> float | None:
 
 
 class Logger:
-    """Writes into the folder ``path``. Nothing is buffered and no file stays open, so there is nothing to close.
+    """Writes figures and text into a folder. Each call is on disk when it returns, so there is nothing to close.
 
     Besides the methods here it has the other ``add_*`` methods of torch's ``SummaryWriter``, such as ``add_image``.
+    That writer's import can take seconds, since it loads TensorFlow where that is installed. So until a program has
+    imported it, as W&B's ``sync_tensorboard`` does, numbers are appended to the file of events without it.
+
+    Args:
+        path: The folder, which is made if need be.
+        quiet: Keep text in ``log.txt`` without showing it.
+
+    Example:
+        >>> Logger('logging/mine').add_scalars_dict('train', {'loss': 0.5}, rnd=0)
     """
+
+    _start: float | None = None
+    """If a subclass sets it, everything is dated at this time."""
+    _writer: Any = None
 
     def __init__(self, path: str | os.PathLike[str], quiet: bool = False) -> None:
         self.path = Path(path).absolute()
@@ -38,14 +55,14 @@ class Logger:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self.events_file = self.path / f'events.out.tfevents.{seconds}.{nanoseconds:09}'
         with writing_to(self.path):
-            self._write_event(Event(wall_time=time.time(), file_version=_VERSION))
+            self._write_event(Event(file_version=_VERSION))
 
     def logging(self, text: str) -> None:
         """Show a line, and keep it in ``log.txt``."""
         if not self.quiet:
             notice(text)
         with (self.path / 'log.txt').open('a', encoding='utf-8', errors='backslashreplace') as file:
-            file.write(f'{time.strftime("%Y-%m-%d %H:%M:%S")} {text}\n')
+            file.write(f'{time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._start))} {text}\n')
 
     def add_scalar(self, tag: str, scalar_value: Any, global_step: int = 0) -> None:
         prefix, _, name = tag.rpartition('/')
@@ -63,28 +80,55 @@ class Logger:
         with (self.path / METRICS).open('a', encoding='utf-8') as file:
             file.write(json.dumps(row, separators=(',', ':')) + '\n')
 
-    def add_summary(self, summary: Summary, global_step: int | None = None, walltime: float | None = None) -> None:
-        self._write_event(Event(wall_time=walltime or time.time(), step=int(global_step or 0), summary=summary))
+    def add_summary(self, summary: Summary, global_step: int = 0) -> None:
+        self._write_event(Event(step=int(global_step), summary=summary))
 
     def replace_overview(self, summary: Summary) -> None:
         """Log what describes the run as a whole. Unlike the other events, it is replaced when the run goes on."""
         with replacing(self.path / OVERVIEW) as file:
             for event in (Event(file_version=_VERSION), Event(summary=summary)):
-                event.wall_time = time.time()
+                event.wall_time = self._start or time.time()
                 RecordWriter(file).write(event.SerializeToString())
 
     def _write_event(self, event: Event) -> None:
-        with self.events_file.open('ab') as file:
-            RecordWriter(file).write(event.SerializeToString())
+        event.wall_time = self._start or time.time()
+        if self._start is None and 'torch.utils.tensorboard' in sys.modules:
+            self._open_writer().file_writer.add_event(event)
+            self._writer.flush()
+        else:
+            with self.events_file.open('ab') as file:
+                RecordWriter(file).write(event.SerializeToString())
+
+    def _open_writer(self) -> Any:
+        """From now on the events go into this writer's file."""
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            suffix = f'.{time.time_ns()}'
+            self._writer = SummaryWriter(self.path, filename_suffix=suffix)
+            weakref.finalize(self, self._writer.close)
+            (self.events_file,) = self.path.glob(f'{EVENTS}{suffix}')
+        return self._writer
+
+    def _call_writer(self, name: str, *arguments: Any, **keywords: Any) -> None:
+        if self._start is None:
+            getattr(self._open_writer(), name)(*arguments, **keywords)
+            return self._writer.flush()
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+        from torch.utils.tensorboard import SummaryWriter
+
+        with tempfile.TemporaryDirectory() as scratch:  # The writer would put the time into its file and its name.
+            with SummaryWriter(scratch) as writer:
+                getattr(writer, name)(*arguments, **keywords)
+            for event in LegacyEventFileLoader(str(next(Path(scratch).glob(EVENTS)))).Load():
+                if event.HasField('summary'):
+                    self._write_event(event)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith('add_'):
             raise AttributeError(f"'Logger' object has no attribute {name!r}")
-        from torch.utils.tensorboard import SummaryWriter
+        return functools.partial(self._call_writer, name)
 
-        from fling.utils.torch_internals import WRITER_OF_SUMMARIES
-
-        writer = SummaryWriter.__new__(SummaryWriter)
-        vars(writer)[WRITER_OF_SUMMARIES] = lambda: self
-        writer.default_bins = 30  # type: ignore[assignment]
-        return getattr(writer, name)
+    def __getstate__(self) -> dict[str, Any]:
+        """The writer has a thread, so a copy opens its own."""
+        return {name: value for name, value in vars(self).items() if name != '_writer'}

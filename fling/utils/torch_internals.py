@@ -93,7 +93,6 @@ foreach_copy_ = _find('torch:_foreach_copy_', _one_by_one(Tensor.copy_))
 foreach_div_ = _find('torch:_foreach_div_', _one_by_one(Tensor.div_))
 foreach_sub = _find('torch:_foreach_sub', _one_by_one(Tensor.sub))
 foreach_norm = _find('torch:_foreach_norm', _norms)
-fused_sgd_ = _find('torch:_fused_sgd_')
 fused_adam_ = _find('torch:_fused_adam_')
 fused_adamw_ = _find('torch:_fused_adamw_')
 
@@ -165,21 +164,18 @@ def tensor_hooks(tensor: Tensor) -> tuple[Any, ...]:
 # Modules and optimizers.
 
 _MODULE = nn.Module()
-PARAMETERS, BUFFERS, CHILDREN, COMPILED_CALL = '_parameters', '_buffers', '_modules', '_compiled_call_impl'
+CHILDREN, COMPILED_CALL = '_modules', '_compiled_call_impl'
 """Keys of a module's ``__dict__``. Only a module whose ``compile`` has been called has the last."""
+_reader(_MODULE, CHILDREN)
 _reader(_MODULE, COMPILED_CALL)
 
 own_parameters = _reader(
-    _MODULE, PARAMETERS, lambda module: dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    _MODULE, '_parameters', lambda module: dict(module.named_parameters(recurse=False, remove_duplicate=False))
 )
 own_buffers = _reader(
-    _MODULE, BUFFERS, lambda module: dict(module.named_buffers(recurse=False, remove_duplicate=False))
+    _MODULE, '_buffers', lambda module: dict(module.named_buffers(recurse=False, remove_duplicate=False))
 )
-own_children = _reader(_MODULE, CHILDREN, lambda module: dict(module.named_children()))
-"""These three give a module's own tables, whose values may be ``None``. Their replacements give copies."""
-non_persistent_buffers = _reader(
-    _MODULE, '_non_persistent_buffers_set', lambda module: own_buffers(module).keys() - module.state_dict().keys()
-)
+"""These two give a module's own tables, whose values may be ``None``. Their replacements give copies."""
 forward_pre_hooks, forward_hooks, backward_pre_hooks, backward_hooks = (
     _reader(_MODULE, f'_{name}_hooks', lambda _: _UNKNOWN_HOOKS)
     for name in ('forward_pre', 'forward', 'backward_pre', 'backward')
@@ -201,20 +197,10 @@ InstanceNorm = _find(
     'torch.nn.modules.instancenorm:_InstanceNorm', nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d
 )
 """For ``isinstance``."""
-WRITER_OF_SUMMARIES = '_get_file_writer'
-"""The method through which a ``SummaryWriter`` writes."""
 
 _OPTIMIZER_HOOKS: list[Mapping[int, Any]] = [
     _find(f'torch.optim.optimizer:_global_optimizer_{when}_hooks', _UNKNOWN_HOOKS) for when in ('pre', 'post')
 ]
-
-
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a hook, global or the optimizer's own, may run around its ``step``."""
-    own = getattr(optimizer, '_optimizer_step_pre_hooks', True) or getattr(
-        optimizer, '_optimizer_step_post_hooks', True
-    )
-    return bool(own or any(_OPTIMIZER_HOOKS))
 
 
 # Compiled, traced and exported models. Probing these would import the compiler, and only such models need them.

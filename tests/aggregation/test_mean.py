@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from fling import jit
-from fling.aggregation import Mean, fused
-from fling.aggregation.flat import PIECE, pieces
+from fling.aggregation import Mean
+from fling.aggregation.mean import PIECE
 from fling.utils.streams import torch_stream
 
 
@@ -25,10 +24,7 @@ def large_update(seed):
     }
 
 
-@pytest.mark.parametrize('compiled', [True, False])
-def test_the_mean_of_large_updates_has_the_bits_of_a_plain_float64_sum(compiled, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(fused, 'supports', lambda *_: False)
+def test_the_mean_of_large_updates_has_the_bits_of_a_plain_float64_sum():
     mean, weights, updates = Mean(), [1 / 3, 7, 0.7], [large_update(seed) for seed in range(3)]
     for update, weight in zip(updates, weights, strict=True):
         mean.add(update, weight)
@@ -40,22 +36,8 @@ def test_the_mean_of_large_updates_has_the_bits_of_a_plain_float64_sum(compiled,
         assert result.dtype == updates[0][name].dtype and not result.requires_grad
 
 
-@pytest.mark.skipif(not jit.supports(torch.float32, torch.device('cpu')), reason='no kernels on this machine')
-@pytest.mark.parametrize('length', [2**15, 2**15 + 1, 2**15 + 15])
-def test_the_compiled_sum_writes_its_own_entries_only(length):
-    memory = torch.ones(length + 64, dtype=torch.float64)
-    assert fused.try_add(memory[32:-32], torch.arange(float(length)), 2)
-    assert memory.tolist() == [1] * 32 + [1 + 2 * place for place in range(length)] + [1] * 32
-
-
 def test_a_large_update_of_another_shape_is_refused():
     mean = Mean()
     mean.add({'w': torch.ones(PIECE + 1)})
     with pytest.raises(RuntimeError, match='size'):
         mean.add({'w': torch.ones(PIECE)})
-
-
-def test_pieces_cover_a_tensor_once():
-    tensor = torch.zeros(1, 2, PIECE + 1)
-    sizes = [part.add_(1).numel() for (part,) in pieces(tensor)]
-    assert tensor.eq(1).all() and max(sizes) <= PIECE

@@ -29,7 +29,6 @@ def combine(aggregator, rows, weights=None, dtype=torch.float64):
 def rows(monkeypatch):
     monkeypatch.setattr(matrix, 'BLOCK_ENTRIES', 50)  # Several blocks and tiles, the last ones short.
     monkeypatch.setattr(matrix, 'GRAM_TILE', 4)
-    monkeypatch.setattr(matrix, 'GRAM_STRIP', 2)
     monkeypatch.setattr(robust, 'SLAB_ROWS', 3)
     return np.random.default_rng(0).normal(size=(10, 23))
 
@@ -39,7 +38,7 @@ def test_median_of_an_even_count_is_between_the_middle_two_and_ignores_weights()
 
 
 def test_median_and_trimmed_mean_match_numpy_for_every_count():
-    values = np.random.default_rng(0).normal(size=(matrix.FEW_ROWS + 3, 200))
+    values = np.random.default_rng(0).normal(size=(robust.SLAB_ROWS + 3, 200))
     for count in range(1, len(values) + 1):
         assert combine(rule('median'), values[:count]) == np.median(values[:count], axis=0).tolist()
         if count >= 5:

@@ -62,8 +62,10 @@ def test_options_of_another_optimizer_are_refused():
         optimizer('adagrad', beta2=0.9)
 
 
-def test_a_long_tensor_steps_as_its_entries_would():
-    update, short, long = torch.linspace(-1, 1, 1001), optimizer('yogi'), optimizer('yogi')
-    for _ in range(2):
-        expected = short.step({'w': update})['w'].expand(1100, -1)
-        torch.testing.assert_close(long.step({'w': update.repeat(1100, 1)})['w'], expected)
+def test_a_pickle_names_no_private_attribute_and_an_earlier_one_still_loads():
+    first, old = optimizer('adam'), optimizer('adam')
+    changes(first, [1, 2])
+    assert not [name for name in first.__reduce_ex__(4)[2] if name.startswith('_')]
+    del old.moments
+    old._state = first.state_dict()
+    assert changes(pickle.loads(pickle.dumps(old)), [3]) == changes(first, [3])

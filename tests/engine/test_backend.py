@@ -12,8 +12,6 @@ import torch.nn.functional as F
 from support import python
 
 from fling import jit
-from fling.aggregation.fused import try_add
-from fling.aggregation.weiszfeld import try_blend_and_distances
 from fling.engine.cohort import narrow, scores
 from fling.engine.cohort.narrow import Layer, planar
 from fling.engine.kernels import linear, masks, norms, onednn, pooling
@@ -71,10 +69,6 @@ USES = {
     'planar._forward': lambda: planar.convolve_and_pool(LAYER, True, X, WEIGHT, None),
     'planar._filter_gradient': lambda: planar.filter_gradient(LAYER, G, WINNERS, X, ALL),
 }
-WITH_ANOTHER_WAY = {
-    'fused._add': lambda: try_add(torch.zeros(2**15, dtype=torch.float64), ones(2**15), 1.0),
-    'weiszfeld._step': lambda: try_blend_and_distances([ones(2, 5)], ones(2).double()),
-}
 
 
 @pytest.fixture
@@ -108,13 +102,6 @@ def test_a_wrong_kernel_is_refused_at_every_call(name, spoil):
     for _ in range(2):
         with pytest.raises(jit.KernelError, match=f'{name} failed its test'):
             USES[name]()
-
-
-@pytest.mark.parametrize('name', WITH_ANOTHER_WAY)
-def test_aggregation_leaves_the_work_of_a_wrong_kernel_to_torch_and_says_so_once(name, spoil, capsys):
-    spoil(name)
-    assert not WITH_ANOTHER_WAY[name]() and not WITH_ANOTHER_WAY[name]()
-    assert ''.join(capsys.readouterr()).count(f'{name} failed its test') == 1
 
 
 def test_a_kernel_that_does_not_compile_is_refused_but_can_be_prepared(monkeypatch, nothing_compiled):
@@ -151,7 +138,7 @@ def test_tests_pass_under_the_callers_modes_and_draw_no_random_number(context, n
 def test_turned_off(nothing_compiled):
     with jit.turned_off():
         assert not jit.supports(torch.float32, CPU)
-        assert winograd(2).eq(4 * 32).all() and not WITH_ANOTHER_WAY['fused._add']()
+        assert winograd(2).eq(4 * 32).all()
     assert jit.supports(torch.float32, CPU) and not jit.compiled() and jit.unavailable() is None
 
 
@@ -292,15 +279,12 @@ def norm(rng, dtype):
 
 def others(rng, dtype):
     logits, length = in_any_order(rng, dtype, 2, 3, *sizes(rng, 1, scores.MAX_CLASSES)), sizes(rng, 1, 5000)[0]
-    targets, total = logits.argmax(2), torch.zeros(2**15 + length, dtype=torch.float64)
+    targets = logits.argmax(2)
     generator = torch.Generator().manual_seed(0)
     torch.rand(rng.choice([0, 1, 623, 624, length]), generator=generator)
-    assert try_add(total, in_any_order(rng, dtype, len(total)), 0.5)
-    slabs = [in_any_order(rng, dtype, rows, length).contiguous() for rows in (2, 1)]
     return (
         *scores.cross_entropy(logits, targets, -100, rng.choice([None, 1.0])),
         scores.accuracy(logits, targets, dtype),
-        *try_blend_and_distances(slabs, ones(3).double()),
         masks.bernoulli(generator.get_state()[None], torch.empty(length, dtype=dtype), 0.5),
     )
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fling.analysis.inspection import curvature_by_layer, hessian_eigenvalues
-from fling.analysis.inspection.lanczos import top_eigenpairs
+from fling.analysis.inspection.curvature import top_eigenpairs
 from fling.model import get_model
 from fling.utils.errors import ConfigError, DataError, DivergedError
 
@@ -120,12 +120,8 @@ def test_graphs_are_kept_only_within_their_budget_and_change_nothing(net, monkey
 
 
 def top_of(diagonal, k, tolerance):
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(count):
-        return torch.randn(count, len(diagonal), generator=generator)
-
-    return top_eigenpairs(lambda rows: rows * diagonal, draw, k, tolerance, 200)
+    start = torch.randn(k, len(diagonal), generator=torch.Generator().manual_seed(0))
+    return top_eigenpairs(lambda rows: rows * diagonal, start, tolerance, 200)
 
 
 @pytest.mark.parametrize('top', [[7, 7, 7, 7, 7], [9, 7, 7, 7, 5], [9, 8, 7, 7, 7], [7, 7, 6, 5, 4], [9, 8, 7, 6, 6]])

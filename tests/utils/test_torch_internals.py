@@ -139,7 +139,7 @@ WITHOUT_NAMES = """
 import builtins, sys, torch
 from torch import nn
 sys.modules['llvmlite'] = None
-for name in ['_foreach_add_', '_foreach_copy_', '_foreach_div_', '_foreach_sub', '_foreach_norm', '_fused_sgd_']:
+for name in ['_foreach_add_', '_foreach_copy_', '_foreach_div_', '_foreach_sub', '_foreach_norm', '_fused_adam_']:
     delattr(torch, name)
 del torch._C._storage_Use_Count
 real = hasattr
@@ -147,7 +147,7 @@ builtins.hasattr = lambda x, name: real(x, name) and not (isinstance(x, torch.Te
 from fling.utils import torch_internals as t
 builtins.hasattr = real
 
-assert {'torch._fused_sgd_', 'Tensor._version', 'Module._forward_hooks'} <= set(t.missing())
+assert {'torch._fused_adam_', 'Tensor._version', 'Module._forward_hooks'} <= set(t.missing())
 assert t.aten_op('_no_such.default') != t.aten_op('_no_such.default') and '_no_such' in t.missing()[-1]
 x, y = torch.tensor([3.0, 4.0]), torch.ones(2)
 version = t.version_of(x)
@@ -155,13 +155,12 @@ assert t.foreach_norm([x], 2, torch.float64)[0] == 5 and t.version_of(x) == vers
 t.foreach_add_((x,), (y,), alpha=3), t.foreach_div_([x], [2 * y]), t.foreach_copy_([y], t.foreach_sub([x], [y]))
 assert y.tolist() == [2, 2.5] and t.version_of(x) != version
 norm = nn.BatchNorm1d(2)
-norm.register_buffer('cache', x, persistent=False)
-assert isinstance(norm, t.BatchNorm) and t.non_persistent_buffers(norm) == {'cache'}
+assert isinstance(norm, t.BatchNorm)
 assert list(t.own_parameters(norm)) == ['weight', 'bias']
 assert t.has_alias(x) and t.has_hooks(norm) and t.tensor_hooks(x) and t.ambient_hooks() != t.ambient_hooks()
 
 from fling import jit
-import fling.aggregation.fused, fling.aggregation.weiszfeld, fling.engine.kernels.convolution
+import fling.engine.kernels.convolution
 assert not jit.supports(x.dtype, x.device)
 assert jit.unavailable() in (None, 'llvmlite is not installed')
 """

@@ -1,16 +1,19 @@
 """The largest eigenvalues of the loss's Hessian, from Hessian-vector products alone."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field
+from scipy.sparse.linalg import lobpcg
 from torch import Tensor, nn
 
 from fling.aggregation.flat import Layout
-from fling.analysis.inspection.lanczos import top_eigenpairs
 from fling.model.probing import Loss, find_layer, frozen_copy, predict, twice_differentiable, weighted_batches
+from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DivergedError
 from fling.utils.losses import by_target
 from fling.utils.options import BaseOptions, Count, NonNegative, PositiveInt, check
@@ -20,6 +23,8 @@ from fling.utils.weights import Weights
 Batches = list[tuple[Tensor, Tensor, float]]
 
 MAX_EIGENVALUES = 200
+_ROUNDINGS = 30
+"""The error of a product, in units of the last place."""
 GRAPH_BYTES = 1 << 30
 """The most memory for the graphs that are kept from one product to the next. Results do not depend on it."""
 
@@ -54,8 +59,18 @@ def hessian_eigenvalues(
 ) -> Curvature:
     """The ``k`` largest (most positive) eigenvalues of the Hessian of the mean loss on ``data``, in evaluation mode.
 
-    With ``layer``, it is the Hessian for that module's parameters while all others stay fixed: the exact diagonal block
-    of the whole. The search ends when every error is below ``tolerance`` times the largest magnitude found.
+    Args:
+        model: It is left unchanged.
+        data: A pair ``(x, y)`` of tensors, or batches of samples.
+        k: How many eigenvalues to find. A repeated one counts as often as it occurs.
+        layer: A module's name, for the diagonal block of its parameters while all others stay fixed.
+        loss: ``(output, y)`` to a batch's mean loss.
+        tolerance: The search ends when every error is below this times the largest magnitude found.
+        iterations: The most steps; each takes up to ``k`` Hessian-vector products.
+        seed: For the vectors that the search starts from.
+
+    Example:
+        >>> hessian_eigenvalues(run.model(), (x, y), k=3).values
     """
     search = check(_Search, dict(k=k, tolerance=tolerance, iterations=iterations, seed=seed), '')
     model = _precise_copy(model)
@@ -105,15 +120,40 @@ def _curvature(
     size = sum(layout.sizes)
     if k > size:
         raise ConfigError(f'k: cannot find {k} eigenvalues of a Hessian over {size} parameters')
-
-    def draw(count: int) -> Tensor:
-        rows = torch.randn(count, size, generator=torch_stream(seed, 'hessian'), device='cpu')
-        return rows.to(layout.device, layout.dtype)
-
+    start = torch.randn(k, size, generator=torch_stream(seed, 'hessian'), device='cpu').to(layout.device, layout.dtype)
     hessian = _Hessian(model, parameters, batches, loss)
     with twice_differentiable(model):
-        values, vectors, errors = top_eigenpairs(hessian.multiply, draw, k, tolerance, iterations)
+        values, vectors, errors = top_eigenpairs(hessian.multiply, start, tolerance, iterations)
     return Curvature(values.tolist(), [layout.unflatten(vector) for vector in vectors], errors.tolist())
+
+
+def top_eigenpairs(
+    multiply: Callable[[Tensor], Tensor], start: Tensor, tolerance: float, iterations: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Eigenvalues, eigenvectors and residual norms of a symmetric operator, one for each random row of ``start``.
+
+    ``multiply`` gives the operator times each row. This is SciPy's LOBPCG: ARPACK can miss a repeated eigenvalue.
+    """
+
+    def rows(columns: np.ndarray) -> Tensor:
+        return torch.from_numpy(columns.T.copy()).to(start)
+
+    def times(columns: np.ndarray) -> np.ndarray:
+        return multiply(rows(columns)).double().cpu().numpy().T
+
+    columns = start.double().cpu().numpy().T
+    scale, probe = 0.0, columns[:, :1] / np.linalg.norm(columns[:, 0])
+    for _ in range(3):  # Power iteration, for a lower bound on the largest magnitude.
+        probe = times(probe / (scale or 1))
+        scale = float(np.linalg.norm(probe))
+    scale, noise = scale or 1, _ROUNDINGS * torch.finfo(start.dtype).eps
+    tolerance = max(tolerance, noise)
+    with warnings.catch_warnings(action='ignore', category=UserWarning):  # The residuals are checked below.
+        values, columns = lobpcg(lambda x: times(x) / scale, columns, tol=tolerance, maxiter=iterations)[:2]
+    errors = np.linalg.norm(times(columns) / scale - columns * values, axis=0).clip(noise)
+    if errors.max() > (tolerance + noise) * max(1, *abs(values)):
+        notice(f'The eigenvalues are still uncertain by {errors.max() * scale:.2g}; raise iterations or tolerance.')
+    return torch.tensor(values * scale), rows(columns), torch.tensor(errors * scale)
 
 
 class _Hessian:
