@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from fling.utils.options import BaseOptions, Count, Positive, PositiveInt
 
@@ -63,12 +63,18 @@ class Learn(BaseOptions):
     """Rounds."""
     local_eps: PositiveInt = 8
     """Epochs of local training in each round."""
+    local_steps: PositiveInt | None = None
+    """Steps of local training in each round, in the place of epochs. A client goes on where it stopped in its data."""
     batch_size: PositiveInt = 32
     """Samples in a training batch."""
     test_batch_size: PositiveInt = 250
     """Samples in an evaluation batch."""
     optimizer: Section = {}
-    """`name` (any of torch's; `sgd`), `lr` (0.02) and that optimizer's keywords. It starts afresh each round."""
+    """`name` (any of torch's; `sgd`), `lr` (0.02) and that optimizer's keywords."""
+    keep_optimizer: bool = False
+    """Whether each client keeps its optimizer's state, such as momentum, from round to round."""
+    max_grad_norm: Positive | None = None
+    """The gradient is scaled down to this norm before each step, as by `torch.nn.utils.clip_grad_norm_`."""
     scheduler: Section = {}
     """A schedule's `name` (`fix`) and options, and `warmup_rounds` (0)."""
     loss: str = 'auto'
@@ -91,6 +97,11 @@ class Learn(BaseOptions):
     """`bfloat16` computes under autocast and keeps float32 weights."""
     threads: Annotated[PositiveInt, Field(le=1024)] | None = None
     """Threads for each task; by default the cores divided by the tasks of a round. It can affect rounding."""
+
+    @model_validator(mode='before')
+    @classmethod
+    def _steps_replace_epochs(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {'local_eps': 1} if given.get('local_steps') else given
 
 
 class Client(BaseOptions):
@@ -126,6 +137,8 @@ class Group(BaseOptions):
     """A selector: the tensors that are shared. The others stay private to each client."""
     include_non_param: bool = True
     """Whether buffers, such as batch norm's running statistics, are shared too."""
+    include_frozen: bool | None = None
+    """Set it if your code changes parameters with `requires_grad=False`: they are then copied and sent as any other."""
     server_optimizer: str | Section | None = None
     """A server optimizer's name, or a dict of its `name` and options. Buffers never pass through it."""
     compression: str | Section | None = None

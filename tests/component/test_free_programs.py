@@ -478,5 +478,6 @@ def test_a_loop_of_ones_own_over_a_built_in_model_is_only_rounded_differently(tm
     config = tiny(tmp_path, algorithm=client(train=train), model=dict(name='resnet4'), learn=learn)
     ours, fast = saved_weights(generic_model_pipeline(config)), len(calls)
     monkeypatch.setattr(mode, 'suits', lambda *_: False)
+    monkeypatch.setattr('fling.engine.kernels.suits', lambda *_: False)
     torch.testing.assert_close(ours, saved_weights(generic_model_pipeline(config)), rtol=1e-3, atol=1e-5)
     assert len(calls) == fast > 0 or not jit.supports(torch.float32, torch.device('cpu'))

@@ -6,6 +6,7 @@ import random
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,7 +18,8 @@ from fling.engine.cohort.graph import flat_results
 
 with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
     warnings.simplefilter('ignore')
-    from torch.testing._internal import common_methods_invocations as database
+    with mock.patch('torch.backends.disable_global_flags'):  # or no later test could set one
+        from torch.testing._internal import common_methods_invocations as database
 
 # Its random operators seed the generator anew at each call, and a step may not.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)

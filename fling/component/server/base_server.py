@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from fling.component.global_weights import GlobDict
 from fling.component.scoring import Scoring, overrides
 from fling.dataset.batches import Feed
 from fling.engine import loop, oversight
@@ -29,13 +30,15 @@ class BaseServer(Scoring):
     Options: ClassVar[type[BaseOptions]] = BaseOptions
     """The class's own keys in ``learn``."""
 
+    glob_dict = GlobDict()
+    """The shared tensors by name. A group may change them; its next ``sync`` sends them to the clients."""
+
     _stand_in: tuple[Any, Sequence[str]] = None, ()  # a client, and the methods that it lends; see stand_in.py
     _stackable: nn.Module | None = None  # the run's architecture, if the cohort engine scores it faster
 
     def __init__(self, args: Any, test_dataset: Any) -> None:
         self.args = args
         self.test_dataset = test_dataset
-        self.glob_dict: dict[str, Tensor] = {}
 
     def test(self, model: nn.Module) -> dict[str, float]:
         """The model's metrics on the test set. The model is left as it was."""
