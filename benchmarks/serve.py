@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from call._serve import Connection, Running, flood, random_update, running, set_up, write_upload
+from server.load import Connection, Running, flood, random_update, running, set_up, write_upload
 
 VALUES = 460_864
 

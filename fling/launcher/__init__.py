@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fling.launcher.base import Launcher, World, usable_cores
+from fling.launcher.base import Launcher, ObjectStore, usable_cores
 from fling.utils.options import build_named
 from fling.utils.registry_utils import LAUNCHER_REGISTRY
 
-__all__ = ['Launcher', 'World', 'open_launcher', 'usable_cores']
+__all__ = ['Launcher', 'ObjectStore', 'open_launcher', 'usable_cores']
 
 
 def open_launcher(spec: Mapping[str, Any], devices: Sequence[str] = ('cpu',)) -> Launcher:

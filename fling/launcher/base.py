@@ -21,7 +21,7 @@ LOOK_AHEAD = 4
 _BY_VALUE: Counter[ModuleType] = Counter()
 
 Function = Callable[[Codec, Any, Any], Any]
-"""``(codec, common, task)`` to a result; ``codec.known`` holds the world's objects by name."""
+"""``(codec, common, task)`` to a result; ``codec.known`` holds the object store's objects by name."""
 
 
 class NotPicklable(FlingError):
@@ -36,14 +36,14 @@ def usable_cores() -> int:
 
 
 @dataclass
-class Parcel:
-    """Some of the world's objects, pickled, with their arrays beside the pickle so that workers can map them."""
+class Serialized:
+    """The objects of one ``put``, pickled, with their arrays beside the pickle so that workers can map them."""
 
     data: bytes
     buffers: list[Any]
 
 
-class World:
+class ObjectStore:
     """Long-lived objects that tasks refer to by name: the config, datasets, the architecture. Workers get each once."""
 
     def __init__(self) -> None:
@@ -51,30 +51,30 @@ class World:
         self.same_machine = True
         """If not, workers can import installed packages only, and the user's other modules travel by value."""
         self._by_value: list[ModuleType] = []
-        self._parcels: list[Parcel] = []
-        self._unpacked: list[tuple[Codec, dict[str, Any]]] = []
+        self._serialized: list[Serialized] = []
+        self._pending: list[tuple[Codec, dict[str, Any]]] = []
 
     def put(self, objects: Mapping[str, Any]) -> None:
         """Add objects, or replace those of the same names."""
         older = Codec({name: value for name, value in self.codec.known.items() if name not in objects})
-        self._unpacked.append((older, dict(objects)))
+        self._pending.append((older, dict(objects)))
         self.codec = older.knowing(objects)
 
-    def parcels(self) -> list[Parcel]:
-        """Everything put so far, in order. Each parcel also carries the user's registered classes."""
-        while self._unpacked:
-            codec, objects = self._unpacked[0]
+    def serialized(self) -> list[Serialized]:
+        """Everything put so far, in order. Each also carries the user's registered classes."""
+        while self._pending:
+            codec, objects = self._pending[0]
             buffers: list[pickle.PickleBuffer] = []
             try:
-                data = codec.dumps((objects, self._own_entries()), buffers.append)
+                data = codec.dumps((objects, self._registered()), buffers.append)
             except (TypeError, pickle.PickleError) as error:
                 names = ', '.join(objects)
                 raise NotPicklable(f"workers cannot be given one of {names}: {error}; use launcher 'serial'") from error
-            self._parcels.append(Parcel(data, [buffer.raw() for buffer in buffers]))
-            del self._unpacked[0]
-        return self._parcels
+            self._serialized.append(Serialized(data, [buffer.raw() for buffer in buffers]))
+            del self._pending[0]
+        return self._serialized
 
-    def _own_entries(self) -> list[tuple[str, str, Any]]:
+    def _registered(self) -> list[tuple[str, str, Any]]:
         entries = []
         for kind, registry in REGISTRIES.items():
             for name, entry in registry.own.items():
@@ -98,7 +98,7 @@ class World:
             cloudpickle.register_pickle_by_value(module)
 
     def release(self) -> None:
-        """Have cloudpickle forget the modules that no other world needs."""
+        """Have cloudpickle forget the modules that no other store needs."""
         while self._by_value:
             _BY_VALUE[module := self._by_value.pop()] -= 1
             if not _BY_VALUE[module] and module.__name__ in cloudpickle.list_registry_pickle_by_value():
@@ -110,10 +110,11 @@ def _raise(task: Any, error: FlingError) -> Any:
 
 
 class Launcher(ABC):
-    """Runs tasks. A task owns nothing and changes nothing, so it may run anywhere, and again after a crash."""
+    """Runs tasks. A task has no side effects, so it may run anywhere, and again after a crash."""
 
     def __init__(self) -> None:
-        self.world = World()
+        self.world = ObjectStore()
+        """What tasks refer to by name."""
         self.devices = ['cpu']
         self.ordered = True
         """If false, results may come as they finish, so that one long task holds up no other."""
@@ -125,6 +126,17 @@ class Launcher(ABC):
         """The results of ``count`` tasks that use ``threads`` cores each, in the tasks' order.
 
         Tasks are drawn only a little ahead of the results, so memory does not grow with their number.
+
+        Args:
+            function: Called as ``function(codec, common, task)``; ``codec.known`` holds the stored objects by name.
+            common: What all these tasks share. A worker gets it once.
+            tasks: Picklable objects.
+            count: How many tasks there are.
+            threads: How many cores one task uses.
+
+        Example:
+            >>> list(launcher.map(lambda codec, base, task: base + task, 10, [1, 2], 2, 1))
+            [11, 12]
         """
 
     def close(self) -> None:  # noqa: B027

@@ -3,7 +3,7 @@
 import socket
 import struct
 
-PARCEL, CALL, TASK, REPLY, KERNELS = b'p', b'c', b't', b'r', b'k'
+OBJECTS, CALL, TASK, REPLY, KERNELS = b'p', b'c', b't', b'r', b'k'
 _HEADER = struct.Struct('<cQ')
 
 

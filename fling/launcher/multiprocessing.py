@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from fling.launcher.base import LOOK_AHEAD, Function, Launcher, NotPicklable, Parcel, usable_cores
-from fling.launcher.station import read_reply
-from fling.launcher.worker import Shelf, Worker
+from fling.launcher.base import LOOK_AHEAD, Function, Launcher, NotPicklable, Serialized, usable_cores
+from fling.launcher.context import read_reply
+from fling.launcher.worker import SharedMemory, Worker
 from fling.utils.console import notice
 from fling.utils.errors import FlingError
 from fling.utils.options import PositiveInt
@@ -23,7 +23,7 @@ from fling.utils.registry_utils import LAUNCHER_REGISTRY
 
 MAX_WORKERS = 1024
 _ATTEMPTS = 3
-_FEEDING = 0.02  # the most seconds that the driver waits for tasks to be sent before it starts its own
+_SEND_SECONDS = 0.02  # the most seconds that the driver waits for tasks to be sent before it starts its own
 _PATIENCE = 0.5  # seconds that tasks must have waited in all before `auto` pays for starting workers
 _WORKER_BYTES = 600 << 20  # about what a process with torch and a small model takes
 
@@ -35,7 +35,7 @@ class _Call:
     codec: Codec
     function: Function
     common: Any
-    parcels: list[Parcel]
+    entries: list[Serialized]
     if_lost: Callable[[Any, FlingError], Any]
     _data: bytes | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -46,36 +46,36 @@ class _Call:
             return self._data
 
 
-_Order = tuple[_Call, Any, Future]
+_Queued = tuple[_Call, Any, Future]
 
 
-class _Crew:
-    """The worker processes, each tended by a thread that feeds it and replaces it if it dies."""
+class _Pool:
+    """The worker processes, each with a thread that sends it tasks and replaces it if it dies."""
 
     def __init__(self) -> None:
-        self.orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
+        self.tasks: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
         self.workers: dict[int, Worker] = {}
         self._threads: list[threading.Thread] = []
-        self._shelf: Shelf | None = None
+        self._memory: SharedMemory | None = None
         self._lock = threading.Lock()
         self._closed = False
-        self._unfed: set[int] = set()  # workers that are up and have no task
+        self._idle: set[int] = set()  # workers that are up and have no task
         self._sending: set[int] = set()
-        self._fed = threading.Condition()
+        self._sent = threading.Condition()
 
-    def hire(self, devices: list[str], eager: bool) -> None:
-        """Have one worker for each of ``devices``. An eager one takes an order before it has started."""
+    def grow(self, devices: list[str], eager: bool) -> None:
+        """Have one worker for each of ``devices``. An eager one takes a task before it has started."""
         with self._lock:
             for index in range(len(self._threads), 0 if self._closed else len(devices)):
                 self._threads.append(
-                    threading.Thread(target=self._tend, args=(index, devices[index], eager), daemon=True)
+                    threading.Thread(target=self._manage, args=(index, devices[index], eager), daemon=True)
                 )
                 self._threads[-1].start()
 
     def let_workers_start(self) -> None:
         """Wait until idle workers have their tasks: a busy driver would keep the GIL from the sending threads."""
-        with self._fed:
-            self._fed.wait_for(lambda: not self._unfed or (self.orders.empty() and not self._sending), _FEEDING)
+        with self._sent:
+            self._sent.wait_for(lambda: not self._idle or (self.tasks.empty() and not self._sending), _SEND_SECONDS)
 
     def close(self) -> None:
         with self._lock:
@@ -83,29 +83,29 @@ class _Crew:
         for worker in list(self.workers.values()):
             worker.process.kill()
         for _ in self._threads:
-            self.orders.put(None)
+            self.tasks.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
-        if self._shelf:
-            self._shelf.file.close()
+        if self._memory:
+            self._memory.file.close()
 
-    def _tend(self, index: int, device: str, eager: bool) -> None:
+    def _manage(self, index: int, device: str, eager: bool) -> None:
         try:
             if not eager:
                 self._worker(index, device)
-                self._unfed.add(index)
-            while (order := self.orders.get()) is not None:
-                call, task, future = order
+                self._idle.add(index)
+            while (queued := self.tasks.get()) is not None:
+                call, task, future = queued
                 if future.set_running_or_notify_cancel():
                     self._sending.add(index)
                     try:
                         future.set_result(self._run(index, device, call, task))
                     except Exception as error:
                         future.set_exception(error)
-                del order, call, task, future
+                del queued, call, task, future
         except (EOFError, OSError):
-            pass  # a helper that could not start; the driver does its share
+            pass  # a worker that could not start; the driver does its share
         finally:
             if index in self.workers:
                 self.workers.pop(index).end()
@@ -115,8 +115,8 @@ class _Crew:
             with self._lock:
                 if self._closed:
                     raise EOFError
-                self._shelf = self._shelf or Shelf()
-                self.workers[index] = Worker(self._shelf, device)
+                self._memory = self._memory or SharedMemory()
+                self.workers[index] = Worker(self._memory, device)
             self.workers[index].wait_until_ready()
         return self.workers[index]
 
@@ -125,13 +125,13 @@ class _Crew:
         for _ in range(_ATTEMPTS):
             try:
                 worker = self._worker(index, device)
-                worker.send(call.parcels, call.data(), data)
-                with self._fed:
-                    self._unfed.discard(index)
+                worker.send(call.entries, call.data(), data)
+                with self._sent:
+                    self._idle.discard(index)
                     self._sending.discard(index)
-                    self._fed.notify()
+                    self._sent.notify()
                 reply = worker.reply()
-                self._unfed.add(index)
+                self._idle.add(index)
             except (EOFError, ConnectionError):
                 if self._closed:
                     raise
@@ -153,36 +153,36 @@ class MultiprocessingLauncher(Launcher):
         self._num_proc = num_proc
         self._cores = usable_cores()
         self._most = num_proc or 1 + psutil.virtual_memory().available // _WORKER_BYTES
-        self._crew = _Crew()
-        self._finalizer = weakref.finalize(self, self._crew.close)
+        self._pool = _Pool()
+        self._finalizer = weakref.finalize(self, self._pool.close)
 
     def map(self, function: Function, common: Any, tasks: Iterable[Any], count: int, threads: int) -> Iterator[Any]:
-        lanes = self._lanes(count, threads)
-        call = _Call(self.world.codec, function, common, list(self.world.parcels()), self.if_lost)
-        self._crew.hire(self._places(lanes), eager=True)
-        return self._results(call, iter(tasks), lanes)
+        processes = self._processes(count, threads)
+        call = _Call(self.world.codec, function, common, list(self.world.serialized()), self.if_lost)
+        self._pool.grow(self._devices_of(processes), eager=True)
+        return self._results(call, iter(tasks), processes)
 
     def close(self) -> None:
         self._finalizer()
 
-    def _lanes(self, count: int, threads: int) -> int:
+    def _processes(self, count: int, threads: int) -> int:
         """How many processes compute at once."""
         usual = max(1, self._cores // threads) if self.devices == ['cpu'] else len(self.devices)
         return min(count, self._num_proc or usual, self._most, MAX_WORKERS)
 
-    def _places(self, lanes: int) -> list[str]:
-        return [self.devices[lane % len(self.devices)] for lane in range(lanes)]
+    def _devices_of(self, processes: int) -> list[str]:
+        return [self.devices[index % len(self.devices)] for index in range(processes)]
 
-    def _results(self, call: _Call, tasks: Iterator[Any], lanes: int) -> Iterator[Any]:
+    def _results(self, call: _Call, tasks: Iterator[Any], processes: int) -> Iterator[Any]:
         futures: deque[Future] = deque()
         try:
             if not self.ordered:
                 yield from self._as_finished(call, tasks, futures)
                 return
             while True:
-                for _, task in zip(range(LOOK_AHEAD * lanes - len(futures)), tasks, strict=False):
+                for _, task in zip(range(LOOK_AHEAD * processes - len(futures)), tasks, strict=False):
                     futures.append(Future())
-                    self._crew.orders.put((call, task, futures[-1]))
+                    self._pool.tasks.put((call, task, futures[-1]))
                 if not futures:
                     return
                 if futures[0].done() or not self._help():
@@ -197,7 +197,7 @@ class MultiprocessingLauncher(Launcher):
         for task in tasks:
             futures.append(Future())
             futures[-1].add_done_callback(finished.put)
-            self._crew.orders.put((call, task, futures[-1]))
+            self._pool.tasks.put((call, task, futures[-1]))
         for _ in futures:
             while finished.empty() and self._help():
                 pass
@@ -217,37 +217,37 @@ class AutoLauncher(MultiprocessingLauncher):
         self._patience = _PATIENCE
 
     def map(self, function: Function, common: Any, tasks: Iterable[Any], count: int, threads: int) -> Iterator[Any]:
-        lanes = self._lanes(count, threads)
+        processes = self._processes(count, threads)
         try:
-            parcels = list(self.world.parcels()) if lanes > 1 else []
+            entries = list(self.world.serialized()) if processes > 1 else []
         except NotPicklable as error:
             notice(f'Running in one process, because {str(error).rpartition(";")[0]}.')
-            lanes = self._most = 1
-        if lanes <= 1:
+            processes = self._most = 1
+        if processes <= 1:
             yield from (function(self.world.codec, common, task) for task in tasks)
             return
         started = time.monotonic()
-        timer = threading.Timer(self._patience, self._crew.hire, (self._places(lanes)[1:], False))
+        timer = threading.Timer(self._patience, self._pool.grow, (self._devices_of(processes)[1:], False))
         if self._patience > 0:
             timer.start()
         else:
             timer.run()
         try:
-            call = _Call(self.world.codec, function, common, parcels, self.if_lost)
-            yield from self._results(call, iter(tasks), lanes)
+            call = _Call(self.world.codec, function, common, entries, self.if_lost)
+            yield from self._results(call, iter(tasks), processes)
         finally:
             timer.cancel()
             self._patience -= time.monotonic() - started
 
     def _help(self) -> bool:
         try:
-            order = self._crew.orders.get_nowait()
+            queued = self._pool.tasks.get_nowait()
         except queue.Empty:
             return False
-        assert order is not None
-        call, task, future = order
+        assert queued is not None
+        call, task, future = queued
         if future.set_running_or_notify_cancel():
-            self._crew.let_workers_start()
+            self._pool.let_workers_start()
             try:
                 future.set_result(call.function(call.codec, call.common, task))
             except Exception as error:  # raised in its turn, so that the same task fails first on every launcher

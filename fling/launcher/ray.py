@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fling.launcher.base import LOOK_AHEAD, Function, Launcher, usable_cores
-from fling.launcher.station import Station, failure, read_reply
+from fling.launcher.context import WorkerContext, failure, read_reply
 from fling.utils.environment import default_variables
 from fling.utils.errors import FlingError, need
 from fling.utils.options import PositiveInt
@@ -21,40 +21,38 @@ _VARIABLES = {'RAY_USAGE_STATS_ENABLED': '0'}
 """Ray reads them when it is imported, and the processes that it starts must see the same."""
 
 
-class _Resident:
-    """What a Ray worker keeps between tasks: the world of the one run that it served last."""
+class _Cached:
+    """What a Ray worker keeps between tasks: the object store of the run that it served last."""
 
     run: str | None = None
-    station: Station
-    parcels: int
+    context: WorkerContext
+    received: int
     call: Any
 
 
-def _run_task(run: str, parcels: list[Any], call: list[Any], task: bytes) -> bytes:
-    """``parcels`` and ``call`` are references inside lists, so that Ray fetches them only if this worker lacks them."""
+def _run_task(run: str, entries: list[Any], call: list[Any], task: bytes) -> bytes:
+    """``entries`` and ``call`` are references inside lists, so that Ray fetches them only if this worker lacks them."""
     import ray
 
-    if _Resident.run != run:
-        _Resident.run, _Resident.station, _Resident.parcels, _Resident.call = run, Station(), 0, None
-    missing = ray.get(parcels[_Resident.parcels :])
-    common = ray.get(call[0]) if _Resident.call != call[0].hex() else None
+    if _Cached.run != run:
+        _Cached.run, _Cached.context, _Cached.received, _Cached.call = run, WorkerContext(), 0, None
+    missing = ray.get(entries[_Cached.received :])
+    common = ray.get(call[0]) if _Cached.call != call[0].hex() else None
     try:
         for data, buffers in missing:
-            _Resident.station.receive_parcel(data, buffers)
-            _Resident.parcels += 1
+            _Cached.context.receive_objects(data, buffers)
+            _Cached.received += 1
         if common is not None:
-            _Resident.station.receive_call(common)
-            _Resident.call = call[0].hex()
-        return _Resident.station.run(task)
+            _Cached.context.receive_call(common)
+            _Cached.call = call[0].hex()
+        return _Cached.context.run(task)
     except Exception as error:
         return failure(error)
 
 
-def _remote_entry(*arguments: Any) -> bytes:
+def _remote_entry(run: str, entries: list[Any], call: list[Any], task: bytes) -> bytes:
     """Ray sends this function by value; what it calls is imported on the node, and so keeps its state there."""
-    from fling.launcher.ray import _run_task
-
-    return _run_task(*arguments)
+    return _run_task(run, entries, call, task)
 
 
 @LAUNCHER_REGISTRY.register('ray')
@@ -70,24 +68,24 @@ class RayLauncher(Launcher):
             self._ray = need('ray', 'ray')
         self._address, self._num_proc = address, num_proc
         self._run = uuid.uuid4().hex
-        self._parcels: list[Any] = []
+        self._serialized: list[Any] = []
         self._remote: Any = None
         self._ours = False
 
     def map(self, function: Function, common: Any, tasks: Iterable[Any], count: int, threads: int) -> Iterator[Any]:
         ray, codec = self._connect(), self.world.codec
-        for parcel in self.world.parcels()[len(self._parcels) :]:
-            self._parcels.append(ray.put((parcel.data, [np.frombuffer(x, np.uint8) for x in parcel.buffers])))
+        for entry in self.world.serialized()[len(self._serialized) :]:
+            self._serialized.append(ray.put((entry.data, [np.frombuffer(x, np.uint8) for x in entry.buffers])))
         call = ray.put(codec.dumps((function, common)))
         needs = self._needs(threads)
         remote = self._remote.options(**needs)
-        lanes = max(1, int(ray.cluster_resources().get('CPU', 1)) // needs['num_cpus'])
-        window, tasks = self._num_proc or LOOK_AHEAD * lanes, iter(tasks)
+        processes = max(1, int(ray.cluster_resources().get('CPU', 1)) // needs['num_cpus'])
+        window, tasks = self._num_proc or LOOK_AHEAD * processes, iter(tasks)
         running: dict[Any, Any] = {}
         try:
             while True:
                 for task in itertools.islice(tasks, window - len(running)):
-                    running[remote.remote(self._run, self._parcels, [call], codec.dumps(task))] = task
+                    running[remote.remote(self._run, self._serialized, [call], codec.dumps(task))] = task
                 if not running:
                     return
                 reference = next(iter(running)) if self.ordered else ray.wait(list(running))[0][0]
@@ -104,7 +102,7 @@ class RayLauncher(Launcher):
                 ray.cancel(reference)
 
     def close(self) -> None:
-        self._parcels.clear()
+        self._serialized.clear()
         if self._ours:
             self._ours = False
             self._ray.shutdown()

@@ -20,9 +20,9 @@ from typing import Any
 
 from fling import jit
 from fling.engine.memory import keep_freed_memory
-from fling.launcher.base import Parcel
-from fling.launcher.channel import CALL, KERNELS, PARCEL, REPLY, TASK, channel_ends, receive, send
-from fling.launcher.station import Station, failure
+from fling.launcher.base import Serialized
+from fling.launcher.channel import CALL, KERNELS, OBJECTS, REPLY, TASK, channel_ends, receive, send
+from fling.launcher.context import WorkerContext, failure
 from fling.utils.pickling import ALIGNMENT
 
 _PRELOADED = tuple(f'fling.{x}' for x in ('algorithms', 'component', 'dataset', 'engine', 'model', 'runtime', 'task'))
@@ -30,38 +30,38 @@ _MOST_KERNELS = 48  # about what one model needs; a notebook may have run many
 _START = 'import sys; sys.path[:] = sys.argv[5:]; from fling.launcher.worker import serve; serve(*sys.argv[1:5])'
 
 
-class Shelf:
-    """The file in which the parcels' arrays lie."""
+class SharedMemory:
+    """An unnamed file that holds the object store's arrays, for all workers to map."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile(prefix='fling-')  # noqa: SIM115
         self._messages: list[bytes] = []
         self._lock = threading.Lock()
 
-    def messages(self, parcels: Sequence[Parcel]) -> list[bytes]:
-        """For each parcel, its pickle and the places of its arrays."""
+    def messages(self, entries: Sequence[Serialized]) -> list[bytes]:
+        """For each entry of the store, its pickle and the places of its arrays."""
         with self._lock:
-            for parcel in parcels[len(self._messages) :]:
+            for entry in entries[len(self._messages) :]:
                 places = []
-                for buffer in parcel.buffers:
+                for buffer in entry.buffers:
                     self.file.write(bytes(-self.file.tell() % ALIGNMENT))
                     places.append((self.file.tell(), self.file.write(buffer)))
                 self.file.flush()
-                self._messages.append(pickle.dumps((parcel.data, places)))
-            return self._messages[: len(parcels)]
+                self._messages.append(pickle.dumps((entry.data, places)))
+            return self._messages[: len(entries)]
 
 
 class Worker:
     """Starts a process. Its death shows as ``EOFError`` or ``ConnectionError`` from the methods here."""
 
-    def __init__(self, shelf: Shelf, device: str) -> None:
-        self._shelf = shelf
-        self._parcels_sent = 0
+    def __init__(self, memory: SharedMemory, device: str) -> None:
+        self._memory = memory
+        self._entries_sent = 0
         self._call_sent: bytes | None = None
         loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
         self._channel, theirs = channel_ends()
         with theirs:
-            descriptors = (theirs.fileno(), shelf.file.fileno())
+            descriptors = (theirs.fileno(), memory.file.fileno())
             self.process = subprocess.Popen(
                 [sys.executable, '-c', _START, *map(str, descriptors), device, loaded, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
@@ -75,10 +75,10 @@ class Worker:
         send(self._channel, KERNELS, pickle.dumps(jit.compiled()[-_MOST_KERNELS:]))
         receive(self._channel)
 
-    def send(self, parcels: Sequence[Parcel], call: bytes, task: bytes) -> None:
-        for message in self._shelf.messages(parcels)[self._parcels_sent :]:
-            send(self._channel, PARCEL, message)
-            self._parcels_sent += 1
+    def send(self, entries: Sequence[Serialized], call: bytes, task: bytes) -> None:
+        for message in self._memory.messages(entries)[self._entries_sent :]:
+            send(self._channel, OBJECTS, message)
+            self._entries_sent += 1
         if call is not self._call_sent:
             send(self._channel, CALL, call)
             self._call_sent = call
@@ -88,21 +88,21 @@ class Worker:
         return receive(self._channel)[1]
 
     def end(self) -> int:
-        """Kill the process, which owns nothing, and return its exit status."""
+        """Kill the process, which holds no state of the run, and return its exit status."""
         self.process.kill()
         status = self.process.wait()
         self._channel.close()
         return status
 
 
-def serve(channel_descriptor: str, shelf_descriptor: str, device: str, loaded: str) -> None:
-    """The worker's main function. It first imports what the driver has, so that its first task holds nobody up."""
+def serve(channel_descriptor: str, memory_descriptor: str, device: str, loaded: str) -> None:
+    """The worker's main function. It first imports what the driver has, so that its first task is not slow."""
     import torch
 
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     if device != 'cpu':
         torch.cuda.set_device(device)
-    channel, station = socket.socket(fileno=int(channel_descriptor)), Station()
+    channel, context = socket.socket(fileno=int(channel_descriptor)), WorkerContext()
     pending: list[tuple[bytes, Any]] = []
     for name in filter(None, loaded.split(',')):
         importlib.import_module(name)
@@ -115,27 +115,27 @@ def serve(channel_descriptor: str, shelf_descriptor: str, device: str, loaded: s
         while True:
             pending.append(receive(channel))
             if pending[-1][0] == TASK:
-                reply = _answer(station, pending, int(shelf_descriptor))
+                reply = _answer(context, pending, int(memory_descriptor))
                 sys.stdout.flush()
                 send(channel, REPLY, reply)
     except (EOFError, ConnectionError):
         os._exit(0)
 
 
-def _answer(station: Station, pending: list[tuple[bytes, Any]], shelf: int) -> bytes:
+def _answer(context: WorkerContext, pending: list[tuple[bytes, Any]], memory: int) -> bytes:
     """Take in the messages up to a task, and run it. A message that cannot be loaded stays, and fails every task."""
     _, task = pending.pop()
     try:
         while pending:
             kind, data = pending[0]
             if kind == CALL:
-                station.receive_call(data)
+                context.receive_call(data)
             else:
                 data, places = pickle.loads(data)
-                view = memoryview(mmap.mmap(shelf, 0, access=mmap.ACCESS_COPY) if os.fstat(shelf).st_size else b'')
-                station.receive_parcel(data, [view[start : start + size] for start, size in places])
+                view = memoryview(mmap.mmap(memory, 0, access=mmap.ACCESS_COPY) if os.fstat(memory).st_size else b'')
+                context.receive_objects(data, [view[start : start + size] for start, size in places])
             del pending[0]
-        return station.run(task)
+        return context.run(task)
     except Exception as error:
         return failure(error)
 

@@ -14,7 +14,7 @@ from fling.analysis.sweep.task import Reply, Site, Task, pack, run_task, threads
 from fling.dataset import ArraySource, get_dataset
 from fling.dataset.loading import data_key
 from fling.engine.process import devices_of
-from fling.launcher import Launcher, World, open_launcher, usable_cores
+from fling.launcher import Launcher, ObjectStore, open_launcher, usable_cores
 from fling.launcher.base import NotPicklable
 from fling.utils.console import notice
 from fling.utils.registry_utils import DATASET_REGISTRY, is_builtin
@@ -27,10 +27,10 @@ def dispatch(
     sources: list[Source], plans: Sequence[PlannedRun], site: Site, spec: Mapping[str, Any], say: Callable[[str], None]
 ) -> Generator[Reply, None, None]:
     """A reply for each plan, as its run ends."""
-    world, devices = World(), _devices(plans)
+    objects, devices = ObjectStore(), _devices(plans)
     code = {id(x): x for plan in plans for x in plan.code.registered}
-    world.put({'sources': sources, 'code': list(code.values())})
-    data = [_share_data(world, sources[plan.cell.source], plan) for plan in plans]
+    objects.put({'sources': sources, 'code': list(code.values())})
+    data = [_share_data(objects, sources[plan.cell.source], plan) for plan in plans]
 
     def task(plan: PlannedRun, key: str | None) -> Task:
         folder, cell = site.root / plan.name, plan.cell
@@ -40,10 +40,10 @@ def dispatch(
         return Task(*run, own, plan.code.readings, trusted, travels, pack(folder) if travels else None)
 
     with (
-        contextlib.closing(open_launcher(_apart(spec, world), devices)) as launcher,
+        contextlib.closing(open_launcher(_apart(spec, objects), devices)) as launcher,
         contextlib.nullcontext() if devices == ['cpu'] else torch.cuda.device(devices[0]),
     ):
-        launcher.world.put(world.codec.known)
+        launcher.world.put(objects.codec.known)
         threads = plans[0].cell.resolved.learn.threads or _threads(launcher, task(plans[0], data[0]))
         if threads > 1 and devices == ['cpu'] and not plans[0].cell.resolved.learn.threads:
             say(f'Each run takes {threads} cores, as `fling run` would; with -e threads=1, more run side by side.')
@@ -56,12 +56,12 @@ def dispatch(
             raise
 
 
-def _apart(spec: Mapping[str, Any], world: World) -> Mapping[str, Any]:
+def _apart(spec: Mapping[str, Any], objects: ObjectStore) -> Mapping[str, Any]:
     """``auto`` would give runs to this process too, and one that crashed the interpreter would end the sweep."""
     if spec['name'] != 'auto':
         return spec
     try:
-        world.parcels()
+        objects.serialized()
     except NotPicklable as error:
         notice(f'Running in one process, because {str(error).rpartition(";")[0]}.')
         return {'name': 'serial'}
@@ -77,7 +77,7 @@ def _devices(plans: Sequence[PlannedRun]) -> list[str]:
     return list(dict.fromkeys(names)) or ['cpu']
 
 
-def _share_data(world: World, source: Source, plan: PlannedRun) -> str | None:
+def _share_data(objects: ObjectStore, source: Source, plan: PlannedRun) -> str | None:
     """Load a built-in dataset that lies in memory once, for all runs and workers. Each run loads any other itself."""
     args = plan.cell.resolved
     with source.installed():
@@ -86,8 +86,8 @@ def _share_data(world: World, source: Source, plan: PlannedRun) -> str | None:
             return None
         key = data_key(args)
         name = f'{key} {plan.cell.source}' if source.entries else key  # Its transforms may be the file's own.
-        if name not in world.codec.known:
-            world.put({name: (key, get_dataset(args, train=True), get_dataset(args, train=False))})
+        if name not in objects.codec.known:
+            objects.put({name: (key, get_dataset(args, train=True), get_dataset(args, train=False))})
     return name
 
 

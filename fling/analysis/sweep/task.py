@@ -74,7 +74,7 @@ class Task:
     args: dict[str, Any]
     seed: int
     data: str | None
-    """The name under which the world holds its two splits, if it does."""
+    """The name under which the object store holds its two splits, if it does."""
     own_code: bool
     readings: Readings = field(repr=False)
     """The user's code, as the sweep read it when it began."""

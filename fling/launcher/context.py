@@ -1,4 +1,4 @@
-"""The far side of a launcher: a process that holds a copy of the world and runs tasks in it."""
+"""The worker's side of a launcher: its copy of the object store, and the replies that it sends."""
 
 import contextlib
 import traceback
@@ -10,12 +10,14 @@ from fling.utils.pickling import Codec
 from fling.utils.registry_utils import REGISTRIES
 
 
-class Station:
+class WorkerContext:
+    """What a worker keeps between tasks: the stored objects, and the function and common argument of a ``map``."""
+
     def __init__(self) -> None:
         self._codec = Codec()
         self._call: tuple[Any, Any] | None = None
 
-    def receive_parcel(self, data: bytes, buffers: Iterable[Any]) -> None:
+    def receive_objects(self, data: bytes, buffers: Iterable[Any]) -> None:
         objects, entries = self._codec.loads(data, buffers, renew=True)
         self._codec = self._codec.knowing(objects)
         for kind, name, entry in entries:

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from call import _plain_server
 from fling import cli
 from fling.engine.memory import keep_freed_memory
 from fling.serve.archive import write_zip
 from fling.serve.bundle import Manifest, Recipe, save_tensors, write_bundle
 from fling.serve.nd4j import write_vector
 from fling.serve.protocol import PREFIX
+from server import plain as plain_server
 
 TENSORS = 20
 
@@ -82,7 +82,7 @@ def _serve(folder: Path, plain: bool, output: object) -> None:
     os.environ.pop('FLING_TOKEN', None)
     if plain:
         keep_freed_memory()  # As `fling serve` does.
-        _plain_server.serve(folder)
+        plain_server.serve(folder)
     else:
         cli.main(['serve', str(folder / 'local.properties')])
 

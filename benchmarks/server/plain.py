@@ -1,6 +1,6 @@
-"""A round server as one would write it for a single study, on the same web framework: ``python _plain_server.py DIR``.
+"""A round server as one would write it for a single study, on the same web framework: ``python plain.py DIR``.
 
-It shares every tensor of a fling zip, or the first layer of the DL4J zips that ``_serve.py`` makes. An upload is
+It shares every tensor of a fling zip, or the first layer of the DL4J zips that ``load.py`` makes. An upload is
 parsed, checked and stored durably. The route ``bare`` only writes and syncs the body: it is the limit.
 """
 
