@@ -13,7 +13,7 @@ from fling.aggregation.privacy import add_noise
 from fling.dataset import Shard, Source, labels_of, subset
 from fling.dataset.base import reads_in_blocks
 from fling.dataset.loading import description_of
-from fling.dataset.samples import as_sample
+from fling.dataset.samples import IGNORED, as_sample, format_of, remember
 from fling.utils.errors import ConfigError
 from fling.utils.streams import numpy_stream, torch_stream
 from fling.utils.weights import Weights, is_inexact
@@ -63,7 +63,10 @@ class _Flipped:
         if labels.dtype.kind == 'f':
             raise ConfigError("client.faults: 'label_flip' needs class labels, and these targets are numbers")
         self.root, self.last_class = root, description_of(root).class_number - 1
-        self.targets = self.last_class - labels
+        self.targets = self.flip(labels)
+
+    def flip(self, labels: Any) -> Any:
+        return labels + (labels != IGNORED) * (self.last_class - 2 * labels)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -73,13 +76,23 @@ class _Flipped:
 
 
 class _FlippedSamples(_Flipped, Dataset):
+    def __init__(self, root: Any) -> None:
+        super().__init__(root)
+        self.form = format_of(root)
+        self.collate = self.form.collate and (lambda items: self._flipped(self.form.collate(items)))  # type: ignore
+        remember(self, 'format', lambda: {'pad_value': self.form.pad_value, 'causal': self.form.causal})
+
     @property
     def read_ahead(self) -> bool | None:
         return getattr(self.root, 'read_ahead', None)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = as_sample(self.root[index])
-        return {**sample, 'class_id': self.last_class - sample['class_id']}
+    def __getitem__(self, index: int) -> Any:
+        return self.root[index] if self.collate else self._flipped(self.root[index])
+
+    def _flipped(self, item: Any) -> Any:
+        sample = as_sample(item, self.form)
+        labels = sample['class_id']
+        return {**sample, 'class_id': self.flip(labels if isinstance(labels, int) else torch.as_tensor(labels).long())}
 
 
 class _FlippedSource(_Flipped, Source):

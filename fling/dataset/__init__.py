@@ -1,9 +1,9 @@
 """Data: sources, their division over clients, transforms and batches."""
 
 from fling.dataset.base import ArraySource, Source
-from fling.dataset.loading import Description, describe, get_dataset
+from fling.dataset.loading import Description, describe, get_dataset, training_set
 from fling.dataset.sampling import Partition, check_data, data_sampling
-from fling.dataset.shard import Shard, labels_of, subset
+from fling.dataset.shard import Shard, labels_of, some_targets, subset
 from fling.dataset.transforms import get_data_transform
 
 __all__ = [
@@ -18,5 +18,7 @@ __all__ = [
     'get_data_transform',
     'get_dataset',
     'labels_of',
+    'some_targets',
     'subset',
+    'training_set',
 ]

@@ -1,5 +1,6 @@
 """What the built-in datasets share: they hand out whole blocks of samples, not one at a time."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -62,6 +63,12 @@ class Source(Dataset):
     def block(self, rows: np.ndarray, keys: np.ndarray | None, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The transformed inputs of ``rows``. ``keys`` seed each sample's random transforms; ``None`` skips those."""
         return self.transform.apply(self.read(rows, device), keys, dtype)
+
+    @functools.cached_property
+    def sample_size(self) -> int:
+        """How many numbers a transformed sample holds."""
+        first = self.block(np.zeros(1, np.int64), None, torch.device('cpu'), torch.float32)
+        return first.numel() + self.targets[0].size
 
     def __len__(self) -> int:
         return len(self.targets)

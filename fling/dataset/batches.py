@@ -7,7 +7,7 @@ does not depend on how the samples are cut into blocks or on which other clients
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -15,16 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.dataset.ahead import Block, read_steps
 from fling.dataset.base import Source, reads_in_blocks
+from fling.dataset.blocks import Block, read_blocks
+from fling.dataset.collate import Collator, Ragged, shapes
 from fling.dataset.draws import child, children, permutations
-from fling.dataset.samples import Batch, collate, outline, remember, self_write
+from fling.dataset.samples import Batch, recall
 from fling.dataset.shard import Shard
-from fling.dataset.stores import watched
-from fling.utils.streams import derive, generators_kept
+from fling.dataset.stores import outline, self_write, watched
+from fling.utils.streams import derive
 
 Group = tuple[list[int], Batch]
-"""The places of some feeds in their list, and their batches along a new first axis."""
+"""The positions of some loaders in their list, and their batches along a new first axis."""
 _Step = list[tuple[int, list[int]]]
 
 _BLOCK_VALUES = 2**18
@@ -34,10 +35,29 @@ _BLOCKS_AHEAD = 4
 
 
 class Feed:
-    """The batches of one dataset or shard, as ``{'input', 'class_id'}``.
+    """A data loader: the batches of one dataset or shard. Each pass over it is the next epoch.
 
-    ``train=False`` turns random transforms off and, unless ``shuffle`` says otherwise, shuffling. ``merge_single``
-    joins a last batch of one sample to the batch before it, for batch normalisation's sake.
+    A batch is a dict of ``input`` (a tensor, or a dict of tensors), ``class_id`` (the targets) and the samples' other
+    keys, each with a first axis of samples.
+
+    Args:
+        dataset: A shard, or any map-style dataset.
+        batch_size: The most samples in a batch, but for ``merge_single``.
+        seed: With the epoch's number, it fixes the order of the samples and their random transforms.
+        train: ``False`` turns random transforms off. A batch whose inputs differ in shape and have no mask is then
+            split by shape instead of being padded.
+        shuffle: By default the same as ``train``.
+        device: Where the batches are put.
+        dtype: The type of floating inputs and targets.
+        merge_single: Join a last batch of one sample to the batch before it, as batch normalisation needs.
+
+    Attributes:
+        next_epoch: The number of the epoch that iterating gives next.
+
+    Example:
+        >>> samples = [(torch.ones(3), label) for label in range(5)]
+        >>> [batch['class_id'].tolist() for batch in Feed(samples, 3, seed=0, train=False)]
+        [[0, 1, 2], [3, 4]]
     """
 
     def __init__(
@@ -59,7 +79,7 @@ class Feed:
 
     @property
     def sizes(self) -> list[int]:
-        """The sizes of one epoch's batches."""
+        """The sizes of one epoch's batches, before any is split by shape."""
         full, rest = divmod(len(self.dataset), self.batch_size)
         if rest == 1 and full and self.merge_single:
             return [self.batch_size] * (full - 1) + [self.batch_size + 1]
@@ -79,9 +99,11 @@ class Feed:
 
     @property
     def augments(self) -> bool:
+        """Whether random transforms are on."""
         return self.train and (type(self.dataset) is not Shard or self.dataset.train)
 
     def indices(self) -> np.ndarray:
+        """The rows of ``root`` that are read."""
         return self.dataset.indices if type(self.dataset) is Shard else np.arange(len(self.dataset))
 
     def order_key(self, epoch: int) -> int:
@@ -107,31 +129,32 @@ class Feed:
         return _read(root, self._rows(epoch), keys, sizes, self.device, self.dtype)
 
     def first_batch(self) -> Batch:
-        """That of epoch 0. It reads no other samples of a user's dataset, and starts no loaders."""
+        """That of epoch 0. It reads no other samples of a user's dataset, and starts no worker."""
         if reads_in_blocks(self.root):
             return next(self.epoch(0))
-        block, _, stop = self._parts(0)[0]
-        with generators_kept():
-            block.read(stop)
-        return collate(block.items, self.device, self.dtype, outline(self.root)[1])
+        return self.collator()(*self.blocks(0)[0].first().read())[0]
 
-    def _parts(self, epoch: int) -> list[tuple[Block, int, int]]:
-        """Each batch of a user's samples as a block, and where in that it starts and stops."""
-        root, rows, parts = self.root, self._rows(epoch), []
-        for start, stop, inner in _blocks(self.sizes, _BLOCK_VALUES // outline(root)[0]) if len(rows) else ():
-            block = Block(root, rows[start:stop], derive(self.seed, 'samples', epoch, start), self.augments)
-            parts += [(block, *bounds) for bounds in itertools.pairwise(itertools.accumulate(inner, initial=0))]
-        return parts
+    def collator(self) -> Collator:
+        """What makes a batch of a user's samples."""
+        return Collator(self.root, self.device, self.dtype, self.train)
+
+    def blocks(self, epoch: int) -> list[Block]:
+        """An epoch of a user's dataset, in the parts that are each read from one seed."""
+        root, rows, blocks = self.root, self._rows(epoch).tolist(), []
+        for start, _, sizes in _spans(self.sizes, _BLOCK_VALUES // outline(root)[0]) if rows else ():
+            batches = [rows[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=start))]
+            blocks.append(Block(root, batches, derive(self.seed, 'samples', epoch, start), self.augments))
+        return blocks
 
     def _collated(self, epoch: int) -> Iterator[Batch]:
-        _, regression = outline(self.root)
-        whole = hasattr(self.dataset, '_fling_caches')  # As the server reads it; clients' shards have their own guard.
+        collate = self.collator()
+        whole = recall(self.dataset, 'caches') is not None  # The server's. Clients' shards have a guard of their own.
         with watched(self.root, None, lambda _: self_write(self.root)) if whole else contextlib.nullcontext():
-            for (items,) in read_steps([[part] for part in self._parts(epoch)]):
-                yield collate(items, self.device, self.dtype, regression)
+            for samples in itertools.chain.from_iterable(read_blocks(self.blocks(epoch))):
+                yield from collate(samples)
 
 
-def _blocks(sizes: list[int], limit: int) -> Iterator[tuple[int, int, list[int]]]:
+def _spans(sizes: list[int], limit: int) -> Iterator[tuple[int, int, list[int]]]:
     """Runs of whole batches of about ``limit`` samples: where each starts and stops, and its batches' sizes."""
     start = stop = first = 0
     for last, size in enumerate(sizes, 1):
@@ -174,21 +197,18 @@ def _read(
         pairs = zip(inputs.split_with_sizes(inner), targets.split_with_sizes(inner), strict=True)
         return [{'input': x, 'class_id': y} for x, y in pairs]
 
-    def sample_values() -> int:
-        return root.block(np.zeros(1, np.int64), None, torch.device('cpu'), dtype).numel() + root.targets[0].size
-
     values = _BLOCK_VALUES if where.type == 'cpu' else _DEVICE_BLOCK_VALUES
-    blocks = _blocks(sizes, values // remember(root, 'values', sample_values))
+    blocks = _spans(sizes, values // root.sample_size)
     loaded = _ahead(load, blocks, root.threads) if root.streams else itertools.starmap(load, blocks)
     return itertools.chain.from_iterable(loaded)
 
 
 def stacked_batches(feeds: Sequence[Feed], epoch: int) -> Iterator[list[Group]]:
-    """For each step of the epoch, the batches of the feeds that still have one, stacked by batch size.
+    """For each step of the epoch, the batches of the loaders that still have one, stacked where their shapes agree.
 
-    A step is a list of ``(positions, {'input': [n, batch, ...], 'class_id': [n, batch]})``, the largest batch size
-    first. ``positions`` ascend and index ``feeds``. The values are those of each feed's own ``epoch(epoch)``.
-    The feeds share a device and a dtype.
+    A step is a list of ``(positions, {'input': [n, batch, ...], 'class_id': [n, batch, ...]})``, the largest batch size
+    first. ``positions`` ascend and index ``feeds``. The values are those of each loader's own ``epoch(epoch)``; one
+    that splits a batch by shape is in several groups of that step. The loaders share a device and a dtype.
     """
     sizes = [feed.sizes for feed in feeds]
     steps = [_by_size(column) for column in itertools.zip_longest(*sizes, fillvalue=0)]
@@ -200,28 +220,54 @@ def stacked_batches(feeds: Sequence[Feed], epoch: int) -> Iterator[list[Group]]:
     if len(roots) == 1 and len({(feed.augments, feed.shuffle) for feed in feeds}) == 1:
         return _gather(feeds, epoch, steps)
     epochs = [feed.epoch(epoch) for feed in feeds]
-    return ([(group, _stack([next(epochs[each]) for each in group])) for _, group in step] for step in steps)
+    return map(_by_shape, _zipped(epochs))
 
 
-def _unflatten(batch: Batch, clients: int, size: int) -> Batch:
-    return {name: value.view(clients, size, *value.shape[1:]) for name, value in batch.items()}
+def _zipped(epochs: list[Iterator[Batch]]) -> Iterator[list[tuple[int, Batch]]]:
+    for step in itertools.zip_longest(*epochs):
+        present = [(position, batch) for position, batch in enumerate(step) if batch is not None]
+        yield sorted(present, key=lambda pair: -len(pair[1]['class_id']))
+
+
+def _unflatten(batch: Mapping[str, Any], clients: int, size: int) -> Batch:
+    return {
+        name: value.view(clients, size, *value.shape[1:])
+        if isinstance(value, Tensor)
+        else _unflatten(value, clients, size)
+        for name, value in batch.items()
+    }
+
+
+def _only_tensors(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, dict) and all(map(_only_tensors, value.values())))
 
 
 def _stack_samples(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
-    """Users' datasets: each step's samples go straight into one tensor."""
-    parts = [iter(feed._parts(epoch)) for feed in feeds]
-    wanted = [[next(parts[each]) for _, positions in step for each in positions] for step in steps]
-    form = feeds[0].device, feeds[0].dtype, outline(wanted[0][0][0].dataset)[1]
-    for step, read in zip(steps, read_steps(wanted), strict=True):
-        groups, rest = [], iter(read)
+    """Users' datasets. Samples of one shape go straight into one tensor for all clients."""
+    schedule = {}
+    for position, feed in enumerate(feeds):
+        blocks = feed.blocks(epoch)
+        starts = itertools.accumulate((len(block.batches) for block in blocks), initial=0)
+        schedule.update({(start, position): block for start, block in zip(starts, blocks, strict=False)})
+    order = sorted(schedule, reverse=True)
+    read, ready = read_blocks([schedule[key] for key in reversed(order)]), {}
+    first = feeds[order[-1][1]].collator()
+    for number, step in enumerate(steps):
+        while order and order[-1][0] == number:
+            ready[order.pop()[1]] = next(read)[::-1]
+        groups: list[Group] = []
         for size, positions in step:
-            batches = list(itertools.islice(rest, len(positions)))
-            flat = collate(list(itertools.chain.from_iterable(batches)), *form)
-            if all(isinstance(value, Tensor) for value in flat.values()):
+            batches, flat = [ready[each].pop() for each in positions], None
+            if all(isinstance(samples, list) for samples in batches):
+                with contextlib.suppress(Ragged):
+                    flat = first.stack(list(itertools.chain.from_iterable(batches)), None, pad_others=False)
+            if flat and _only_tensors(flat):
                 groups.append((positions, _unflatten(flat, len(positions), size)))
             else:
-                groups.append((positions, _stack([collate(items, *form) for items in batches])))
+                pairs = zip(positions, batches, strict=True)
+                groups += _by_shape((each, x) for each, samples in pairs for x in feeds[each].collator()(samples))
         yield groups
+    next(read, None)
 
 
 def _gather(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
@@ -249,7 +295,7 @@ def _by_size(sizes: Iterable[int]) -> _Step:
 
 
 def _cohort_order(feeds: Sequence[Feed], epoch: int, random: bool) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    """All the feeds' rows in the epoch's order, end to end; their transform keys; and where each feed's begin."""
+    """All the loaders' rows in the epoch's order, end to end; their transform keys; and where each one's begin."""
     indices = [feed.indices() for feed in feeds]
     lengths = [len(own) for own in indices]
     starts = np.cumsum([0, *lengths[:-1]])
@@ -268,6 +314,14 @@ def _cohort_order(feeds: Sequence[Feed], epoch: int, random: bool) -> tuple[np.n
     return rows, keys, starts
 
 
-def _stack(batches: list[Batch]) -> Batch:
-    columns = {name: [batch[name] for batch in batches] for name in batches[0]}
-    return {name: torch.stack(column) if isinstance(column[0], Tensor) else column for name, column in columns.items()}
+def _by_shape(batches: Iterable[tuple[int, Batch]]) -> list[Group]:
+    groups = collections.defaultdict(list)
+    for position, batch in batches:
+        groups[tuple(batch), shapes(batch)].append((position, batch))
+    return [([position for position, _ in group], _stack([batch for _, batch in group])) for group in groups.values()]
+
+
+def _stack(values: list[Any]) -> Any:
+    if isinstance(values[0], dict):
+        return {name: _stack([value[name] for value in values]) for name in values[0]}
+    return torch.stack(values) if isinstance(values[0], Tensor) else values

@@ -15,8 +15,7 @@ from fling.dataset.base import ArraySource
 from fling.dataset.checksums import array_checksum, checksum, is_frame
 from fling.dataset.download import reading
 from fling.dataset.images import FileSource
-from fling.dataset.samples import GENERATORS, parts_of
-from fling.dataset.stores import caches_of, stores_of
+from fling.dataset.stores import GENERATORS, caches_of, parts_of, stores_of
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.files import replacing
 from fling.utils.registry_utils import is_builtin

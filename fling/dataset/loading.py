@@ -13,13 +13,14 @@ from easydict import EasyDict
 
 from fling.dataset.base import reads_in_blocks
 from fling.dataset.checksums import checksum
+from fling.dataset.collate import column
 from fling.dataset.privacy import is_earlier, is_private, undeclared_statistics, undeclared_test
-from fling.dataset.samples import peek, refuse_writing, remember
-from fling.dataset.shard import labels_of
-from fling.dataset.stores import caches_of
+from fling.dataset.samples import FORMAT_KEYS, IGNORED, format_of, peek, remember, with_format
+from fling.dataset.shard import largest_class, some_targets
+from fling.dataset.stores import caches_of, refuse_writing
 from fling.dataset.transforms import Chain
 from fling.utils.console import notice
-from fling.utils.errors import DataError
+from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY, is_builtin
 from fling.utils.streams import get_generators
 
@@ -29,7 +30,7 @@ class Description:
     """What a model has to fit."""
 
     input_shape: tuple[int, ...]
-    """One sample's, after the evaluation transforms."""
+    """The first sample's, after the evaluation transforms; ``()`` if its input is not one tensor."""
     class_number: int
     """The number of outputs: classes, or regression targets."""
     class_names: tuple[str, ...]
@@ -105,14 +106,17 @@ def _check_described_in_public(train_set: Any, test_set: Any) -> None:
     ours = description_of(train_set)
     if not (ours.regression or hasattr(train_set, 'class_number')):
         names = getattr(train_set, 'class_names', None)
-        if ours.class_number != (labels_of(test_set).max(initial=-1) + 1 if names is None else len(names)):
+        if ours.class_number != (largest_class(test_set) + 1 if names is None else len(names)):
             raise undeclared_statistics('the number of classes', 'give the dataset a class_number, or ')
     if len(test_set) and ours.input_shape != _input_shape(*peek(test_set, [0], dict)):
         raise undeclared_statistics("an input's shape", "give both splits' samples one shape, or ")
 
 
 def _input_shape(sample: Mapping[str, Any]) -> tuple[int, ...]:
-    return tuple(getattr(sample['input'], 'shape', ()))
+    value = sample['input']
+    if isinstance(value, list):
+        return tuple(getattr(column('other', [value], None), 'shape', ())[1:])
+    return tuple(getattr(value, 'shape', ()))
 
 
 def _like(args: Any, train: bool, record: Mapping[str, Any]) -> Any:
@@ -143,7 +147,11 @@ def get_dataset(args: Any, train: bool, record: Mapping[str, Any] | None = None)
     chains = Chain.made
     lent = _lent.pop((data_key(args), train), None) if _lent else None  # A second caller loads a copy of its own.
     dataset = _build(args, train) if lent is None else lent
-    if len(dataset) and not reads_in_blocks(dataset):
+    if reads_in_blocks(dataset):
+        for key in filter(lambda key: args['data'].get(key) is not None, FORMAT_KEYS):
+            raise ConfigError(f'data.{key}: {name!r} has one input and one target of a fixed shape; leave the key out')
+    elif len(dataset):
+        dataset = with_format(dataset, args['data'])
         caches_of(dataset)
         refuse_writing(dataset)
     if len(dataset) and is_private(args):
@@ -162,12 +170,17 @@ def get_dataset(args: Any, train: bool, record: Mapping[str, Any] | None = None)
     return dataset
 
 
+def training_set(args: Any) -> Any:
+    """The config's training split. It is loaded only if this process does not hold it already."""
+    dataset = _training_sets.get(_identity(args))
+    return get_dataset(args, train=True) if dataset is None else dataset
+
+
 def describe(args: Any) -> Description:
-    """Describe the config's dataset. Its training split is loaded only if this process does not hold it already."""
+    """Describe the config's dataset, from its ``training_set``."""
     identity = _identity(args)
     if identity not in _descriptions:
-        dataset = _training_sets.get(identity)
-        description = description_of(get_dataset(args, train=True) if dataset is None else dataset)
+        description = description_of(training_set(args))
         if len(_descriptions) >= _MAX_DESCRIPTIONS:
             _descriptions.clear()
         _descriptions[identity] = description
@@ -177,18 +190,28 @@ def describe(args: Any) -> Description:
 def description_of(dataset: Any) -> Description:
     """Describe a training split."""
     (first,) = peek(dataset, [0], dict)
-    target = np.asarray(first['class_id'])
+    (target,) = some_targets(dataset, 1)
     regression = target.dtype.kind == 'f'
-    names = getattr(dataset, 'class_names', None)
+    names, vocab_size = getattr(dataset, 'class_names', None), getattr(dataset, 'vocab_size', None)
     if regression:
-        count = target.size
+        count = len(target) if target.ndim in (1, 3) else 1
     elif hasattr(dataset, 'class_number'):
         count = int(dataset.class_number)
+    elif vocab_size and (format_of(dataset).causal or _is_own_target(first['input'], target)):
+        count = vocab_size
     else:
-        count = max(0 if names is None else len(names), int(labels_of(dataset).max()) + 1)
+        count = max(0 if names is None else len(names), largest_class(dataset) + 1)
     if names is None or len(names) != count:
         names = range(count)
     shape = _input_shape(first)
     image_shape = getattr(dataset, 'image_shape', None) or (shape if len(shape) == 3 else None)
-    vocab_size = getattr(dataset, 'vocab_size', None)
     return Description(shape, count, tuple(map(str, names)), vocab_size, regression, image_shape)
+
+
+def _is_own_target(inputs: Any, target: np.ndarray) -> bool:
+    tokens = inputs.get('input_ids') if isinstance(inputs, Mapping) else inputs
+    return (
+        target.ndim == 1
+        and np.shape(tokens) == target.shape
+        and bool((target == np.asarray(tokens))[target != IGNORED].all())
+    )

@@ -1,21 +1,15 @@
-"""Reading any map-style dataset, one sample at a time."""
+"""The items of any map-style dataset as samples: dicts of ``input``, ``class_id`` (the target) and any other keys."""
 
-import contextlib
 import copy
-import gc
-import random
-import types
-import weakref
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, Subset
 
 from fling.dataset.transforms.chain import random_transforms
-from fling.utils.console import notice
 from fling.utils.errors import DataError
 from fling.utils.pickling import Codec
 from fling.utils.streams import seeded
@@ -23,15 +17,32 @@ from fling.utils.streams import seeded
 Batch = dict[str, Any]
 Fact = TypeVar('Fact')
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_OTHER_SEEDS = 24
-_SEQUENCES, _MAPPINGS, _NUMBERS = (tuple, list), (dict, Mapping), (int, float, np.ndarray, np.number)
+IGNORED = -100
+"""A target that counts nowhere, as in torch's losses. Ragged targets are padded with it."""
+FORMAT_KEYS = ('input_key', 'target_key', 'pad_value')
+_TARGETS = ('class_id', 'label', 'labels', 'target', 'targets', 'y')
+_INPUTS = ('input', 'inputs', 'x', 'img', 'image', 'features')
+_HUB_INPUTS = ('input_ids', 'pixel_values', 'input_values', 'input_features')
+_HUB_COMPANIONS = ('attention_mask', 'pixel_mask', 'token_type_ids', 'position_ids', 'decoder_input_ids')
+_SEQUENCES, _MAPPINGS = (tuple, list), (dict, Mapping)
 
-_unsteady: weakref.WeakSet[type] = weakref.WeakSet()
+
+class NotASample(DataError):
+    """An item in which fling cannot find the input and the target."""
 
 
-class _NotASample(DataError):
-    """An item that fling cannot batch."""
+class CausalSample(dict):
+    """A sample whose tokens are their own target. A causal language model cannot see padding that follows them."""
+
+
+class Format(NamedTuple):
+    """What the config and the dataset say about how its items are read and batched."""
+
+    input_key: Any = None
+    target_key: Any = None
+    pad_value: float | None = None
+    causal: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
 
 
 def remember(dataset: Any, name: str, find: Callable[[], Fact]) -> Fact:
@@ -42,150 +53,128 @@ def remember(dataset: Any, name: str, find: Callable[[], Fact]) -> Fact:
     return store[key]
 
 
-def as_sample(item: Any) -> Mapping[str, Any]:
-    """A dataset's item as ``{'input', 'class_id', ...}``; a pair stands for those two."""
-    if isinstance(item, _SEQUENCES) and len(item) == 2:
-        return {'input': item[0], 'class_id': item[1]}
-    if isinstance(item, _MAPPINGS) and 'input' in item and 'class_id' in item:
-        return item
-    found = f'the keys {list(item)}' if isinstance(item, Mapping) else f'a {type(item).__name__}'
-    raise _NotASample(f"data.dataset: __getitem__ should return {{'input': ..., 'class_id': ...}}, but gave {found}")
+def recall(dataset: Any, name: str) -> Any:
+    """What ``remember`` has kept under that name, or ``None``."""
+    return getattr(dataset, '__dict__', {}).get(f'_fling_{name}')
+
+
+def with_format(dataset: Any, data: Mapping[str, Any]) -> Any:
+    """The dataset, with the config's ``data.input_key``, ``target_key`` and ``pad_value`` noted on it."""
+    given = {key: data.get(key) for key in FORMAT_KEYS} | {'causal': data.get('task') == 'causal_lm'}
+    if not hasattr(dataset, '__dict__') and Format(**given) != Format():
+        dataset = Subset(dataset, range(len(dataset)))  # A list takes no note.
+    getattr(dataset, '__dict__', {})['_fling_format'] = given
+    return dataset
+
+
+def format_of(dataset: Any) -> Format:
+    """A shard, a ``Subset``, a ``ConcatDataset`` and a wrapper of a shard have the format of what they hold."""
+    members = getattr(dataset, '__dict__', {})
+    if isinstance(dataset, ConcatDataset):
+        inner = dataset.datasets
+    else:
+        inner = [members['dataset']] if _is_view(dataset) else list(filter(_is_view, members.values()))[:1]
+    first, *others = list(map(format_of, inner)) or [Format()]
+    found = first._replace(**recall(dataset, 'format') or {})
+    if callable(collate := getattr(dataset, 'collate', None)):
+        return found._replace(collate=collate)
+    if any((other.collate is None) != (first.collate is None) for other in others):
+        raise DataError('data.dataset: only some parts of this ConcatDataset have a collate method; give it its own')
+    return found
+
+
+def _is_view(dataset: Any) -> bool:
+    members = getattr(dataset, '__dict__', {})
+    return 'dataset' in members and 'indices' in members
+
+
+def as_sample(item: Any, form: Format = Format()) -> Mapping[str, Any]:  # noqa: B008
+    """An item, or what a dataset's ``collate`` made of several, with its ``input`` and ``class_id`` under those names.
+
+    Several inputs become a dict. Tokens without a target are their own target, unshifted and ignored where masked.
+    """
+    if form.input_key is None and form.target_key is None:
+        if isinstance(item, _SEQUENCES) and len(item) == 2:
+            return {'input': item[0], 'class_id': item[1]}
+        if isinstance(item, _MAPPINGS) and 'input' in item and 'class_id' in item:
+            return item
+    if not isinstance(item, _SEQUENCES + _MAPPINGS):
+        raise NotASample(f'data.dataset: a sample should be a pair or a dict, not a {type(item).__name__}')
+    fields = dict(enumerate(item) if isinstance(item, _SEQUENCES) else item)
+    inputs, target = _roles(tuple(fields), _named(form.input_key), form.target_key)
+    given, wanted = {name: fields[key] for name, key in inputs}, fields[target]
+    if target in dict(inputs).values() and 'attention_mask' in given:
+        wanted = torch.as_tensor(wanted).long().masked_fill(torch.as_tensor(given['attention_mask']) == 0, IGNORED)
+    used = {target, *(key for _, key in inputs)}
+    others = {str(key): value for key, value in fields.items() if key not in used}
+    kind = CausalSample if target == 'input_ids' and 'input_ids' in given else dict
+    return kind(others, input=given if len(given) > 1 else fields[inputs[0][1]], class_id=wanted)
+
+
+def _named(keys: Any) -> tuple[tuple[str, Any], ...]:
+    """``data.input_key`` as pairs of the model's keyword and the sample's key."""
+    if isinstance(keys, Mapping):
+        return tuple(keys.items())
+    return () if keys is None else tuple((str(key), key) for key in (keys if isinstance(keys, _SEQUENCES) else [keys]))
+
+
+@functools.lru_cache(maxsize=64)
+def _roles(keys: tuple[Any, ...], inputs: tuple[tuple[str, Any], ...], target: Any) -> tuple[Any, Any]:
+    """The inputs and the target of a sample with these keys, where the config or the usual names leave no doubt."""
+    chosen = [key for _, key in inputs]
+    for option, key in [*(('input_key', key) for key in chosen), ('target_key', target)]:
+        if key is not None and key not in keys:
+            raise NotASample(f'data.{option}: a sample has no {key!r}; its keys or positions are {list(keys)}')
+    if not inputs:
+        rest = [key for key in keys if key != target and key not in _TARGETS]
+        if any(key in keys for key in _HUB_INPUTS):
+            chosen = [key for key in keys if key in _HUB_INPUTS + _HUB_COMPANIONS]
+        elif len(usual := [key for key in rest if key in _INPUTS] or rest) == 1:
+            chosen = usual
+    rest = [key for key in keys if key not in chosen]
+    targets = [target] if target is not None else [key for key in rest if key in _TARGETS]
+    if not targets and (inputs or not rest):
+        targets = rest or [key for key in chosen if key == 'input_ids']
+    if not chosen or len(targets) != 1:
+        missing = ['data.input_key'] * (not chosen) + ['data.target_key'] * (len(targets) != 1)
+        raise NotASample(
+            f"data.dataset: it is unclear which of a sample's keys or positions {list(keys)} are the input and the "
+            f'target; set {" and ".join(missing)}'
+        )
+    return inputs or _named(chosen), targets[0]
 
 
 def peek(dataset: Any, rows: Iterable[int], pick: Callable[[Mapping[str, Any]], Fact]) -> list[Fact]:
     """``pick`` of some samples, without random transforms and without disturbing the global generators."""
+    form = format_of(dataset)
+
+    def sample(item: Any) -> Mapping[str, Any]:
+        if form.collate is None:
+            return as_sample(item, form)
+        batch = as_sample(form.collate([item]), form)
+        batch = {**batch, 'class_id': torch.as_tensor(batch['class_id'])}
+        return map_values(lambda value: value[0] if getattr(value, 'ndim', 0) and len(value) == 1 else value, batch)
+
     with seeded(0, 'peek'), random_transforms(False):
-        return [pick(as_sample(dataset[int(row)])) for row in rows]
+        return [pick(sample(dataset[int(row)])) for row in rows]
 
 
-def _map_values(change: Callable[[Any], Any], item: Any) -> Any:
+def map_values(change: Callable[[Any], Any], item: Any) -> Any:
+    """``item`` with ``change`` applied to everything inside its dicts, lists and tuples."""
     if isinstance(item, dict):
         changed = copy.copy(item)
-        changed.update({name: _map_values(change, value) for name, value in item.items()})
+        changed.update({name: map_values(change, value) for name, value in item.items()})
         return changed
-    if isinstance(item, tuple | list):
-        values = [_map_values(change, value) for value in item]
-        return getattr(item, '_make', type(item))(values)
+    if isinstance(item, _SEQUENCES):
+        return getattr(item, '_make', type(item))([map_values(change, value) for value in item])
     return change(item)
 
 
 def own_copy(item: Any) -> Any:
     """A dataset's item that shares no memory with the dataset."""
-    return _map_values(lambda value: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value), item)
+    return map_values(lambda value: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value), item)
 
 
 def content(item: Any) -> Any:
     """Equal for items that have the same bits."""
-    return _map_values(lambda value: Codec().dumps(value), item)
-
-
-def needs_gradient(item: Any) -> bool:
-    flags: list[bool] = []
-    _map_values(lambda value: flags.append(isinstance(value, Tensor) and value.requires_grad), item)
-    return any(flags)
-
-
-def parts_of(dataset: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """The objects of those kinds within a few references of it. Of a long list or dict, only the ends count."""
-    found, layer = {id(dataset): dataset}, [dataset]
-    for _ in range(12):
-        inner = (each for part in layer for each in _referents(part))
-        new = {id(part): part for part in inner if not isinstance(part, type | types.ModuleType | types.FunctionType)}
-        layer = [found.setdefault(key, part) for key, part in new.items() if key not in found]
-    return [part for part in found.values() if isinstance(part, kinds)]
-
-
-def _referents(part: Any) -> list[Any]:
-    held = gc.get_referents(part)
-    return held if len(held) < 1000 else [held[0], held[-1]]
-
-
-def outline(dataset: Any, other_seeds: int = 0) -> tuple[int, bool]:
-    """How many numbers the first sample holds, and whether its target is a value rather than a class."""
-
-    def find() -> tuple[int, bool]:
-        first = _first_sample(dataset, other_seeds)
-        values = sum(int(np.prod(getattr(value, 'shape', 1))) for value in first.values())
-        return max(1, values), isinstance(first['class_id'], float | np.floating)
-
-    return remember(dataset, 'outline', find)
-
-
-def refuse_writing(dataset: Any) -> None:
-    """Find a dataset that reading changes, if only now and then, as a random transform that works in place does."""
-    with contextlib.suppress(_NotASample):  # Clients that do their own batching may take any item.
-        outline(dataset, 0 if parts_of(dataset, GENERATORS) else _OTHER_SEEDS)
-
-
-def _first_sample(dataset: Any, other_seeds: int) -> Mapping[str, Any]:
-    """It is read twice from one seed, with random reads in between, to find a dataset that reading changes.
-
-    Each process would change its copy differently. Filling a cache is a write too, but leaves the sample as it was.
-    """
-
-    def bits(sample: Mapping[str, Any]) -> Any:
-        return content([sample['input'], sample['class_id']])
-
-    ((first, before),) = peek(dataset, [0], lambda sample: (sample, bits(sample)))
-    stores = parts_of(dataset, (Tensor, np.ndarray)) if other_seeds else []
-    kept = _first_rows(stores)
-    for seed in range(other_seeds if stores else 0):
-        with seeded(seed, 'other reads'):
-            dataset[0]
-    (again,), name = peek(dataset, [0], bits), type(dataset).__name__
-    if bits(first) != before or (again != before and _first_rows(stores) != kept):
-        raise self_write(dataset)
-    if again != before and type(dataset) not in _unsteady:
-        _unsteady.add(type(dataset))
-        notice(
-            f'{name}.__getitem__ gives two results from one seed, so reruns may differ. Draw from the global '
-            'generators of Python, NumPy or torch, and do not write into data that it keeps.'
-        )
-    return first
-
-
-def self_write(dataset: Any) -> DataError:
-    return DataError(
-        f'data.dataset: {type(dataset).__name__}.__getitem__ writes into data that it keeps, so each reading changes '
-        'it; work on a copy, as in x = x / 255 rather than x /= 255, and give no transform inplace=True'
-    )
-
-
-def _first_rows(stores: list[Any]) -> Any:
-    return content([store[:1] for store in stores if store.ndim and not getattr(store, 'is_sparse', False)])
-
-
-def _column(name: str, values: list[Any]) -> Any:
-    """One key's values as a batch. Tensors, arrays and numbers of one shape take a shorter way than torch's."""
-    first = values[0]
-    try:
-        if isinstance(first, Tensor):
-            return torch.stack(values)
-        if isinstance(first, _NUMBERS):
-            return torch.from_numpy(np.array(values))
-    except (RuntimeError, TypeError, ValueError):
-        pass
-    try:
-        return default_collate(values)
-    except (RuntimeError, TypeError) as error:
-        raise DataError(f'data.dataset: cannot batch the {name!r} of its samples: {error}') from None
-
-
-def collate(items: list[Any], device: torch.device, dtype: torch.dtype, regression: bool) -> Batch:
-    """The items as one batch, in new memory. ``regression`` keeps targets floating where all happen to be whole."""
-    first = as_sample(items[0])
-    samples = items if first is items[0] else [as_sample(item) for item in items]
-    batch = {}
-    for name in first:
-        try:
-            value = _column(name, [sample[name] for sample in samples])
-        except KeyError:
-            raise DataError(f'data.dataset: only some of its samples have the key {name!r}') from None
-        if isinstance(value, Tensor):
-            if name == 'class_id':
-                wanted = dtype if regression or value.is_floating_point() else torch.int64
-            else:
-                wanted = dtype if name == 'input' and value.is_floating_point() else value.dtype
-            value = value if value.dtype is wanted and value.device == device else value.to(device, wanted)
-        batch[name] = value
-    return batch
+    return map_values(lambda value: Codec().dumps(value), item)

@@ -11,6 +11,7 @@ import numpy as np
 from fling.dataset.loading import get_dataset
 from fling.dataset.partitions import Listed, Plan, Pool
 from fling.dataset.privacy import is_benchmark, is_private, undeclared_statistics
+from fling.dataset.samples import FORMAT_KEYS, IGNORED
 from fling.dataset.shard import Shard
 from fling.dataset.transforms import check_transforms
 from fling.dataset.validation import note_repeats
@@ -58,7 +59,7 @@ def check_data(data: Mapping[str, Any]) -> dict[str, Any]:
     """
     factory = DATASET_REGISTRY.get(data['dataset'], 'data.dataset') if data.get('dataset') else None
     return {
-        **data,
+        **{key: value for key, value in data.items() if value is not None or key not in FORMAT_KEYS},
         'sample_method': _check_method(data),
         'transforms': check_transforms(data.get('transforms'), getattr(factory, 'default_augmentation', None)),
     }
@@ -103,7 +104,8 @@ class Partition(Sequence[Shard]):
         named = getattr(self.dataset, 'class_names', None)
         classes = max(int(labels.max(initial=0)) + 1, 0 if named is None or not self._pool.has_classes else len(named))
         ids = range(len(self)) if ids is None else ids
-        rows = [np.bincount(labels[self[client].indices], minlength=classes) for client in ids]
+        held = (labels[self[client].indices] for client in ids)
+        rows = [np.bincount(own[own != IGNORED], minlength=classes) for own in held]
         return np.array(rows, dtype=np.int64).reshape(-1, classes)
 
     def fingerprint(self) -> str:

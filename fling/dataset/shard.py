@@ -1,23 +1,32 @@
 """A client's part of a dataset."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from fling.dataset.base import Source, reads_in_blocks
-from fling.dataset.samples import own_copy, peek, remember
+from fling.dataset.collate import column, unusable
+from fling.dataset.samples import IGNORED, own_copy, peek, remember
 from fling.dataset.stores import expose
 from fling.dataset.transforms.chain import random_transforms
-from fling.utils.errors import DataError
 
 _SPOT_CHECKS = 32
 
 
 class Shard(Dataset):
-    """The samples ``indices`` of ``dataset``. Random transforms never touch one whose ``train`` is false."""
+    """A client's part of a dataset. It is a map-style dataset itself, whose samples are copies.
+
+    Args:
+        dataset: The whole dataset.
+        indices: int64 ``[n]``, the rows of ``dataset`` that it holds.
+        train: If false, random transforms never touch its samples.
+    """
 
     def __init__(self, dataset: Any, indices: np.ndarray, train: bool = True) -> None:
         self.dataset, self.indices, self.train = dataset, indices, train
@@ -64,9 +73,19 @@ def subset(dataset: Any, positions: Sequence[int] | np.ndarray, train: bool | No
 
 
 def labels_of(dataset: Any) -> np.ndarray:
-    """Every sample's ``class_id``.
+    """Every sample's target.
 
     A user's dataset is read through once, unless it has a ``targets`` attribute that agrees with its samples.
+
+    Args:
+        dataset: A shard, or any map-style dataset.
+
+    Returns:
+        ``[n, ...]``, int64 or floating. Targets that differ in shape are padded with -100.
+
+    Example:
+        >>> labels_of([(0.5, [1, 2]), (0.7, [3])]).tolist()
+        [[1, 2], [3, -100]]
     """
     if isinstance(dataset, Shard):
         return labels_of(dataset.dataset)[dataset.indices]
@@ -75,21 +94,46 @@ def labels_of(dataset: Any) -> np.ndarray:
     return remember(dataset, 'labels', lambda: _find_labels(dataset))
 
 
+def some_targets(dataset: Any, count: int = 256) -> np.ndarray:
+    """As ``labels_of``, but of at most ``count`` evenly spread samples, and no others are read."""
+    rows = _spread(len(dataset), count)
+    if isinstance(dataset, Shard):
+        dataset, rows = dataset.dataset, dataset.indices[rows]
+    return dataset.targets[rows] if reads_in_blocks(dataset) else _read_labels(dataset, rows)
+
+
+def largest_class(dataset: Any) -> int:
+    """The largest of the integer targets. Masks and sequences are not all held at once for that."""
+    if reads_in_blocks(dataset) or some_targets(dataset, 1).size == 1:
+        return int(labels_of(dataset).max(initial=-1))
+    rows = range(len(dataset))
+    return remember(dataset, 'largest', lambda: int(max(peek(dataset, rows, lambda x: _target(x).max(initial=0)))))
+
+
+def _spread(size: int, count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, size - 1, min(size, count)).astype(np.int64))
+
+
 def _find_labels(dataset: Any) -> np.ndarray:
     count = len(dataset)
     # An in-memory built-in whose __getitem__ was overridden may relabel just a few samples, and is quick to read.
     declared = None if isinstance(dataset, Source) and not dataset.streams else getattr(dataset, 'targets', None)
     if declared is not None and count and len(declared) == count:
-        rows = np.unique(np.linspace(0, count - 1, _SPOT_CHECKS).astype(np.int64))
-        declared = np.asarray(declared)
-        if np.array_equal(declared[rows], _read_labels(dataset, rows)):
-            return declared if declared.dtype.kind == 'f' else declared.astype(np.int64)
+        with contextlib.suppress(ValueError):  # They differ in shape.
+            declared, rows = np.asarray(declared), _spread(count, _SPOT_CHECKS)
+            if np.array_equal(declared[rows], _read_labels(dataset, rows)):
+                return declared if declared.dtype.kind == 'f' else declared.astype(np.int64)
     return _read_labels(dataset, range(count))
 
 
+def _target(sample: Mapping[str, Any]) -> np.ndarray:
+    target = column('class_id', [sample['class_id']], None)
+    if not isinstance(target, Tensor):
+        raise unusable('class_id', sample['class_id'])
+    return (target.float() if target.dtype is torch.bfloat16 else target).numpy(force=True)[0]
+
+
 def _read_labels(dataset: Any, rows: Iterable[int]) -> np.ndarray:
-    labels = peek(dataset, rows, lambda sample: np.array(np.asarray(sample['class_id'])))
-    if len({label.shape for label in labels}) > 1 or any(label.dtype.kind not in 'biuf' for label in labels):
-        raise DataError(f"data.dataset: every 'class_id' should be numeric and of one shape; the first is {labels[0]}")
-    stacked = np.array(labels)
-    return stacked if labels and stacked.dtype.kind == 'f' else stacked.astype(np.int64)
+    labels = peek(dataset, rows, _target)
+    stacked = column('class_id', labels, IGNORED).numpy() if labels else np.empty(0, np.int64)
+    return stacked if stacked.dtype.kind == 'f' else stacked.astype(np.int64)

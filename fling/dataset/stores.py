@@ -5,21 +5,29 @@ Every process has its own copy of a dataset, so a write would make a result depe
 
 import collections
 import contextlib
+import gc
 import inspect
-from collections.abc import Callable, Iterator
+import random
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from fling.dataset.checksums import attributes, checksum, is_frame, is_transparent
-from fling.dataset.samples import GENERATORS, parts_of, remember, self_write
+from fling.dataset.samples import NotASample, content, peek, remember
+from fling.utils.console import notice
+from fling.utils.errors import DataError
 from fling.utils.registry_utils import is_builtin
 from fling.utils.streams import seeded
 from fling.utils.torch_internals import version_of
 
-_TRIAL_ROWS = 35
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_TRIAL_ROWS, _OTHER_SEEDS = 35, 24
 _MAX_DEPTH = 8
 _SMALL_BYTES, _SMALL_LIST, _MAX_COLUMNS = 2**24, 1024, 64
 """A store up to this size is compared whole, which takes about a millisecond."""
@@ -27,6 +35,7 @@ _CONTAINERS = np.ndarray | Tensor | list | tuple | dict | collections.deque
 _EXPOSED = '_fling_exposed'
 
 _on_exposure: dict[int, Callable[[], None]] = {}
+_unsteady: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Store(NamedTuple):
@@ -139,14 +148,89 @@ def _trial(dataset: Any) -> set[str]:
     stores = stores_of(dataset, rows)
     rewritten = _changed(filled, _checksums(stores))
     if again != first:
-        random = bool(parts_of(dataset, GENERATORS))  # Then samples differ anyway, so only a row of each counts.
+        draws = bool(parts_of(dataset, GENERATORS))  # Then samples differ anyway, so only a row of each counts.
         for name in rewritten & stores.keys():
             value, length, _ = stores[name]
             axes = getattr(value, 'ndim', 2) if stores[name].holds_data else 0
             is_log = axes and len(value) != sizes.get(name, len(value))
-            if axes and not is_log and (not random or (len(value) == length and axes > 1)):
+            if axes and not is_log and (not draws or (len(value) == length and axes > 1)):
                 raise self_write(dataset)
     return _changed(start, filled) | rewritten
+
+
+def parts_of(dataset: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """The objects of those kinds within a few references of it. Of a long list or dict, only the ends count."""
+    found, layer = {id(dataset): dataset}, [dataset]
+    for _ in range(12):
+        inner = (each for part in layer for each in _referents(part))
+        new = {id(part): part for part in inner if not isinstance(part, type | types.ModuleType | types.FunctionType)}
+        layer = [found.setdefault(key, part) for key, part in new.items() if key not in found]
+    return [part for part in found.values() if isinstance(part, kinds)]
+
+
+def _referents(part: Any) -> list[Any]:
+    held = gc.get_referents(part)
+    return held if len(held) < 1000 else [held[0], held[-1]]
+
+
+def outline(dataset: Any, other_seeds: int = 0) -> tuple[int, bool]:
+    """How many numbers the first sample holds, and whether its target is a value rather than a class."""
+
+    def find() -> tuple[int, bool]:
+        first = _first_sample(dataset, other_seeds)
+        return max(1, _size(first)), isinstance(first['class_id'], float | np.floating)
+
+    return remember(dataset, 'outline', find)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_size, value.values()))
+    return int(np.prod(getattr(value, 'shape', len(value) if isinstance(value, list) else 1)))
+
+
+def refuse_writing(dataset: Any) -> None:
+    """Find a dataset that reading changes, if only now and then, as a random transform that works in place does."""
+    with contextlib.suppress(NotASample):  # Clients that do their own batching may take any item.
+        outline(dataset, 0 if parts_of(dataset, GENERATORS) else _OTHER_SEEDS)
+
+
+def _first_sample(dataset: Any, other_seeds: int) -> Mapping[str, Any]:
+    """It is read twice from one seed, with random reads in between, to find a dataset that reading changes.
+
+    Each process would change its copy differently. Filling a cache is a write too, but leaves the sample as it was.
+    """
+
+    def bits(sample: Mapping[str, Any]) -> Any:
+        return content([sample['input'], sample['class_id']])
+
+    ((first, before),) = peek(dataset, [0], lambda sample: (sample, bits(sample)))
+    stores = parts_of(dataset, (Tensor, np.ndarray)) if other_seeds else []
+    kept = _first_rows(stores)
+    for seed in range(other_seeds if stores else 0):
+        with seeded(seed, 'other reads'):
+            dataset[0]
+    (again,), name = peek(dataset, [0], bits), type(dataset).__name__
+    if bits(first) != before or (again != before and _first_rows(stores) != kept):
+        raise self_write(dataset)
+    if again != before and type(dataset) not in _unsteady:
+        _unsteady.add(type(dataset))
+        notice(
+            f'{name}.__getitem__ gives two results from one seed, so reruns may differ. Draw from the global '
+            'generators of Python, NumPy or torch, and do not write into data that it keeps.'
+        )
+    return first
+
+
+def self_write(dataset: Any) -> DataError:
+    return DataError(
+        f'data.dataset: {type(dataset).__name__}.__getitem__ writes into data that it keeps, so each reading changes '
+        'it; work on a copy, as in x = x / 255 rather than x /= 255, and give no transform inplace=True'
+    )
+
+
+def _first_rows(stores: list[Any]) -> Any:
+    return content([store[:1] for store in stores if store.ndim and not getattr(store, 'is_sparse', False)])
 
 
 def expose(dataset: Any) -> None:

@@ -118,7 +118,7 @@ def test_an_overridden_getitem_is_honoured(config):
 
 @pytest.mark.parametrize(
     ('items', 'message'),
-    [([{'x': 1, 'y': 2}], "gave the keys \\['x', 'y'\\]"), ([(torch.ones(n), 0) for n in (1, 2)], "batch the 'input'")],
+    [([{'a': 1, 'b': 2}], r"positions \['a', 'b'\]"), ([(torch.ones([1] * n), 0) for n in (1, 2)], 'batch its inputs')],
 )
 def test_unusable_samples_are_explained(items, message):
     with pytest.raises(DataError, match=message):

@@ -220,7 +220,7 @@ def test_regression_can_be_divided_but_not_by_class(divide):
     data = Labelled(np.linspace(0, 1, 100))
     train, test = divide(data, 4, 'quantity', data, alpha=1)
     assert np.abs(train.sizes - test.sizes).max() <= 1
-    with pytest.raises(ConfigError, match='for regression choose'):
+    with pytest.raises(ConfigError, match='choose iid'):
         divide(data, 4, 'dirichlet', alpha=1)
 
 

@@ -66,7 +66,7 @@ class Listed(Plan):
     def for_test(self, pool: Pool) -> Plan:
         if self.test_num:
             return Mixed(pool, self.classes, self.mix, self.test_num)
-        available = np.bincount(pool.labels, minlength=self.classes[-1] + 1)[self.classes]
+        available = pool.stock(self.classes)
         counts = apportion(self.mix(0, pool.clients).T, available, pool.rng.random(len(available)))
         return Listed.from_counts(pool, self.classes, counts)
 
@@ -130,7 +130,7 @@ class _Rationed(Listed):
     def __init__(self, pool: Pool, classes: np.ndarray, mix: Mix, test_num: int | None) -> None:
         weights = mix(0, pool.clients).astype(np.float64)
         weights /= weights.sum(1, keepdims=True)
-        stock = np.bincount(pool.labels, minlength=classes[-1] + 1)[classes]
+        stock = pool.stock(classes)
         wanted = np.ceil(weights.sum(0) * pool.default_size).astype(np.int64)
         counts = apportion(weights.T, np.minimum(stock, wanted), pool.rng.random(len(classes)))
         if pool.train and counts.sum() >= pool.clients:

@@ -10,7 +10,8 @@ from pydantic import AfterValidator, Field
 
 from fling.dataset.arrays import distinct, narrowed
 from fling.dataset.draws import shuffled_groups
-from fling.dataset.shard import labels_of
+from fling.dataset.samples import IGNORED
+from fling.dataset.shard import labels_of, some_targets
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.options import Count, Positive
 from fling.utils.streams import derive, numpy_stream
@@ -48,18 +49,25 @@ class Pool:
     def _targets(self) -> np.ndarray:
         return labels_of(self.dataset)
 
-    @property
+    @functools.cached_property
     def has_classes(self) -> bool:
-        return self._targets.dtype.kind == 'i' and self._targets.size == self.size
+        """Whether each sample's target is a single class."""
+        first = some_targets(self.dataset, 1)
+        return first.size <= 1 and self._targets.dtype.kind == 'i' and self._targets.size == self.size
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        """Each sample's class. Data without classes, such as regression, counts as a single class."""
+        """Each sample's class, or -100 for none. Data without classes, such as regression, counts as a single class."""
         if not self.has_classes:
             return np.zeros(self.size, np.int64)
-        if self._targets.min(initial=0) < 0:
-            raise DataError(f"data.dataset: classes are numbered from 0, but a 'class_id' is {self._targets.min()}")
-        return self._targets.reshape(-1)
+        labels = self._targets.reshape(-1)
+        if labels.min(initial=0) < 0 and len(wrong := labels[(labels < 0) & (labels != IGNORED)]):
+            raise DataError(f"data.dataset: classes are numbered from 0, but a 'class_id' is {wrong.min()}")
+        return labels
+
+    def stock(self, classes: np.ndarray) -> np.ndarray:
+        """How many samples each of those ascending classes has."""
+        return np.bincount(self.labels - IGNORED, minlength=classes[-1] + 1 - IGNORED)[classes - IGNORED]
 
     def each(self, asked: int | None, stock: int, clients: int) -> int:
         """The size of so many clients that draw on ``stock`` samples; 0 shares those out.
@@ -73,10 +81,11 @@ class Pool:
 
     def classes(self) -> np.ndarray:
         """The classes that occur, for a partition that makes no sense without any."""
-        if not self.has_classes:
+        if not self.has_classes or self.labels.min(initial=0) == IGNORED:
+            found = 'some targets are -100' if self.has_classes else 'the targets are numbers, rows, masks or sequences'
             raise ConfigError(
-                'data.sample_method.name: this partition needs one class for each sample; '
-                'for regression choose iid, uniform, quantity or natural'
+                f'data.sample_method.name: this partition needs one class for each sample, but {found}; '
+                'choose iid, uniform, quantity or natural'
             )
         return distinct(self.labels)
 

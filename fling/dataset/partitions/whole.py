@@ -48,7 +48,7 @@ def dirichlet_by_class(
     """
     classes = pool.classes()
     _require(pool, min_size, 'min_size')
-    stock = np.bincount(pool.labels)[classes]
+    stock = pool.stock(classes)
     tries = max(1, min(_MAX_TRIES, _MAX_DRAWS // (len(classes) * max(pool.clients, 500))))
     for _ in range(tries):
         counts = _divide_classes(pool, stock, alpha, balance)

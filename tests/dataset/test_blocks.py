@@ -1,4 +1,4 @@
-"""A user's dataset that is read ahead in loader processes. Nothing here is timed: waits are for events."""
+"""A user's dataset that is read ahead in worker processes. Nothing here is timed: waits are for events."""
 
 import mmap
 import os
@@ -14,8 +14,9 @@ import pytest
 import torch
 from support import tiny
 
-from fling.dataset import ahead, batches, subset
+from fling.dataset import batches, blocks, subset
 from fling.dataset.batches import Feed, stacked_batches
+from fling.dataset.stores import caches_of
 from fling.pipeline import generic_model_pipeline
 from fling.utils.registry_utils import DATASET_REGISTRY
 from fling.utils.streams import seeded
@@ -47,7 +48,7 @@ class Watched:
 
 @pytest.fixture(autouse=True)
 def fresh_start(monkeypatch):
-    monkeypatch.setattr(ahead, '_refused', set())
+    monkeypatch.setattr(blocks, '_refused', set())
     monkeypatch.setattr(batches, '_BLOCK_VALUES', 60)
 
 
@@ -82,7 +83,7 @@ def test_slow_reading_is_noticed_and_changes_no_bit(epoch, monkeypatch):
             time.sleep(0.002)
             return index
 
-    monkeypatch.setattr(ahead, '_SECONDS_A_LOADER', 0.01)
+    monkeypatch.setattr(blocks, '_SECONDS_A_WORKER', 0.01)
     slow, here = Slow(read_ahead=None), Watched(read_ahead=False)
     assert drawn(epoch(slow)) == drawn(epoch(here))
     assert len(slow.loaders()) > 1 and not here.loaders()
@@ -104,15 +105,14 @@ def test_a_quick_dataset_is_read_in_place_and_once():
     assert quick.reads == 120 and not quick.loaders()
 
 
-@pytest.mark.parametrize(('epoch', 'step'), [(one_feed, 5), (cohort, 15)])
-def test_reading_goes_on_while_training_holds_a_batch_but_only_so_far(epoch, step, monkeypatch):
-    monkeypatch.setattr(ahead, '_MAX_STEPS_AHEAD', 3)
-    data = Watched()
-    steps = epoch(data, shuffle=False)
-    next(steps)
-    until(lambda: np.count_nonzero(data.readers) >= 4 * step)
+def test_reading_goes_on_while_training_holds_a_batch_but_only_so_far():
+    data = Watched(count=300)
+    steps = one_feed(data, shuffle=False)
+    for _ in range(4):  # A block has three batches, and a DataLoader keeps two blocks ahead.
+        next(steps)
+    until(lambda: np.count_nonzero(data.readers) >= 4 * 15)
     time.sleep(0.05)
-    assert np.count_nonzero(data.readers) == 4 * step
+    assert np.count_nonzero(data.readers) == 4 * 15
     del steps
     assert data.loaders() and not any(map(psutil.pid_exists, data.loaders()))
 
@@ -132,20 +132,20 @@ def test_an_open_file_is_not_shared_and_changes_between_epochs_are_seen(tmp_path
         for data.offset in (0, 1000):
             read = torch.cat([batch['input'][:, 0] for batch in one_feed(data, shuffle=False)])
             assert read.tolist() == list(range(data.offset, data.offset + 120))
-        assert data.loaders() and data.file.tell() == 8
+        assert data.loaders() and data.file.tell() == 15
 
 
 class Dying(Watched):
     def value(self, index):
         if index == 70 and threading.current_thread() is not threading.main_thread():
-            os._exit(1)
+            os._exit(0)
         return index
 
 
 class Stuck(Watched):
     def value(self, index):
         if index == 70 and threading.current_thread() is not threading.main_thread():
-            threading.Event().wait()
+            time.sleep(0.8)
         return index
 
 
@@ -171,15 +171,15 @@ class SeldomRandom(Watched):
 @pytest.mark.parametrize('epoch', [one_feed, cohort])
 @pytest.mark.parametrize('kind', [Dying, Stuck, Connected, Counting, SeldomRandom])
 def test_what_a_loader_cannot_read_alike_is_read_in_place(kind, epoch, monkeypatch, capsys):
-    monkeypatch.setattr(ahead, '_PATIENCE_SECONDS', 0.2 if kind is Stuck else 60)
+    monkeypatch.setattr(blocks, '_PATIENCE_SECONDS', 0.3 if kind in (Stuck, Dying) else 60)
     results = []
     for wish in (True, False):
         data = kind(wish)
-        data.ends, data.steps = socket.socketpair(), [{'rng': np.random.default_rng(0)}]
+        data.ends, data.steps = socket.socketpair(), [{'rng': np.random.default_rng(0)}] * (kind is SeldomRandom)
         with data.ends[0], data.ends[1]:
             results.append([drawn(epoch(data)) for _ in range(2)])
     assert results[0] == results[1]
-    assert capsys.readouterr().err.count(f'{kind.__name__} is not read ahead') == 1
+    assert capsys.readouterr().err.count(f'{kind.__name__} is not read ahead') == (kind is not SeldomRandom)
 
 
 def test_the_first_batch_alone_is_read_in_place():
@@ -197,11 +197,11 @@ def test_a_cache_gets_to_fill(monkeypatch):
                 self.cache[index] = (np.ones(2), 0)
             return self.cache[index]
 
-    monkeypatch.setattr(ahead, '_SECONDS_A_LOADER', 0.01)
-    monkeypatch.setattr(ahead, '_blocks_from_disk', lambda: 0)
+    monkeypatch.setattr(blocks, '_SECONDS_A_WORKER', 0.01)
     data = Caching(read_ahead=None)
     data.cache = {}
-    assert len(list(one_feed(subset(data, range(1, 41))))) == 8 and len(data.cache) == 41
+    assert caches_of(data) == {'cache'}
+    assert len(list(one_feed(subset(data, range(120))))) == 24 and len(data.cache) == 120
 
 
 def test_a_datasets_error_comes_with_its_own_traceback():
@@ -214,7 +214,7 @@ def test_a_datasets_error_comes_with_its_own_traceback():
     assert caught.traceback[-1].name == 'value'
 
 
-def test_a_loader_computes_on_as_many_threads_as_its_parent():
+def test_a_loader_computes_on_as_many_threads_as_its_parent(capsys):
     class Summing(Watched):
         def value(self, index):
             return torch.rand(100_000).sum().item()
@@ -222,14 +222,16 @@ def test_a_loader_computes_on_as_many_threads_as_its_parent():
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        data = Summing(count=20)
-        assert drawn(one_feed(Summing(False, 20))) == drawn(one_feed(data)) and data.loaders()
+        data = Summing(count=30)
+        assert drawn(one_feed(Summing(False, 30))) == drawn(one_feed(data)) and data.loaders()
+        assert not capsys.readouterr().err
     finally:
         torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize('engine', ['loop', 'cohort'])
 def test_a_run_with_dropout_has_the_same_weights(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, '_BLOCK_VALUES', 1)
     weights, sets = [], []
     for wish in (True, False):
 
@@ -244,3 +246,28 @@ def test_a_run_with_dropout_has_the_same_weights(engine, tmp_path, monkeypatch):
         weights.append(torch.load(tmp_path / str(wish) / 'model.ckpt'))
     assert sets[0].loaders() and not sets[-2].loaders()
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_launchers_worker_reads_ahead_too(tmp_path, monkeypatch):
+    class Signing:
+        read_ahead = True
+
+        def __init__(self, cfg, train):
+            pass
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            if torch.utils.data.get_worker_info():
+                (tmp_path / f'child of {os.getppid()}').touch()
+            return torch.rand(2**15), index % 2
+
+    monkeypatch.setitem(DATASET_REGISTRY.own, 'signing', Signing)
+    weights = []
+    for name in ('serial', 'multiprocessing'):
+        args = tiny(tmp_path / name, learn=dict(global_eps=1), launcher=dict(name=name))
+        args['data']['dataset'], args['model'] = 'signing', dict(name='logistic')
+        weights.append(generic_model_pipeline(args).model().state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert {path.name for path in tmp_path.glob('child of *')} - {f'child of {os.getpid()}'}
