@@ -19,6 +19,13 @@ class Mean(Aggregator):
     """sum(weight * x) / sum(weight), accumulated in float64 in the order of arrival.
 
     Each tensor is averaged over the clients that sent it.
+
+    Example:
+        >>> mean = Mean()
+        >>> mean.add({'w': torch.zeros(1)}, weight=1)
+        >>> mean.add({'w': torch.ones(1)}, weight=3)
+        >>> mean.finish()['w']
+        tensor([0.7500])
     """
 
     def __init__(self) -> None:

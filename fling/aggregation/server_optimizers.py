@@ -21,7 +21,12 @@ Tau = Annotated[Positive, Field(ge=1e-30, le=1e15)]
 
 
 class ServerOptimizer(ABC):
-    """Keeps its state tensor by tensor, so a round may update only some of them."""
+    """Turns updates into changes of the model. Its state is kept by tensor, so a round may update only some of them.
+
+    Example:
+        >>> ServerSGD(lr=0.5).step({'w': torch.ones(2)})['w']
+        tensor([0.5000, 0.5000])
+    """
 
     def __init__(self, lr: float) -> None:
         self.lr = lr

@@ -1,4 +1,4 @@
-"""Catching the calls with which a script starts its runs, so that a command can read or change their configs."""
+"""Intercepting the calls with which a script starts its runs, so that a command can read or change their configs."""
 
 import contextlib
 import contextvars

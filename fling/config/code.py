@@ -69,8 +69,8 @@ class Code:
         self.readings: Readings = {}
         """For ``as_read``."""
         for root in roots:
-            self.readings.setdefault(_label(root), []).extend(_lent.get(_label(root)) or [_reading(root)])
-        self.readings[_SETTINGS] = _lent.get(_SETTINGS) or [_settings_of(callables)]
+            self.readings.setdefault(_label(root), []).extend(_received.get(_label(root)) or [_reading(root)])
+        self.readings[_SETTINGS] = _received.get(_SETTINGS) or [_settings_of(callables)]
         readings = [reading for some in self.readings.values() for reading in some]
         texts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         for name, file, text in (found for reading in readings for found in reading.texts):
@@ -99,7 +99,7 @@ class Code:
 
 
 Readings = dict[tuple[str, str], list['_Reading']]
-_lent: Readings = {}
+_received: Readings = {}
 
 
 @contextlib.contextmanager
@@ -108,11 +108,11 @@ def as_read(readings: Readings) -> Iterator[None]:
 
     A worker gets classes without their source, whose file may be on another disk, or have been edited since.
     """
-    _lent.update(readings)
+    _received.update(readings)
     try:
         yield
     finally:
-        _lent.clear()
+        _received.clear()
 
 
 def edits(before: Mapping[str, str] | None, now: Mapping[str, str]) -> list[str]:

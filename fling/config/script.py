@@ -21,6 +21,8 @@ _WATCHED = '__fling_watched__'
 _STARTERS = ('run_sweep', 'run_config', 'resume')
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _running: list[Path] = []
+_folders: set[Path] = set()
+"""Those of the config files that this process has run."""
 
 
 def bundled() -> dict[str, Path]:
@@ -51,6 +53,7 @@ class Script:
         sys.modules[MODULE] = self.module
         cloudpickle.register_pickle_by_value(self.module)
         if self.path not in bundled().values():
+            _refuse_namesakes(self.path.parent)
             import_first_from(self.path.parent)
         arguments, sys.argv = sys.argv, [str(self.path)]
         _running.append(self.path)
@@ -72,8 +75,22 @@ class Script:
 
 
 def import_first_from(folder: Path) -> None:
-    """Put a folder where Python puts that of a script."""
+    """Put a folder where Python puts that of a script.
+
+    It stays there, since the script's functions may import from it at any time, here and in workers.
+    """
     sys.path[:] = [os.fspath(folder), *(place for place in sys.path if place != os.fspath(folder))]
+
+
+def _refuse_namesakes(folder: Path) -> None:
+    """Python would give this folder's config the module of the same name that an earlier config has imported."""
+    for name in (path.stem for path in folder.glob('*') if _folders - {folder} and path.stem in sys.modules):
+        loaded = Path(getattr(sys.modules[name], '__file__', None) or '')
+        home = loaded.parent.parent if loaded.name == '__init__.py' else loaded.parent
+        own = folder / loaded.relative_to(home)
+        if home in _folders and own.is_file() and loaded.is_file() and own.read_bytes() != loaded.read_bytes():
+            raise ConfigError(f'{own}: another config has imported {loaded} under the same name; rename one of them')
+    _folders.add(folder)
 
 
 class FirstCall(Catcher):

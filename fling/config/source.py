@@ -65,6 +65,11 @@ def load_config(config: str | Path, as_main: bool = True) -> Experiment:
     """Read a config. A Python file runs up to its first pipeline call, whose config and seed are taken.
 
     If it makes none, or if ``as_main`` is false and the call is under its main guard, the config is its ``exp_args``.
+    As under ``python FILE``, the file's folder is on ``sys.path`` from then on.
+
+    Example:
+        >>> load_config('digits/fedavg').args['data']['dataset']
+        'digits'
     """
     path = find_config(config)
     if path.suffix.lower() != '.json':

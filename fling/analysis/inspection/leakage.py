@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from fling.analysis.inspection.inversion import loss_gradient, reconstruct
@@ -60,8 +61,17 @@ def audit_leakage(
 ) -> Leakage:
     """Take the gradient of ``images [n, channels, height, width]`` in [0, 1], and try to rebuild them from it alone.
 
-    ``shared`` names the tensors that the server sees. ``defense`` changes the gradient before it does, for instance by
-    noise or compression. ``search`` are the keywords of ``reconstruct``.
+    Args:
+        model: A classifier. It is left unchanged.
+        images: Before normalisation.
+        labels: ``[n]`` classes.
+        shared: The names of the tensors that the server sees; by default all.
+        defense: Changes the gradient before the server sees it, for instance by noise or compression.
+        normalization: The ``mean`` and ``std`` with which the model's inputs are normalised.
+        **search: Keywords of ``reconstruct``.
+
+    Example:
+        >>> audit_leakage(run.model(), images[:1], labels[:1], steps=100).psnr
     """
     images, labels = torch.as_tensor(images).detach().cpu(), torch.as_tensor(labels).cpu()
     check_image_shape(images.shape[1:])
@@ -76,7 +86,8 @@ def audit_leakage(
     gradient = loss_gradient(model, normalizer(images, normalization)(images), labels, shared)
     seen = gradient if defense is None else defense(gradient)
     rebuilt, recovered = reconstruct(model, seen, images.shape, normalization=normalization, **search)
-    order = _pair_up(images, rebuilt.to(images))
+    distances = torch.cdist(images.flatten(1), rebuilt.to(images).flatten(1))
+    order = linear_sum_assignment(distances.numpy())[1].tolist()  # A gradient does not tell its batch's order.
     return Leakage(images, labels, rebuilt[order], recovered[order])
 
 
@@ -90,14 +101,3 @@ def audit_client(client: Any, count: int = 1, **options: Any) -> Leakage:
     options = {'shared': client.fed_keys, 'normalization': client.args.data.transforms.get('Normalize'), **options}
     mean, std = statistics(batch['input'], options['normalization'])
     return audit_leakage(client.model, batch['input'] * std + mean, batch['class_id'], **options)
-
-
-def _pair_up(originals: Tensor, rebuilt: Tensor) -> list[int]:
-    """A gradient does not tell the order of its batch, so give each original a reconstruction, closest pairs first."""
-    distances = torch.cdist(originals.flatten(1), rebuilt.flatten(1))
-    order = [0] * len(originals)
-    for _ in order:
-        row, column = divmod(int(distances.argmin()), len(order))
-        order[row] = column
-        distances[row] = distances[:, column] = torch.inf
-    return order

@@ -44,6 +44,14 @@ def conv_kernels(model: nn.Module, layer: str | None = None, units: Sequence[int
     """The filters of a convolution, by default the first 64 of the first one.
 
     Each is scaled by its own largest magnitude, with zero at mid-grey, so that signs can be read off.
+
+    Args:
+        model: It is left unchanged.
+        layer: The name of a ``Conv2d``.
+        units: The output channels to show.
+
+    Example:
+        >>> conv_kernels(run.model()).plot('kernels.png')
     """
     convolutions = {name: module for name, module in model.named_modules() if isinstance(module, nn.Conv2d)}
     if not convolutions:
@@ -74,9 +82,22 @@ def maximize_activation(
     """For each of a layer's units, by default its first 64, an image in [0, 1] that excites it (Erhan et al., 2009).
 
     A unit is a channel, averaged over its positions, or one output of a linear layer; those of the head are the
-    classes. The search is projected gradient ascent with Adam, from faint noise. ``smoothness`` is the size of the pull
-    of a total-variation penalty, relative to the unit's own gradient, so that one value suits layers of any scale.
-    ``decay`` is likewise that of an L2 penalty on a white image; it darkens the pixels that matter little.
+    classes. The search is projected gradient ascent with Adam, from faint noise.
+
+    Args:
+        model: It is left unchanged.
+        layer: A module's name.
+        input_shape: ``[channels, height, width]``.
+        units: The units' indices.
+        steps: Of the search.
+        lr: Adam's first learning rate, which falls to zero.
+        smoothness: The weight of a total-variation penalty, relative to the size of the unit's own gradient.
+        decay: Likewise for an L2 penalty, which darkens the pixels that matter little.
+        normalization: The ``mean`` and ``std`` with which the model's inputs are normalised.
+        seed: For the noise.
+
+    Example:
+        >>> maximize_activation(run.model(), 'fc', (1, 28, 28)).plot('classes.png')
     """
     check(_Search, dict(steps=steps, lr=lr, smoothness=smoothness, decay=decay, seed=seed), '')
     check_image_shape(input_shape)

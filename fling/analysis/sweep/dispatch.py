@@ -40,7 +40,7 @@ def dispatch(
         return Task(*run, own, plan.code.readings, trusted, travels, pack(folder) if travels else None)
 
     with (
-        contextlib.closing(open_launcher(_apart(spec, objects), devices)) as launcher,
+        contextlib.closing(open_launcher(_worker_launcher(spec, objects), devices)) as launcher,
         contextlib.nullcontext() if devices == ['cpu'] else torch.cuda.device(devices[0]),
     ):
         launcher.world.put(objects.codec.known)
@@ -56,7 +56,7 @@ def dispatch(
             raise
 
 
-def _apart(spec: Mapping[str, Any], objects: ObjectStore) -> Mapping[str, Any]:
+def _worker_launcher(spec: Mapping[str, Any], objects: ObjectStore) -> Mapping[str, Any]:
     """``auto`` would give runs to this process too, and one that crashed the interpreter would end the sweep."""
     if spec['name'] != 'auto':
         return spec

@@ -147,7 +147,7 @@ def _remove(args: dict[str, Any], key: str) -> bool:
 
 
 class _Fitter:
-    """Lays one combination after another on a config."""
+    """Applies each combination of the grid to one config, leaving out the keys that it does not take."""
 
     def __init__(self, source: Source, axes: Mapping[str, Sequence[Any]]) -> None:
         self._source = source
@@ -231,7 +231,7 @@ class _Fitter:
         return (owner, keys.pop()) if keys else None
 
     def _apply(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """What belongs to the file's algorithm stays behind, unless the new one is that one or built on it."""
+        """The config with these settings. If they choose an unrelated algorithm, the old one's keys are dropped."""
         base = merge({}, self._source.args)
         changed = with_overrides(base, settings)
         old, new = _class_in(base), _class_in(changed)

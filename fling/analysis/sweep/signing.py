@@ -1,4 +1,4 @@
-"""Keeping a sweep's runs the user's own when they are made on other machines, where the user has another key."""
+"""Signing runs that a sweep made on other machines with this machine's key, so that they stay trusted."""
 
 import contextlib
 import json

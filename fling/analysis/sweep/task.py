@@ -93,7 +93,7 @@ class Reply:
     """The message of a user's mistake, or the traceback of a bug."""
     archive: bytes | None
     vouched: bool = False
-    """Whether a machine with another key may have written the run, which is the user's own all the same."""
+    """Whether the run is trusted but may have been signed on another machine, and so needs signing again."""
 
 
 def run_task(codec: Codec, site: Site, task: Task) -> Reply:
