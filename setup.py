@@ -42,6 +42,7 @@ setup(
     install_requires=[
         'torch>=2.11',
         'torchvision>=0.26',
+        'torchmetrics>=1.6',
         'numpy>=2.0.2',
         'scipy>=1.15',
         'easydict>=1.13',

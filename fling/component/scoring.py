@@ -9,8 +9,9 @@ from torch import Tensor
 from fling.engine.job import Batch, Context
 from fling.engine.process import device_of, dtype_of
 from fling.engine.step import as_batch
+from fling.task.scorer import Scorer, scorer_of
+from fling.task.tasks import Task
 from fling.utils.lazy import from_config
-from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY
 
 
 def overrides(instance: Any, base: type, *methods: str) -> bool:
@@ -36,45 +37,78 @@ class Scoring:
         return device_of(self.args)
 
     @from_config
-    def criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """The loss that ``learn.loss`` names."""
-        return LOSS_REGISTRY.get(self.args.learn.loss)
+    def _scorer(self) -> Scorer:
+        return scorer_of(self.args)
 
     @from_config
-    def _metric_functions(self) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
-        return {name: METRIC_REGISTRY.get(name) for name in self.args.learn.metrics or ('mae', 'acc')}
+    def task(self) -> Task:
+        """The task that ``data.task`` names. ``task.prediction(output)`` finds the logits in any model's output."""
+        return self._scorer.task
 
-    def predict(self, model: Any, x: Tensor, context: Context) -> Tensor:
-        """Step hook: the output that is scored. Of a model that returns several, the first."""
-        output = model(x)
-        return output[0] if isinstance(output, tuple) else output
+    @from_config
+    def criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """The loss of ``(output, target)``: the task's, or the one that ``learn.loss`` names."""
+        return self._scorer.criterion
 
-    def measure(self, output: Tensor, y: Tensor, split: str = 'train') -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and the config's metrics under names such as ``train_acc`` and ``train_loss``."""
-        names = self.args.learn.metrics
-        if names is None:
-            names = ['mae'] if y.is_floating_point() else ['acc']
-        loss = self.criterion(output, y)
-        metrics = {f'{split}_{name}': self._metric_functions[name](output.detach(), y) for name in names}
-        return loss, {**metrics, f'{split}_loss': loss.detach()}
+    def predict(self, model: Any, x: Any, context: Context) -> Tensor:
+        """Step hook: the output that is scored.
+
+        Args:
+            model: The module to call.
+            x: A batch's inputs: a tensor, or a dict of tensors that the model takes as keywords.
+            context: The phase's values for the step hooks.
+
+        Returns:
+            By default the model's output, or the part of it that is its prediction.
+        """
+        task = self._scorer.task
+        return task.prediction(task.forward(model, x))
+
+    def measure(self, output: Any, y: Tensor, split: str = 'train') -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and the config's metrics for one batch.
+
+        Args:
+            output: What ``predict`` or the model has returned.
+            y: The targets.
+            split: The first word of the metrics' names.
+
+        Returns:
+            The 0-d loss, and the metrics under names such as ``train_acc`` and ``train_loss``. Each value carries what
+            it takes to compute the metric of the whole set, so pass it on as it is, under any name. A number that you
+            make from it is averaged over batches instead.
+
+        Example:
+            >>> loss, metrics = self.measure(model(batch['x']), batch['y'])
+            >>> return loss + penalty, {**metrics, 'penalty': penalty}
+        """
+        return self._scorer.measure(output, y, split, self.criterion)
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        """Step hook: the loss to minimise on one batch, and 0-d tensors to log."""
+        """Step hook: the loss to minimise on one batch, and 0-d tensors to log.
+
+        Args:
+            model: The module that is being trained.
+            batch: The inputs ``x``, the targets ``y``, and the samples' other keys.
+            context: The phase's values for the step hooks.
+        """
         return self.measure(self.predict(model, batch['x'], context), batch['y'])
 
     def score(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        """Step hook: the loss and metrics of one batch of an evaluation."""
+        """Step hook: as ``objective``, for one batch of an evaluation."""
         return self.measure(self.predict(model, batch['x'], context), batch['y'], 'test')
 
     def preprocess_data(self, data: Mapping[str, Any]) -> Batch:
-        """A loader's batch as ``{'x', 'y'}`` on the device."""
+        """A loader's ``{'input', 'class_id', ...}`` as ``{'x', 'y', ...}`` on the device."""
         dtype = dtype_of(self.args)
-        return {
-            key: value.to(self.device, dtype if value.is_floating_point() else None)
-            if torch.is_tensor(value)
-            else value
-            for key, value in as_batch(data).items()
-        }
+
+        def placed(value: Any, convert: bool) -> Any:
+            if type(value) is dict:
+                return {name: placed(x, convert) for name, x in value.items()}
+            if not torch.is_tensor(value):
+                return value
+            return value.to(self.device, dtype if convert and value.is_floating_point() else None)
+
+        return {key: placed(value, key in ('x', 'y')) for key, value in as_batch(data).items()}
 
     def _drop_caches(self) -> None:
         """Before pickling: forget what belongs to this process."""
@@ -82,5 +116,5 @@ class Scoring:
         state.pop('device', None)
         if state.get('options') is self.args.learn:
             del state['options']
-        if 'criterion' in state and state['criterion'] is LOSS_REGISTRY.get(self.args.learn.loss):
+        if 'criterion' in state and state['criterion'] is self._scorer.criterion:
             del state['criterion']

@@ -23,6 +23,7 @@ from fling.config.upgrade import earlier_options
 from fling.dataset import check_data
 from fling.engine.optimizers import local_optimizer
 from fling.model import check_model
+from fling.task.tasks import Task
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.folders import reserve_folder
@@ -37,6 +38,7 @@ from fling.utils.registry_utils import (
     LOSS_REGISTRY,
     METRIC_REGISTRY,
     SERVER_REGISTRY,
+    TASK_REGISTRY,
     is_builtin,
 )
 from fling.utils.scheduler import LRScheduler, check_schedule
@@ -87,6 +89,8 @@ def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
     if 'dataset' not in top['data']:
         raise ConfigError(f'data.dataset: this key is required; choose from {", ".join(DATASET_REGISTRY.names())}')
     dataset_class = DATASET_REGISTRY.get(str(top['data']['dataset']), 'data.dataset')
+    task = TASK_REGISTRY.get(str(top['data'].get('task', 'auto')), 'data.task')
+    _check_base('data.task', task, Task)
     algorithm = [client_class, group_class, server_class]
 
     config = EasyDict(

@@ -21,6 +21,7 @@ from fling.engine.oversight import Demotion
 from fling.engine.plain import prepared
 from fling.engine.step import Gradients, ModuleStep
 from fling.engine.trees import leaves_of, replace_leaves
+from fling.task.statistics import statistic_of
 from fling.utils.streams import generators_kept, global_generator, torch_stream
 
 Results = dict[str, Tensor]
@@ -111,14 +112,16 @@ class Audit:
         self, gradients: Gradients, metrics: Mapping[str, Any], weights: Mapping[str, Tensor], context: Context
     ) -> Results:
         results = {_GRADIENT + name: x for name, x in gradients.items() if x is not None}
-        results |= {f'the metric {name}': torch.as_tensor(x).detach().reshape(()) for name, x in metrics.items()}
+        for name, metric in metrics.items():
+            value, basis = (x.detach().flatten() for x in statistic_of(metric, self._job.feed.device).tensors)
+            results |= {f'the metric {name}': value, f'the targets behind the metric {name}': basis}
         results |= {f'the buffer {name}': weights[name].clone() for name in self._buffers}
         return results | {f'context{list(path)}': x.detach() for path, x in leaves_of(context, ()).items()}
 
     def _plain_step(self, noise: Any = None) -> Results:
         self._load(self._buffers)
         inputs = _cloned(self._inputs)
-        for x in (inputs['batch']['x'], *(inputs['second'] or {}).values()) if noise else ():
+        for x in leaves_of([inputs['batch']['x'], (inputs['second'] or {}).get('x')], ()).values() if noise else ():
             noise(x)
         job = dataclasses.replace(self._job, context=inputs['context'])
         with jit.turned_off(), generators_kept(), prepared(self._model, job):

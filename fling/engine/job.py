@@ -18,6 +18,7 @@ from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
 Batch = dict[str, Any]
+"""The inputs ``x``, the targets ``y``, and whatever other keys the samples have."""
 Context = dict[str, Any]
 """One client's values for the step hooks: tensors, ``Weights``, ``Frozen`` models, plain numbers, and lists of these.
 
@@ -64,7 +65,7 @@ class Outcome:
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        """Each metric's mean over the batches that reported it, weighted by their sizes. Asking waits for a GPU."""
+        """Each metric over all the batches that reported it. Asking waits for a GPU."""
         return self.read()
 
 
@@ -80,7 +81,7 @@ class Job:
     hooks: Any
     """The ``self`` of the step hooks."""
     objective: Callable[[Any, Any, Batch, Context], tuple[Tensor, dict[str, Tensor]]]
-    """``(hooks, model, {'x', 'y'}, context)`` to the loss and 0-d metrics."""
+    """``(hooks, model, batch, context)`` to the loss and 0-d metrics."""
     context: Context
     seed: int
     """Seeds the randomness inside the model, such as dropout."""

@@ -1,7 +1,7 @@
 """Results that may still be on a GPU. Reading one makes the host wait, so it is put off while work can be queued."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,18 @@ from fling.task.scores import pool
 from fling.utils.monitor import VariableMonitor
 
 Reading = Callable[[], dict[str, float]]
-"""Gives metrics by name. It holds on to nothing but their values."""
+"""Gives metrics by name. It keeps no model or batch alive."""
 
 _BACKLOG_BYTES = 2**30
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
-    """The engines wait for a device nowhere else."""
+    """The one place where the engines wait for a device, unless a metric needs a step's outputs."""
     return tensor.cpu().numpy()
 
 
 def mean_of(readings: Iterable[tuple[Reading, float]]) -> dict[str, float]:
-    """Each metric's weighted mean over the readings that have it."""
+    """Each metric, pooled over the readings that have it. A reading comes with its number of samples."""
     return pool((read(), weight) for read, weight in readings)
 
 
@@ -32,19 +32,22 @@ class Tally(VariableMonitor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._waiting: list[tuple[str, Tensor, float]] = []
+        self._waiting: list[tuple[str, Tensor, Tensor, float, str]] = []
 
-    def append(self, item: Mapping[str, Any], weight: float = 1) -> None:
-        # Copies, since the caller may go on to change its tensors in place.
-        far = {name: x.detach().clone() for name, x in item.items() if isinstance(x, Tensor) and not x.is_cpu}
-        self._waiting += [(name, x, weight) for name, x in far.items()]
-        super().append({**item, **dict.fromkeys(far, 0)} if far else item, weight)
+    def add_mean(self, name: str, value: Any, count: Any, weight: float, finish: str = '') -> None:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            # Copies, since the caller may go on to change its tensors in place.
+            value = value.detach().to(torch.float64, copy=True).view(())
+            count = count.to(value) if isinstance(count, Tensor) else torch.full_like(value, count)
+            self._waiting.append((name, value, count, weight, finish))
+            value = count = weight = 0
+        super().add_mean(name, value, count, weight, finish)
 
     def variable_mean(self) -> dict[str, float]:
         if self._waiting:
-            values = to_host(torch.stack([x.view(()).double() for _, x, _ in self._waiting])).tolist()
-            for (name, _, weight), value in zip(self._waiting, values, strict=True):
-                self._totals[name][0] += value * weight
+            pairs = to_host(torch.stack([x for each in self._waiting for x in each[1:3]])).reshape(-1, 2).tolist()
+            for (name, _, _, weight, finish), (value, count) in zip(self._waiting, pairs, strict=True):
+                super().add_mean(name, value, count, weight, finish)
             self._waiting.clear()
         return super().variable_mean()
 

@@ -151,4 +151,6 @@ def step_on(
 
 
 def as_batch(data: Mapping[str, Any]) -> Batch:
-    return {'x': data['input'], 'y': data['class_id']}
+    """A loader's batch as the hooks get it: ``x``, ``y``, and the samples' other keys."""
+    others = {key: value for key, value in data.items() if key not in ('input', 'class_id', 'x', 'y')}
+    return {'x': data['input'], 'y': data['class_id'], **others}

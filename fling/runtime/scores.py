@@ -1,7 +1,7 @@
 """From each client's metrics to the figures of a round."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,30 @@ from fling.utils.direction import higher_is_better
 from fling.utils.logger import finite
 
 
+def _defined(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    return {name: float(value) for name, value in (metrics or {}).items() if getattr(value, 'defined', True)}
+
+
 def pooled(rows: Sequence[Row]) -> dict[str, float]:
-    """Each metric's mean over samples."""
-    return pool((metrics, samples) for _, samples, metrics in rows)
+    """Each metric of all the rows' samples together, as a plain float. Undefined ones are left out."""
+    return _defined(pool((metrics, samples) for _, samples, metrics in rows))
 
 
 def summarize(rows: Sequence[Row]) -> dict[str, float]:
     """Each test metric pooled, and over clients: its mean, its worst tenth's (rounded up), and its deviation.
 
-    A client without data has no score: it is counted in ``clients_without_data``, and in nothing else.
+    A client without data has no score: it is counted in ``clients_without_data``, and in nothing else. Nor does a
+    client count for which the metric is undefined. A metric of unknown direction has no worst tenth.
     """
     figures = pooled(rows)
     for name in [name for name in figures if not name.startswith('train_')]:
-        values = [float(metrics[name]) for _, samples, metrics in rows if samples and name in metrics]
-        worst = sorted(values, reverse=not higher_is_better(name))[: math.ceil(len(values) / 10)]
+        scores = [metrics[name] for _, samples, metrics in rows if samples and name in (metrics or ())]
+        if not (values := [float(score) for score in scores if getattr(score, 'defined', True)]):
+            continue
         figures[f'{name}_client_mean'] = sum(values) / len(values)
-        figures[f'{name}_worst_tenth'] = sum(worst) / len(worst)
+        if (rises := higher_is_better(name)) is not None:
+            worst = sorted(values, reverse=not rises)[: math.ceil(len(values) / 10)]
+            figures[f'{name}_worst_tenth'] = sum(worst) / len(worst)
         figures[f'{name}_client_std'] = float(np.std(values))
     skipped = sum(not samples for _, samples, _ in rows)
     return figures | ({'clients_without_data': skipped} if skipped else {})

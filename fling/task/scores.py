@@ -1,4 +1,7 @@
-"""Metrics by name, which can be pooled over batches, phases and clients."""
+"""Metrics by name, which can be pooled over batches, phases and clients.
+
+They are plain dicts. A value that is more than a mean over samples is a ``Score``, a float that carries its own state.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

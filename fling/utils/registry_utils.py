@@ -110,6 +110,45 @@ class Registry:
         return self._builtin.get(name)
 
 
+class MetricRegistry(Registry):
+    """The metrics, and which way each is better."""
+
+    def __init__(self, kind: str, home: str) -> None:
+        super().__init__(kind, home)
+        self.directions: dict[str, bool] = {}
+
+    def register(
+        self, name: str, higher_is_better: bool | None = None, per_batch: bool = False
+    ) -> Callable[[Entry], Entry]:
+        """A decorator that files a function of ``(output, target)``, or a torchmetrics metric, under ``name``.
+
+        Args:
+            name: What ``learn.metrics`` calls it.
+            higher_is_better: Needed for early stopping, the best model, the worst tenth and reports. For a figure that
+                a hook logs as ``test_NAME``, make this call and decorate nothing.
+            per_batch: The function is a mean over targets, so it can be applied to each batch and no outputs are
+                kept. By default it gets the outputs and targets of the whole set at once.
+
+        Example:
+            >>> @METRIC_REGISTRY.register('worst_error', higher_is_better=False)
+            ... def worst_error(output, target):
+            ...     return (output - target).abs().max()
+        """
+        self.directions.pop(name, None)
+        if higher_is_better is not None:
+            self.directions[name] = higher_is_better
+        traits = {'higher_is_better': higher_is_better, 'per_batch': per_batch or None}
+        file = super().register(name)
+
+        def add(entry: Entry) -> Entry:
+            for key, value in traits.items():  # on the entry, so that they reach workers with it
+                if value is not None:
+                    (setattr if isinstance(entry, type) else object.__setattr__)(entry, key, value)
+            return file(entry)
+
+        return file if higher_is_better is None and not per_batch else add
+
+
 REGISTRIES: dict[str, Registry] = {}
 
 CLIENT_REGISTRY = Registry('client', 'fling.component.client', 'fling.algorithms')
@@ -124,4 +163,5 @@ SERVER_OPTIMIZER_REGISTRY = Registry('server optimizer', 'fling.aggregation.serv
 LAUNCHER_REGISTRY = Registry('launcher', 'fling.launcher')
 SCHEDULE_REGISTRY = Registry('schedule', 'fling.utils.scheduler')
 LOSS_REGISTRY = Registry('loss', 'fling.utils.losses')
-METRIC_REGISTRY = Registry('metric', 'fling.utils.losses')
+METRIC_REGISTRY = MetricRegistry('metric', 'fling.task.metrics')
+TASK_REGISTRY = Registry('task', 'fling.task.tasks')

@@ -62,7 +62,7 @@ USES = {
     **dict.fromkeys(['norms._moments', 'norms._statistics', 'norms._normalize'], batch_norm),
     **dict.fromkeys(['norms._gradient_sums', 'norms._input_gradient'], batch_norm_backward),
     'scores._cross_entropy': lambda: scores.cross_entropy(ones(1, 2, 3), places(1, 2).long(), -100, 1.0),
-    'scores._accuracy': lambda: scores.accuracy(ones(1, 2, 3), places(1, 2).long(), torch.float32),
+    'scores._accuracy': lambda: scores.accuracy(ones(1, 2, 3), places(1, 2).long(), -100),
     'forward._convolve': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
     'backward._filter_gradient': lambda: narrow.convolve_backward(LAYER, ones(1, 1, 3, 4, 4), X, WEIGHT, (0, 1, 1)),
     'sparse._backward': lambda: narrow.unpool_and_convolve(LAYER, G, WINNERS, X, WEIGHT, ALL),
@@ -153,8 +153,8 @@ def test_turned_off(nothing_compiled):
         lambda: narrow.unpool_and_convolve(LAYER, ones(1, 1, 3, 5, 5), places(1, 1, 3, 5, 5), X, WEIGHT, ALL),
         lambda: planar.filter_gradient(LAYER, G, WINNERS, ones(1, 2, 2, 6, 6), ALL),
         lambda: scores.cross_entropy(ones(1, 2, 49), places(1, 2).long(), -100, None),
-        lambda: scores.accuracy(ones(1, 3, 4), places(1, 2).long(), torch.float32),
-        lambda: scores.accuracy(ones(1, 2, 0), places(1, 2).long(), torch.float32),
+        lambda: scores.accuracy(ones(1, 3, 4), places(1, 2).long(), -100),
+        lambda: scores.accuracy(ones(1, 2, 0), places(1, 2).long(), -100),
         lambda: norms.batch_norm(ones(4, 3), ones(1).expand(3), ones(3), [], 0.1, 1e-5),
         lambda: norms.batch_norm(ones(4, 3), ones(3), ones(3), [ones(3), ones(2)], 0.1, 1e-5),
         lambda: norms.batch_norm_backward(ones(3, 4).T, ones(4, 3), ones(3), ones(3), ones(3)),
@@ -284,7 +284,7 @@ def others(rng, dtype):
     torch.rand(rng.choice([0, 1, 623, 624, length]), generator=generator)
     return (
         *scores.cross_entropy(logits, targets, -100, rng.choice([None, 1.0])),
-        scores.accuracy(logits, targets, dtype),
+        *scores.accuracy(logits, targets, -100),
         masks.bernoulli(generator.get_state()[None], torch.empty(length, dtype=dtype), 0.5),
     )
 

@@ -96,7 +96,9 @@ def test_scores(dtype):
         expected = F.cross_entropy(x, y), *torch.autograd.grad(0.5 * F.cross_entropy(x, y), x)
         torch.testing.assert_close((loss[client], gradient[client]), expected, equal_nan=True)
     for guesses in (targets, logits.argmax(2)):
-        assert torch.equal(scores.accuracy(logits, guesses, dtype), (logits.argmax(2) == guesses).to(dtype).mean(1))
+        counts = (guesses != -100).sum(1)
+        expected = (logits.argmax(2) == guesses).double().sum(1) / counts, counts
+        torch.testing.assert_close(scores.accuracy(logits, guesses, -100), expected, rtol=0, atol=0, equal_nan=True)
     for stray in (-1, 5):
         with pytest.raises(IndexError):
             scores.cross_entropy(logits, torch.full_like(targets, stray), -100, None)

@@ -140,9 +140,14 @@ def test_cross_entropy_is_fused_only_with_its_own_constant_gradient(loss, fused)
     ],
 )
 def test_accuracy_is_fused_only_row_by_row_and_breaks_ties_as_torch(hits, fused):
-    clients = labelled([0, 1, 2, 3, 0], [0] * 5, [3, 2, 2, 1, 0])
+    clients = labelled([0, 1, 2, 3, 0], [0] * 5, [3, 2, -100, 1, 0])
     clients[1][0][:3], clients[2][0][1, 2] = 1, torch.nan
-    program = assert_replays(lambda x, y: [hits(x, y).double().mean()], clients)
+
+    def accuracy(x, y):
+        count = (y != -100).sum()
+        return [hits(x, y).sum(dtype=torch.float64) / count, count]
+
+    program = assert_replays(accuracy, clients)
     assert (scores.accuracy in operators(program)) == fused
 
 

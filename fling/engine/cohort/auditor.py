@@ -9,8 +9,9 @@ from torch import Tensor
 from fling.engine.audit import Audit
 from fling.engine.cohort.lowrank import LowRank
 from fling.engine.cohort.program import Program
-from fling.engine.cohort.schedule import Batches
+from fling.engine.cohort.schedule import Batches, one_client
 from fling.engine.trees import Path, leaves_of, replace_leaves
+from fling.task.statistics import Statistic
 
 if TYPE_CHECKING:
     from fling.engine.cohort.lockstep import Client
@@ -25,7 +26,7 @@ class _Audited:
     """Among the clients that take the step."""
     weights: dict[str, Tensor]
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
-    metrics: dict[str, Tensor] = field(default_factory=dict)
+    metrics: dict[str, Statistic] = field(default_factory=dict)
 
 
 class Auditor:
@@ -41,9 +42,7 @@ class Auditor:
         for row, audit in self._audits.items():
             if rows.start <= row < rows.stop and (audit.steps < Audit.STEPS or program not in self._programs):
                 self._programs.add(program)
-                own, data = self._state_of(row, state), dict[str, Any](batch={}, second=None)
-                for (which, key), tensor in batches.items():
-                    data[which] = (data[which] or {}) | {key: tensor[row - rows.start]}
+                own, data = self._state_of(row, state), one_client(batches, row - rows.start)
                 audit.start(own[0], own[1], data['batch'], data['second'], self._clients[row].stream.state.clone())
                 audited.append(_Audited(row, row - rows.start, own[0]))
         return audited
@@ -52,7 +51,9 @@ class Auditor:
         """Before the optimizer's step. ``values`` are the program's inputs and outputs."""
         for each in audited:
             own = {path: _row(x, each.place) for path, x in values.items() if isinstance(x, Tensor)}
-            each.metrics = {name: own['metric', name].clone() for name in program.metrics}
+            each.metrics = {
+                name: Statistic(kind, (own[a].clone(), own[b].clone())) for name, kind, a, b in program.metrics
+            }
             each.gradients = {name: own['gradient', name].clone() for name in program.gradients}
             own |= {('weights', name): x for name, x in each.weights.items()}
             for name, terms in program.terms.items():

@@ -23,7 +23,6 @@ from fling.utils.torch_internals import aten_op
 
 _HALVING = Window((2, 2), (2, 2), (0, 0))
 _SOFTMAX, _SOFTMAX_BACKWARD = aten_op('_log_softmax.default'), aten_op('_log_softmax_backward_data.default')
-_CONVERT = aten_op('_to_copy.default')
 _Changes = dict[int, Node | None]
 """What takes the place of the node of each ``id``, if anything."""
 
@@ -94,7 +93,7 @@ def use_scoring_kernels(graph: Graph) -> None:
     editor, changes = Editor(graph), _Changes()
     for node in graph.nodes:
         changes |= _cross_entropy(editor, node) if node.op is aten.nll_loss_forward.default else {}
-        changes |= _accuracy(editor, node) if node.op is aten.mean.default else {}
+        changes |= _accuracy(editor, node) if node.op is aten.div.Tensor else {}
     _replace(graph, changes)
 
 
@@ -142,14 +141,26 @@ def _cross_entropy(editor: Editor, loss: Node) -> _Changes:
     return {id(loss): Node(scores.cross_entropy, args, (loss.outs[0], last.outs[0])), id(back): None, id(last): None}
 
 
-def _accuracy(editor: Editor, mean: Node) -> _Changes:
-    """Only the mean is replaced. The kernel breaks ties as ``argmax`` does, and the targets must not be broadcast."""
-    result, converted = mean.outs[0], editor.source(mean.args[0], _CONVERT)
-    equal = converted and editor.source(converted.args[0], aten.eq.Tensor)
+def _accuracy(editor: Editor, share: Node) -> _Changes:
+    """For ``(logits.argmax(1) == targets).sum(dtype=float64) / (targets != ignored).sum()``.
+
+    The kernel breaks ties as ``argmax`` does. It also gives the count, in the place of the node that did, so the
+    logits must have been computed by then. The targets must not be broadcast.
+    """
+    hits, count = (editor.source(x, aten.sum.default) for x in share.args)
+    equal = hits and hits.args[1] is torch.float64 and editor.source(hits.args[0], aten.eq.Tensor)
+    counted = count and count.args[1] is None and editor.source(count.args[0], aten.ne.Scalar)
     best = equal and editor.source(equal.args[0], aten.argmax.default)
-    if not (result and equal and best) or best.args[2] or not jit.supports(result.dtype, result.device):
+    if not (equal and count and counted and best) or best.args[2] or equal.args[1] != counted.args[0]:
         return {}
-    logits, targets = best.args[0], equal.args[1]
-    if not isinstance(targets, Value) or not _are_few_classes(logits, best.args[1], targets):
+    logits, (targets, ignored), order = best.args[0], counted.args, [id(node) for node in editor.graph.nodes]
+    late = logits in editor.sources and order.index(id(editor.sources[logits])) > order.index(id(count))
+    readers = [node for node in editor.users[share.args[1]] if node and node.op is aten.div.Tensor]
+    if (
+        late
+        or readers[0] is not share
+        or type(ignored) is not int
+        or not _are_few_classes(logits, best.args[1], targets)
+    ):
         return {}
-    return {id(mean): Node(scores.accuracy, (logits, targets, result.dtype), mean.outs)}
+    return {id(count): Node(scores.accuracy, (logits, targets, ignored), (*share.outs, *count.outs)), id(share): None}

@@ -1,5 +1,6 @@
 """Takes a stack of clients through their epochs together."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -21,12 +22,11 @@ from fling.engine.cohort.schedule import Batches, Resident, streamed
 from fling.engine.job import Job, Outcome
 from fling.engine.oversight import Unsupported
 from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves
+from fling.task.statistics import Collected, MeanOf, as_array
+from fling.utils.monitor import VariableMonitor, mean_score
 from fling.utils.streams import derive
 from fling.utils.torch_internals import foreach_copy_, storage_id
 from fling.utils.weights import Row, Stack
-
-_Metric = tuple[str, slice, int, Tensor]
-"""A name, the clients that took a step, the size of their batches, and their values."""
 
 
 @dataclass
@@ -71,27 +71,55 @@ class Trained(Stack):
         return change if base is start else change.addcmul_(start if base is None else start - base, factors.sum())
 
 
-class _Means:
-    """The metrics of a stack's steps. All are read from the device when the first client's are asked for."""
+class _Metrics:
+    """The metrics of a stack's steps. Means stay on the device until the first client's are asked for."""
 
-    def __init__(self, metrics: Sequence[_Metric], clients: int) -> None:
-        pieces = [spread(x.view(-1), rows.stop - rows.start).double() for _, rows, _, x in metrics]
-        self._values = torch.cat(pieces) if pieces else torch.empty(0)
-        self._steps, self._clients = [metric[:3] for metric in metrics], clients
+    def __init__(self, clients: int) -> None:
+        self._clients = clients
+        self._names: dict[str, tuple[int, str | None]] = {}  # a mean's row in the sums, and its finish
+        self._steps: list[tuple[int, int, int, int]] = []
+        self._values: list[Tensor] = []
+        self._counts: list[Tensor] = []
+        self._others: dict[int, VariableMonitor] = collections.defaultdict(VariableMonitor)
+
+    def add(self, program: Program, outputs: Mapping[Path, Tensor], rows: slice, size: int) -> None:
+        """After a step of these clients, on batches of that size."""
+        clients = rows.stop - rows.start
+        for name, kind, first, second in program.metrics:
+            value, basis, is_mean = outputs[first], outputs[second], type(kind) is MeanOf
+            index, _ = self._names.setdefault(name, (len(self._names), kind.finish if is_mean else None))
+            if is_mean:
+                self._steps.append((index * self._clients + rows.start, clients, size, kind.samples))
+                self._values.append(value if value.shape == (clients,) else value.view(-1).expand(clients))
+                self._counts.append(basis if basis.shape == (clients,) else basis.view(-1).expand(clients))
+            else:
+                pairs = zip(as_array(spread(value, clients)), as_array(spread(basis, clients)), strict=True)
+                for row, pair in enumerate(pairs, rows.start):
+                    self._others[row].add_state(name, Collected(kind, [pair]), size)
 
     @functools.cached_property
-    def _sums(self) -> dict[str, list[list[float]]]:
-        """For each name and client, the weighted sum and the weight."""
-        values, start = readings.to_host(self._values), 0
-        sums = {name: np.zeros((2, self._clients)) for name, *_ in self._steps}
-        with np.errstate(invalid='ignore'):
-            for name, rows, size in self._steps:
-                sums[name][0, rows] += size * values[start : (start := start + rows.stop - rows.start)]
-                sums[name][1, rows] += size
-        return {name: pair.T.tolist() for name, pair in sums.items()}
+    def _sums(self) -> list[Any]:
+        """For each name and client: the sum over its targets, their number, and that of its samples."""
+        if not self._steps:
+            return []
+        widest = self._values[0].new_empty(0, dtype=torch.float64)
+        values, counts = readings.to_host(torch.cat([widest, *self._values, *self._counts])).reshape(2, -1)
+        starts, lengths, sizes, samples = np.array(self._steps).T
+        places = np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(len(values))
+        sizes = sizes.repeat(lengths)
+        counts = counts * sizes / samples.repeat(lengths)
+        terms = np.where(counts > 0, values, 0) * counts, counts, sizes
+        sums = [np.bincount(places, x, len(self._names) * self._clients) for x in terms]
+        return np.stack(sums, 1).reshape(-1, self._clients, 3).tolist()
 
     def of(self, row: int) -> dict[str, float]:
-        return {name: column[row][0] / column[row][1] for name, column in self._sums.items() if column[row][1]}
+        others, results = self._others[row].variable_mean() if self._others else {}, {}
+        for name, (index, finish) in self._names.items():
+            if name in others:
+                results[name] = others[name]
+            elif finish is not None and (sums := self._sums[index][row])[2]:
+                results[name] = mean_score(sums[0], sums[1], sums[2], finish)
+        return results
 
 
 class Lockstep:
@@ -106,7 +134,7 @@ class Lockstep:
         """Tensors with a first axis of 1 or of all clients, and ``LowRank`` weights."""
         self._owned: set[Path] = set()
         self._owned_memory: set[int] = set()
-        self._metrics: list[_Metric] = []
+        self._metrics = _Metrics(self.size)
         self._resident: Resident | None = None
         self._auditor = Auditor(clients)
         trained = self.job.trainable if self.job.train else ()
@@ -174,8 +202,7 @@ class Lockstep:
             if self.optimizer is not None:
                 self.optimizer.step(program, outputs | values, [client.steps for client in clients])
         self._auditor.finish(audited, self.state)
-        size = batches['batch', 'y'].shape[1]
-        self._metrics += [(name, rows, size, outputs['metric', name]) for name in program.metrics]
+        self._metrics.add(program, outputs, rows, batches['batch', 'y'].shape[1])
         for client in clients:
             client.steps += 1
 
@@ -197,7 +224,6 @@ class Lockstep:
         }
         stack, outcomes = Trained(weights, self.size, shared), []
         carried = [path for path in self._owned if path[0] == 'context']
-        means = _Means(self._metrics, self.size)
         for row, client in enumerate(self.clients):
             job, context = client.job, dict(client.job.context)
             leaves = {path: self.state[path][row].clone(memory_format=torch.contiguous_format) for path in carried}
@@ -206,7 +232,7 @@ class Lockstep:
                     tensor.copy_(leaves.pop(path))
             context |= {key: replace_leaves(context[key], ('context', key), leaves) for key in {p[1] for p in leaves}}
             held = Row(stack, row) if job.train else job.weights
-            read = functools.partial(means.of, row)
+            read = functools.partial(self._metrics.of, row)
             outcomes.append(Outcome(held, context, client.steps, read, epochs * len(job.feed.dataset)))
         return outcomes
 

@@ -47,7 +47,11 @@ class Program:
         self.graph = graph
         self.written = [path for path in graph.outputs if path in graph.inputs]
         self.gradients = [path[1] for path in graph.outputs if path[0] == 'gradient']
-        self.metrics = [path[1] for path in graph.outputs if path[0] == 'metric']
+        paths = [path for path in graph.outputs if path[0] == 'metric']
+        self.metrics = [
+            (first[1], first[2], first, second) for first, second in zip(paths[::2], paths[1::2], strict=True)
+        ]
+        """For each ``Statistic``: its name, its kind, and the paths of its two tensors."""
         used = {value for node in graph.nodes for value in values_in(node.args)} | set(graph.outputs.values())
         self._inputs = [(path, value.id) for path, value in graph.inputs.items() if value in used]
         self._outputs = [(path, value.id) for path, value in graph.outputs.items()]
@@ -64,7 +68,7 @@ class Program:
     def products_per_sample(self, name: str) -> float:
         """How many outer products each sample adds to a weight's gradient."""
         values = self.graph.inputs | self.graph.outputs
-        return sum(values[left].shape[0] for _, left, _ in self.terms[name].products) / values['batch', 'x'].shape[0]
+        return sum(values[left].shape[0] for _, left, _ in self.terms[name].products) / values['batch', 'y'].shape[0]
 
     def _add(self, node: Node) -> None:
         slots = [self._slot_of(arg) for arg in node.args]

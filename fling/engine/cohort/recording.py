@@ -24,6 +24,7 @@ from fling.engine.python.snapshot import Snapshot
 from fling.engine.python.tracer import Impure, Tracer
 from fling.engine.step import Gradients, PureStep
 from fling.engine.trees import Path, form_of, leaves_of, replace_leaves, teachers_of
+from fling.task.statistics import Statistic, statistic_of
 from fling.utils import torch_internals
 from fling.utils.streams import seeded
 from fling.utils.torch_internals import storage_id
@@ -268,11 +269,13 @@ class _Trial:
                 if not unused or recorder.varies(gradient) or gradient.is_meta or gradient.any():
                     graph.outputs['unreached' if unused else 'gradient', name] = recorder.value_of(gradient)
         for name, metric in step.metrics.items():
-            if isinstance(metric, int | float):
-                metric = torch.full((), metric, dtype=torch.float64, device=self.job.feed.device)
-            if not isinstance(metric, Tensor) or metric.numel() != 1:
+            if not isinstance(metric, int | float | Statistic) and not (
+                isinstance(metric, Tensor) and metric.numel() == 1
+            ):
                 raise Unsupported(f'the metric {name} is not a single number')
-            graph.outputs['metric', name] = recorder.value_of(metric)
+            statistic = statistic_of(metric, self.job.feed.device)
+            for place, tensor in enumerate(statistic.tensors):
+                graph.outputs['metric', name, statistic.kind, place] = recorder.value_of(tensor)
 
 
 def _disturb(tensor: Tensor) -> Tensor:

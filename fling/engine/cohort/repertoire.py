@@ -11,7 +11,7 @@ from fling.engine.ambient import thread_state
 from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recording import Recording, record
-from fling.engine.cohort.schedule import Batches, batches_of
+from fling.engine.cohort.schedule import Batches, batches_of, one_client
 from fling.engine.job import Job
 from fling.engine.oversight import Unsupported
 from fling.engine.python import own
@@ -103,20 +103,13 @@ def _first_batches(job: Job) -> Batches:
     return {path: tensor[None] for path, tensor in batches_of(job.feed.first_batch(), second or None).items()}
 
 
-def _first_client(batches: Batches, samples: int | None = None) -> dict[str, Any]:
-    trees: dict[str, Any] = {'batch': None, 'second': None}
-    for (which, key), tensor in batches.items():
-        trees[which] = {**(trees[which] or {}), key: tensor[0, :samples]}
-    return trees
-
-
 def admit_to_kernels(job: Job) -> None:
     """Raises ``Unsupported`` unless the job's step may run on copies in the layouts of the loop engine's kernels."""
     if job.alone:
         raise Unsupported(job.alone)
 
     def trial() -> Recording:
-        recording = record(job, _first_client(_first_batches(job), _TRIAL_SAMPLES), confirm=False)
+        recording = record(job, one_client(_first_batches(job), 0, _TRIAL_SAMPLES), confirm=False)
         recording.graph.constants.clear()
         return recording
 
@@ -137,6 +130,7 @@ class Repertoire:
         entry = self._entry_for(batches, confirm=True)
         self._recording, self.first = entry.recording, self._program(entry)
         self._programs = {_shapes(batches): self.first}
+        self._sample_shapes = _shapes(batches, 2)
         self.in_place: frozenset[Path] = self._recording.in_place
         self.groups = self._values.groups(jobs, self._recording.read)
         """The places of the jobs that agree on what the step reads from ``self``. Only one group can be stacked."""
@@ -144,6 +138,8 @@ class Repertoire:
     def program_for(self, batches: Batches) -> Program:
         shapes = _shapes(batches)
         if shapes not in self._programs:
+            if _shapes(batches, 2) != self._sample_shapes:
+                raise Unsupported('the samples differ in shape from batch to batch; pad them all to one length')
             entry, first = self._entry_for(batches), self._recording
             recording, program = entry.recording, self._program(entry)
             alike = (recording.in_place, recording.scratch) == (first.in_place, first.scratch)
@@ -158,7 +154,7 @@ class Repertoire:
 
     def _entry_for(self, batches: Batches, confirm: bool = False) -> _Entry:
         job, purpose = self.jobs[0], (tuple(batches), _shapes(batches), self._split)
-        return _entry(job, purpose, self._values, lambda: record(job, _first_client(batches), confirm))
+        return _entry(job, purpose, self._values, lambda: record(job, one_client(batches, 0), confirm))
 
     def _program(self, entry: _Entry) -> Program:
         graph = _admitted(entry.recording, self.jobs[0]).graph
@@ -170,5 +166,5 @@ def _trained_by(program: Program) -> set[str]:
     return {*program.gradients, *program.terms}
 
 
-def _shapes(batches: Batches) -> Hashable:
-    return tuple([(tensor.shape[1:], tensor.dtype) for tensor in batches.values()])
+def _shapes(batches: Batches, start: int = 1) -> Hashable:
+    return tuple([(tensor.shape[start:], tensor.dtype) for tensor in batches.values()])

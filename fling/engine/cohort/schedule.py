@@ -16,19 +16,50 @@ from fling.dataset.base import reads_in_blocks
 from fling.dataset.batches import Feed, stacked_batches
 from fling.dataset.draws import permutations
 from fling.engine.oversight import Unsupported
+from fling.engine.step import as_batch
 from fling.engine.trees import Path
 
 Batches = dict[Path, Tensor]
-"""``x`` and ``y`` of the ``batch``, and of the ``second`` if there is one, with a first axis of clients."""
+"""The tensors of the ``batch``, and of the ``second`` if there is one, with a first axis of clients.
+
+A key whose values are no tensors has a path that ends in ``None``, and the targets in their place.
+"""
+
+
+class _NotStacked:
+    """Stands for such a key while a step is recorded. Using it in any way ends the recording."""
+
+    def refuse(self, *_: Any) -> Any:
+        raise Unsupported('the step reads a key of the batch whose values are not tensors')
+
+    __len__ = __iter__ = __getitem__ = __eq__ = __bool__ = __repr__ = refuse
 
 
 def batches_of(data: Mapping[str, Any], second: Mapping[str, Any] | None) -> Batches:
-    batches = {('batch', 'x'): data['input'], ('batch', 'y'): data['class_id']}
-    if second is not None:
-        batches |= {('second', 'x'): second['input'], ('second', 'y'): second['class_id']}
-    if not all(isinstance(tensor, Tensor) for tensor in batches.values()):
-        raise Unsupported("a sample's input or target is not a tensor")
+    batches: Batches = {}
+    for which, each in (('batch', data), ('second', second))[: 1 if second is None else 2]:
+        for key, value in as_batch(each or {}).items():
+            if isinstance(value, Tensor):
+                batches[which, key] = value
+            elif key != 'y' and type(value) is dict and all(isinstance(x, Tensor) for x in value.values()):
+                batches |= {(which, key, name): x for name, x in value.items()}
+            elif key in ('x', 'y'):
+                raise Unsupported("a sample's input or target is not a tensor")
+            else:
+                batches[which, key, None] = batches[which, 'y']
     return batches
+
+
+def one_client(batches: Batches, place: int, samples: int | None = None) -> dict[str, Any]:
+    """A client's ``batch`` and ``second`` as the hooks get them, or just their first ``samples``."""
+    trees: dict[str, Any] = {'batch': {}, 'second': {}}
+    for (which, key, *inner), stacked in batches.items():
+        tensor = stacked[place, :samples]
+        if inner == [None]:
+            trees[which][key] = _NotStacked()
+        else:
+            trees[which][key] = trees[which].get(key, {}) | {inner[0]: tensor} if inner else tensor
+    return trees | {'second': trees['second'] or None}
 
 
 def equal_runs(values: Iterable[Any]) -> Iterator[tuple[slice, Any]]:
@@ -45,7 +76,10 @@ def streamed(feeds: Sequence[Feed], second_feeds: Sequence[Feed], epoch: int) ->
 
     seconds = groups(second_feeds) if second_feeds else None
     for rows, data in groups(feeds):
-        batches = batches_of(data, next(seconds)[1] if seconds else None)
+        second_rows, second = next(seconds, ([], None)) if seconds else (rows, None)
+        if second_rows != rows:
+            raise Unsupported('the second batches differ in shape from the first')
+        batches = batches_of(data, second)
         for run, offset in equal_runs(row - index for index, row in enumerate(rows)):
             part = batches if run == slice(0, len(rows)) else {path: x[run] for path, x in batches.items()}
             yield slice(run.start + offset, run.stop + offset), part

@@ -38,13 +38,15 @@ def cross_entropy(logits: Tensor, targets: Tensor, ignored: int, scale: float | 
     return loss, gradient
 
 
-def accuracy(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each client's share of rows whose first maximum, or first NaN, is at the target."""
+def accuracy(logits: Tensor, targets: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    """Each client's number of rows whose first maximum, or first NaN, is at the target, over its number of targets
+    other than ``ignored``; and that number.
+    """
     require(_fit(logits, targets), 'accuracy')
     clients = clients_in(logits, targets)
-    shares = logits.new_empty(clients, dtype=dtype)
-    _accuracy(None, spread(logits, clients), spread(targets, clients), shares)
-    return shares
+    shares, counts = logits.new_empty(clients, dtype=torch.float64), targets.new_empty(clients)
+    _accuracy(None, spread(logits, clients), spread(targets, clients), ignored, shares, counts)
+    return shares, counts
 
 
 def _fit(logits: Tensor, targets: Tensor) -> bool:
@@ -90,12 +92,15 @@ def _cross_entropy(
 
 
 @kernel
-def _accuracy(_: None, logits: Array, targets: Array, shares: Array) -> None:
+def _accuracy(_: None, logits: Array, targets: Array, ignored: Number, shares: Array, counts: Array) -> None:
     for client in shared_loop(logits.shape[0]):
-        hits = Variable(0)
+        hits, count = Variable(0), Variable(0)
         for row in loop(logits.shape[1]):
-            hits.set(where(_best(logits[client, row])[1].differs(targets[client, row].scalar()), hits, hits + 1))
-        shares[client].store(shares.number(hits) / logits.shape[1])
+            target = targets[client, row].scalar()
+            hits.set(where(_best(logits[client, row])[1].differs(target), hits, hits + 1))
+            count.set(where(target.differs(ignored), count + 1, count))
+        shares[client].store(shares.number(hits) / count)
+        counts[client].store(count)
 
 
 def _example(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,8 +119,8 @@ def _test_cross_entropy(run: Run, _: None, logits: Tensor, targets: Tensor, *oth
 
 
 @self_test(_accuracy)
-def _test_accuracy(run: Run, _: None, logits: Tensor, targets: Tensor, shares: Tensor) -> Pairs:
-    (logits, targets), shares = _example(logits, targets), dummy(shares, 2)
-    targets[:, ::2] = logits.argmax(2)[:, ::2]
-    run(logits, targets, shares)
-    return [(shares, (logits.argmax(2) == targets).double().mean(1))]
+def _test_accuracy(run: Run, _: None, logits: Tensor, targets: Tensor, ignored: int, shares: Tensor, *__: Any) -> Pairs:
+    (logits, targets), shares, counts = _example(logits, targets), dummy(shares, 2), dummy(targets, 2)
+    targets[:, ::2], targets[:, 1] = logits.argmax(2)[:, ::2], -1
+    run(logits, targets, -1, shares, counts)
+    return (shares, (logits.argmax(2) == targets).double().sum(1) / 8), (counts, torch.full((2,), 8))

@@ -29,7 +29,7 @@ _TORCH_AND_NUMPY = tuple(os.path.dirname(module.__file__ or '') + os.sep for mod
 _TRACED = ('algorithms', 'component', 'model', 'analysis', os.path.join('utils', 'losses.py'))
 _TRACED_IN_FLING = tuple(_FLING + x for x in _TRACED)
 """Built-in algorithms, models and losses are admitted as anybody's are."""
-_UNTRACED_IN_FLING = _FLING + os.path.join('model', 'features.py')
+_UNTRACED_IN_FLING = tuple(_FLING + os.path.join('model', x) for x in ('features.py', 'outputs.py'))
 
 _ATOMS = (
     *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, slice),
@@ -84,7 +84,7 @@ _PURE_MODULES = re.compile(
     r'(math|cmath|_?operator|itertools|_?collections|typing|abc|numbers|enum|contextlib|_?bisect|_?heapq|easydict'
     r'|torch\.(nn|functional|distributions|linalg|fft|special|amp|_tensor|_C\._(nn|linalg|fft|special))'
     r'|torch\.(autograd\.(function|grad_mode)|utils\.checkpoint)'
-    r'|numpy\.(linalg|fft|_core)|fling\.(engine\.(job|frozen)|model\.features|utils\.(weights|errors)))(\.|$)'
+    r'|numpy\.(linalg|fft|_core)|fling\.(engine\.(job|frozen)|model\.(features|outputs)|task|utils\.(weights|errors)))(\.|$)'
 )
 _NUMPY_FILES = re.compile(r'load|save|from(file|regex)|genfromtxt|memmap|empty|ndarray|set|test|show|info')
 _DECORATORS = ('decorate_context', 'decorate_autocast', 'helper')
@@ -96,7 +96,7 @@ _NAMESPACES = {'torch', 'numpy', 'fling', 'functools', 'copy', 'dataclasses', 't
 def is_library_file(path: str) -> bool:
     """Whether code in this file is torch's, NumPy's, Python's or fling's machinery. Other code is traced."""
     if path.startswith(_FLING):
-        return not path.startswith(_TRACED_IN_FLING) or path == _UNTRACED_IN_FLING
+        return not path.startswith(_TRACED_IN_FLING) or path in _UNTRACED_IN_FLING
     return path.startswith(('<frozen ', *_TORCH_AND_NUMPY)) or (path.startswith(_STDLIB) and '-packages' not in path)
 
 

@@ -12,7 +12,7 @@ from fling.engine.python import known
 from fling.engine.python.snapshot import MISSING
 from fling.utils.lazy import from_config
 
-SETTINGS = ('args', 'options', 'criterion', '_metric_functions')
+SETTINGS = ('args', 'options', 'criterion', 'task', '_scorer')
 """These may hold any object. It is then the object itself that must be the same."""
 
 
