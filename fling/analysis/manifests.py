@@ -18,6 +18,7 @@ INCIDENTAL = (
     'launcher.',
     'other.logging_path.',
     'other.quiet.',
+    'other.inferred.',
     'other.trackers.',
     'other.print_config.',
     'learn.device.',

@@ -9,7 +9,7 @@ import pydantic
 import torch
 from torch import nn
 
-from fling.dataset import describe
+from fling.dataset import describe, some_targets, training_set
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.options import BaseOptions, check, signature_options
 from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, MODEL_REGISTRY, is_builtin
@@ -55,7 +55,7 @@ def resolve_model(args: Mapping[str, Any], against_data: bool = False) -> dict[s
     checked = is_builtin(MODEL_REGISTRY.get(model['name'])) and against_data
     if not (missing or checked) or 'data' not in args:
         return model
-    sizes = _dataset_sizes(args)
+    sizes = _dataset_sizes(args, model)
     for key in ('input_channel', 'input_dim', 'class_number', 'vocab_size') if checked else ():
         spare_allowed = key in ('class_number', 'vocab_size')
         if key in model and sizes[key] and (model[key] < sizes[key] if spare_allowed else model[key] != sizes[key]):
@@ -143,12 +143,25 @@ def _without_need_for(schema: type[BaseOptions], keys: tuple[str, ...]) -> type[
     return pydantic.create_model('Options', __base__=schema, **optional) if keys else schema
 
 
-def _dataset_sizes(args: Mapping[str, Any]) -> dict[str, Any]:
+def _output_width(args: Mapping[str, Any], model: Mapping[str, Any]) -> int:
+    """One output for each class, but for each label of a sample that has several, or a single logit if so asked."""
+    data, task = describe(args), args['data'].get('task', 'auto')
+    if not data.regression and data.class_number > 2 and task != 'multi_label':
+        return data.class_number
+    shape = some_targets(training_set(args), 1).shape[1:]
+    per_sample = task == 'auto' and is_builtin(MODEL_REGISTRY.get(model['name'])) and len(shape) == 1
+    if (task == 'multi_label' or per_sample) and math.prod(shape) > 1:
+        return shape[0 if len(shape) > 2 else -1]
+    one_logit = task == 'segmentation' if data.regression else model.get('class_number') == 1
+    return 1 if one_logit else data.class_number
+
+
+def _dataset_sizes(args: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
     data = describe(args)
     shape = list(data.input_shape or ())
     return {
         'input_channel': shape[0] if len(shape) == 3 else None,
-        'class_number': data.class_number,
+        'class_number': _output_width(args, model),
         'input_dim': math.prod(shape) if shape else None,
         'input_shape': shape or None,
         'vocab_size': data.vocab_size,

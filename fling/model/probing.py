@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fling.dataset.batches import Feed
+from fling.model.outputs import call_model, logits_of, parts_of
 from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DataError, need, suggest
 
@@ -27,9 +28,16 @@ def frozen_copy(model: nn.Module) -> nn.Module:
 
 
 def predict(model: nn.Module, x: Tensor) -> Tensor:
-    """The model's output; of several heads, the generic one's."""
-    output = model(x)
-    return output[0] if isinstance(output, tuple) else output
+    """The prediction in the model's output; of FedRoD's two heads, the generic one's."""
+    output = call_model(model, x)
+    if isinstance(output, tuple) and len(getattr(model, 'head_modules', ())) == 2:
+        return output[0]
+    if not isinstance(output, Tensor) and len(parts_of(output)) != 1:
+        raise ConfigError(
+            'model: it returns several tensors; pick the prediction with a hook, as in '
+            'model.register_forward_hook(lambda module, inputs, output: output[0])'
+        )
+    return logits_of(output)
 
 
 @torch.no_grad()

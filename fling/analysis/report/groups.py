@@ -69,7 +69,7 @@ def facts_of(run: Entry, origin: Facts) -> dict[str, Any]:
         'config': manifest.get('source'),
         **origin,
     }
-    return {key: value for key, value in facts.items() if value is not None}
+    return {key: value for key, value in facts.items() if value is not None and (key, value) != ('data.task', 'auto')}
 
 
 def _abridged(digests: str) -> str | None:

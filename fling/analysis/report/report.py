@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -244,7 +245,7 @@ class Report:
                 groups,
                 lambda group: self._summary(group, what, 1 if cost else metric.scale),
                 self.counted,
-                rises=metric.rises and not cost,
+                merit=operator.neg if cost else metric.merit,
                 digits={'rounds': 1, 'bytes': None}.get(what, digits),
                 nothing='never' if cost else '–',
             )

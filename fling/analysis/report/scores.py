@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fling.pipeline.run import Run
-from fling.utils.direction import higher_is_better
+from fling.utils.direction import BUILT_IN, own_directions, unknown_direction
 from fling.utils.errors import ConfigError, DataError, suggest
+from fling.utils.folders import CONFIG
 
 PROTOCOLS = {
     'global': 'Global model, common test set',
@@ -26,7 +27,8 @@ class Metric:
     """A test metric, such as ``acc`` or ``acc_client_mean``."""
 
     name: str
-    rises: bool
+    rises: bool | None
+    """Whether higher is better; ``None`` if nobody has said."""
 
     @property
     def base(self) -> str:
@@ -46,6 +48,11 @@ class Metric:
         return isinstance(score, numbers.Real) and math.isfinite(score) and (self.scale == 1 or 0 <= float(score) <= 1)
 
     def merit(self, value: float) -> float:
+        """The value, negated if lower is better."""
+        if self.rises is None:
+            raise ConfigError(
+                f'{unknown_direction(self.base, "metric")}; for finished runs, under that key in {CONFIG}'
+            )
         return value if self.rises else -value
 
 
@@ -76,8 +83,10 @@ def choose_metric(runs: list[Run], asked: str | None) -> Metric:
     name = name if asked is None else asked.removeprefix('test_')
     if names and name not in names:
         raise ConfigError(f'metric: no run has a test metric {asked!r}; {suggest(name, names)}')
-    declared = (run.record.get('higher_is_better', {}).get(_base(name)) for run in runs)
-    return Metric(name, next((x for x in declared if x is not None), higher_is_better(f'test_{_base(name)}')))
+    base, records = _base(name), [run.record.get('higher_is_better', {}) for run in runs]
+    stated = [record[base] for record in (*records, own_directions()) if base in record] or [BUILT_IN.get(base)]
+    spread = name.endswith('_client_std')
+    return Metric(name, False if spread else next((x for x in stated if x is not None), None))
 
 
 @dataclass

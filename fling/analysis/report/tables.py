@@ -97,7 +97,7 @@ def tabulate(
     groups: Sequence[Group],
     summarize: Callable[[Group], Summary],
     counted: str,
-    rises: bool,
+    merit: Callable[[float], float],
     digits: int | None = None,
     nothing: str = '–',
 ) -> Table:
@@ -120,7 +120,7 @@ def tabulate(
         for place, setting in enumerate(settings, 1):
             column = [(group, summaries[id(group)]) for group in block if group.setting == setting]
             whole = [x.mean for group, x in column if x.count == len(group.runs) and x.mean is not None]
-            best = (max if rises else min)(whole) if whole and len(column) > 1 else None
+            best = max(whole, key=merit) if whole and len(column) > 1 else None
             for group, summary in column:
                 is_best = summary.count == len(group.runs) and summary.mean == best
                 rows[group.method][place] = Cell(_cell(group, summary, digits, nothing), is_best)
