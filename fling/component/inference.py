@@ -77,9 +77,7 @@ def _only_prediction(scorer: Scorer, parts: dict[Part, Tensor], target: Tensor, 
             scorer.measure(part, target, 'train', scorer.criterion)
             task = scorer.tasks[scorer.task_name(part, target)]
             fitting.append(key)
-            if not isinstance(task, Classification) or target.is_floating_point():
-                exact.append(key)
-            elif task.rows(part, target)[0].shape[1] == max(2, description_of(dataset).class_number):
+            if not isinstance(task, Classification) or target.is_floating_point() or task.rows(part, target)[0].shape[1] == max(2, description_of(dataset).class_number):
                 exact.append(key)
     if len(exact or fitting) == 1:
         return (exact or fitting)[0]

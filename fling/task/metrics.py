@@ -144,11 +144,15 @@ class F1(SetMetric):
         """``[labels, classes, 3]``: true positives, false positives and false negatives."""
         from torchmetrics.functional.classification import multiclass_stat_scores
 
-        counts = [
-            multiclass_stat_scores(logits.argmax(1), labels, logits.shape[1], None, validate_args=False)
-            for logits, labels in _decisions(task, output, target)
-        ]
-        return torch.stack(counts)[..., [0, 1, 3]].numpy()
+        decisions = _decisions(task, output, target)
+        counts = torch.zeros(len(decisions), decisions[0][0].shape[1], 3, dtype=torch.int64)
+        for own, (logits, labels) in zip(counts, decisions, strict=True):
+            # torchmetrics makes a confusion matrix, which for a whole vocabulary would not fit in memory.
+            seen, (guesses, labels) = torch.stack([logits.argmax(1), labels]).unique(return_inverse=True)
+            if len(seen):
+                found = multiclass_stat_scores(guesses, labels, len(seen), None, validate_args=False)
+                own[seen] = found.view(-1, 5)[:, [0, 1, 3]]
+        return counts.numpy()
 
     def value(self, summary: Any) -> float | None:
         counts = (summary[:, 1] if summary.shape[1] == 2 else summary[0]).tolist()

@@ -77,7 +77,7 @@ def test_a_metric_falls_if_its_run_says_so(write_run):
     scores = dict(test=[{'test_gap': 3}, {'test_gap': 5}], val=[{'val_gap': 1}, {'val_gap': 2}])
     unknown = write_run(**scores)
     assert Report(unknown).records()[0]['mean'] == 5
-    with pytest.raises(FlingError, match='higher_is_better'):
+    with pytest.raises(ConfigError, match='higher_is_better'):
         Report(unknown, select='val').records()
     falling = write_run(**scores, record={'higher_is_better': {'gap': False}})
     assert Report(falling, select='val').records()[0]['mean'] == 3

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from problems import config, data_of, run_problem, scores
 from sklearn import metrics as sk
 from support import python
+from task.problems import config, data_of, run_problem, scores
 from torch.nn import functional as F
 
 from fling.component.client import get_client
