@@ -77,7 +77,8 @@ def _only_prediction(scorer: Scorer, parts: dict[Part, Tensor], target: Tensor, 
             scorer.measure(part, target, 'train', scorer.criterion)
             task = scorer.tasks[scorer.task_name(part, target)]
             fitting.append(key)
-            if not isinstance(task, Classification) or target.is_floating_point() or task.rows(part, target)[0].shape[1] == max(2, description_of(dataset).class_number):
+            labelled = isinstance(task, Classification) and not target.is_floating_point()
+            if not labelled or task.rows(part, target)[0].shape[1] == max(2, description_of(dataset).class_number):
                 exact.append(key)
     if len(exact or fitting) == 1:
         return (exact or fitting)[0]
@@ -93,12 +94,12 @@ def _check_values(args: Any, name: str, inputs: Any, output: Tensor, target: Ten
     own_loss = not is_builtin(LOSS_REGISTRY.get(learn.loss))
     unsure = args.data.task == 'auto' and (learn.loss == 'auto' or (own_loss and learn.metrics is None))
     tokens = inputs.get('input_ids') if isinstance(inputs, dict) else inputs
-    if args.data.task == 'auto' and output.dim() == 3 and getattr(tokens, 'shape', None) == target.shape:
-        if not target.is_floating_point() and ((tokens == target) | (target == IGNORED)).all():
-            raise ConfigError(
-                "data.task: the targets repeat the input tokens; set this to 'causal_lm' to predict each next token, "
-                "or to 'classification' to score each position against its own target"
-            )
+    of_tokens = output.dim() == 3 and getattr(tokens, 'shape', None) == target.shape and not target.is_floating_point()
+    if args.data.task == 'auto' and of_tokens and ((tokens == target) | (target == IGNORED)).all():
+        raise ConfigError(
+            "data.task: the targets repeat the input tokens; set this to 'causal_lm' to predict each next token, "
+            "or to 'classification' to score each position against its own target"
+        )
     binary = scorer_of(args).needs_classes(task) and output.numel() == target.numel()
     if not (binary or (unsure and name == 'regression')):
         return
