@@ -2,10 +2,8 @@
 
 import copy
 import difflib
-import inspect
 import re
-from collections.abc import Iterator, Mapping
-from types import CodeType
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from fling.config.calls import Call, as_directed
 from fling.config.dicts import merge
 from fling.config.implied import fill_implied
 from fling.config.parts import check_parts
-from fling.config.upgrade import earlier_options
+from fling.config.upgrade import earlier_options, is_earlier_record
 from fling.dataset import check_data
 from fling.engine.optimizers import local_optimizer
 from fling.model import check_model
@@ -79,7 +77,8 @@ def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
     _check_is_dict(args)
     top = check(schema.Top, {**merge({}, args), 'seed': Call(args, seed).effective_seed}, '')
     client_class = _client_class(top)
-    top['learn'] = earlier_options(top, client_class) | top['learn']
+    earlier = is_earlier_record(top)
+    top['learn'] = (earlier_options(client_class) if earlier else {}) | top['learn']
     top = _apply_algorithm(top, client_class)
 
     group_class = GROUP_REGISTRY.get(str(top['group'].get('name', 'base_group')), 'group.name')
@@ -95,14 +94,14 @@ def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
 
     config = EasyDict(
         seed=top['seed'],
-        data=check_data(_section('data', top, schema.Data, [dataset_class], [dataset_class])),
+        data=check_data(_section('data', top, schema.Data, [dataset_class], [dataset_class], earlier)),
         model=check_model(top['model']),
-        learn=_check_learn(_section('learn', top, schema.Learn, algorithm, algorithm)),
-        client=_section('client', top, schema.Client, [], algorithm),
-        server=_section('server', top, schema.Server, [], algorithm),
-        group=_check_group(_section('group', top, schema.Group, [], algorithm)),
+        learn=_check_learn(_section('learn', top, schema.Learn, algorithm, algorithm, earlier)),
+        client=_section('client', top, schema.Client, [], algorithm, earlier),
+        server=_section('server', top, schema.Server, [], algorithm, earlier),
+        group=_check_group(_section('group', top, schema.Group, [], algorithm, earlier)),
         launcher=check_named(LAUNCHER_REGISTRY, {'name': 'auto', **top['launcher']}, 'launcher'),
-        other=_section('other', top, schema.Other, [], algorithm),
+        other=_section('other', top, schema.Other, [], algorithm, earlier),
         extra=top['extra'],
     )
     if config.other.logging_path is None:
@@ -165,40 +164,33 @@ def _name_in(spec: Any) -> Any:
 
 
 def _section(
-    where: str, top: Mapping[str, Any], common: type[BaseOptions], declarers: list[Any], readers: list[Any]
+    where: str,
+    top: Mapping[str, Any],
+    common: type[BaseOptions],
+    declarers: list[Any],
+    readers: list[Any],
+    earlier: bool,
 ) -> dict[str, Any]:
     """Check one section against its common keys and the ``Options`` of ``declarers``.
 
-    Users' classes among ``readers`` may read keys that nobody declares. Such a key passes, unless it resembles a
-    declared one and their code never mentions it: that is a typing error.
+    A user's class among ``readers`` that has no ``Options`` may read keys that nobody declares. Such a key passes,
+    unless it resembles a declared one. An ``earlier`` release has checked its own records.
     """
     given = top[where]
     schemas = [common, *(component.Options for component in declarers if hasattr(component, 'Options'))]
     declared = [key for options in schemas for key in options.model_fields]
     own = [component for component in readers if not is_builtin(component)]
     section = {key: value for key, value in given.items() if key not in declared}
-    for key in section:
-        mentioned = any(key in _words(component) for component in own)
-        takes_any = any('Options' not in vars(component) for component in own)
-        if not mentioned and (not takes_any or difflib.get_close_matches(str(key), declared, cutoff=0.75)):
-            raise ConfigError(f'{where}.{key}: unknown key; {suggest(key, declared)}')
+    takes_any = any('Options' not in vars(component) for component in own)
+    for key in () if own and earlier else section:
+        if not takes_any or difflib.get_close_matches(str(key), declared, cutoff=0.75):
+            way = 'declare it in Options' if declarers else 'put it under extra'
+            raise ConfigError(
+                f'{where}.{key}: unknown key; {suggest(key, declared)}' + f' If it is yours, {way}' * takes_any
+            )
     for options in schemas:
         section |= check(options, {key: given[key] for key in options.model_fields if key in given}, where)
     return section
-
-
-def _words(component: Any) -> set[Any]:
-    """The attribute names and constants in the code of a user's class or function."""
-
-    def walk(code: CodeType) -> Iterator[Any]:
-        yield from code.co_names
-        for constant in code.co_consts:
-            yield from walk(constant) if isinstance(constant, CodeType) else [constant]
-
-    owners = [owner for owner in getattr(component, '__mro__', ()) if not is_builtin(owner)]
-    members = [component, *(member for owner in owners for member in vars(owner).values())]
-    functions = [getattr(member, 'fget', None) or getattr(member, '__func__', member) for member in members]
-    return {word for function in functions if inspect.isfunction(function) for word in walk(function.__code__)}
 
 
 def _check_learn(learn: dict[str, Any]) -> dict[str, Any]:

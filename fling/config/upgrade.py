@@ -21,9 +21,11 @@ _EARLIER: dict[str, dict[str, Any]] = {
 """The options that an algorithm has gained since, with the values that give its rule of then."""
 
 
-def earlier_options(config: Mapping[str, Any], client_class: type) -> dict[str, Any]:
-    """What to put under ``config['learn']``; nothing unless ``config`` is such a record."""
-    if 'finetune_lr' in config['learn'] or any(keys - config[name].keys() for name, keys in _RECORDED.items()):
-        return {}
+def is_earlier_record(config: Mapping[str, Any]) -> bool:
+    return 'finetune_lr' not in config['learn'] and all(keys <= config[name].keys() for name, keys in _RECORDED.items())
+
+
+def earlier_options(client_class: type) -> dict[str, Any]:
+    """What to put under such a record's ``learn``."""
     inherited = [options for name, options in _EARLIER.items() if issubclass(client_class, CLIENT_REGISTRY[name])]
     return {key: value for options in inherited for key, value in options.items()}

@@ -112,13 +112,18 @@ def test_a_config_that_misfits_its_model_leaves_no_folder(tmp_path, sections, me
 def test_a_users_class_may_read_extra_keys_but_typing_errors_are_caught(tmp_path):
     @CLIENT_REGISTRY.register('reads_extra')
     class Reads(BaseClient):
-        def before_train(self):
-            return self.args.learn.local_eps_2
+        pass
 
-    config = tiny(tmp_path, client=dict(name='reads_extra'), learn=dict(local_eps_2=3, zeta=1))
-    assert resolve_config(config).learn.local_eps_2 == 3
-    with pytest.raises(ConfigError, match="did you mean 'batch_size'"):
-        resolve_config(tiny(tmp_path, client=dict(name='reads_extra'), learn=dict(batchsize=3)))
+    def resolve(**learn):
+        return resolve_config(tiny(tmp_path, client=dict(name='reads_extra'), learn=learn))
+
+    assert resolve(zeta=1).learn.zeta == 1
+    with pytest.raises(ConfigError, match="did you mean 'batch_size'. If it is yours, declare it in Options"):
+        resolve(batchsize=3)
+    record = resolve()
+    del record['learn']['finetune_lr']  # as fling 0.3.0 wrote it
+    record['learn']['local_eps_2'] = 3
+    assert resolve_config(record).learn.local_eps_2 == 3
 
 
 def test_a_users_declared_options_are_checked_and_filled_in(tmp_path):
