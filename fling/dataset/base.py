@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fling.dataset.privacy import is_earlier, is_private
-from fling.dataset.threads import contiguous
 from fling.dataset.transforms.chain import Chain, chain_of, check_transforms
 from fling.utils import options
 from fling.utils.console import notice
@@ -99,7 +98,7 @@ class ArraySource(Source):
             raise DataError(f'{type(self).__name__}: there are {len(inputs):,} inputs but {len(targets):,} targets')
         if self.transform.steps and inputs.ndim != 4:
             raise ConfigError(f'data.transforms: these work on images, but a sample here has shape {inputs.shape[1:]}')
-        self.inputs = contiguous(inputs)
+        self.inputs = np.ascontiguousarray(inputs)
         self.image_shape = inputs.shape[1:] if inputs.ndim == 4 else None
         self.targets = targets if targets.dtype.kind == 'f' else targets.astype(np.int64)
         self._on_device: dict[torch.device, Tensor] = {}

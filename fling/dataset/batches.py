@@ -17,11 +17,11 @@ from torch import Tensor
 
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.blocks import Block, read_blocks
-from fling.dataset.collate import Collator, Ragged, shapes
+from fling.dataset.collate import Collator, Ragged, outline, shapes
 from fling.dataset.draws import child, children, permutations
 from fling.dataset.samples import Batch, recall
 from fling.dataset.shard import Shard
-from fling.dataset.stores import outline, self_write, watched
+from fling.dataset.stores import self_write, watched
 from fling.utils.streams import derive
 
 Group = tuple[list[int], Batch]

@@ -1,6 +1,7 @@
 """Samples as batches. A model sees padding only if it gets a mask, is causal, or the config asks for it."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.dataset.samples import IGNORED, Batch, CausalSample, format_of, map_values
-from fling.dataset.stores import outline
+from fling.dataset.samples import IGNORED, Batch, CausalSample, format_of, map_values, peek, remember
 from fling.utils.errors import DataError
 
 Samples = Sequence[Mapping[str, Any]]
@@ -80,6 +80,20 @@ class Collator:
         return {name: place(name, value) for name, value in batch.items()}
 
 
+def outline(dataset: Any) -> tuple[int, bool]:
+    """How many numbers the first sample holds, and whether its target is a value rather than a class."""
+
+    def size(value: Any) -> int:
+        if isinstance(value, Mapping):
+            return sum(map(size, value.values()))
+        return math.prod(getattr(value, 'shape', [len(value) if isinstance(value, list) else 1]))
+
+    def find(first: Mapping[str, Any]) -> tuple[int, bool]:
+        return max(1, size(first)), isinstance(first['class_id'], float | np.floating)
+
+    return remember(dataset, 'outline', lambda: peek(dataset, [0], find)[0])
+
+
 def _is_numeric(value: Any) -> bool:
     """A list of numbers, as Hugging Face's datasets and tokenizers give, stands for an array."""
     if isinstance(value, list):
@@ -128,7 +142,9 @@ def unusable(name: str, value: Any) -> DataError:
     elif isinstance(value, str):
         advice = 'number the classes from 0, and list their names in an attribute class_names'
     role = 'inputs' if name == 'input' else 'targets'
-    return DataError(f'data.dataset: cannot batch its {role}, the first of which is a {type(value).__name__}; {advice}')
+    return DataError(
+        f'data.dataset: cannot batch its {role}, the first of which has the type {type(value).__name__}; {advice}'
+    )
 
 
 def _padded(name: str, tensors: list[Tensor], fill: float | None) -> Tensor:

@@ -1,7 +1,5 @@
 """Reading a table's file, through pyarrow, into numeric and text columns. No row is dropped or retyped."""
 
-import contextlib
-import functools
 import io
 import itertools
 import re
@@ -13,16 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from fling.dataset.csv_layout import count_data_lines, find_decimal, find_layout, fold
+from fling.dataset.csv_layout import find_decimal, find_layout, fold
 from fling.dataset.download import reading
 from fling.dataset.labels import GAPS, plain_spelling, two_spellings
 from fling.dataset.sheets import SHEET_SUFFIXES, sheet_as_csv
-from fling.dataset.threads import map_threaded
 from fling.utils.console import notice
 from fling.utils.errors import DataError, need, suggest
 
-MANY_ROWS = 2**14
-"""Beyond this, columns are worked on by several threads."""
 _HEAD_CHARACTERS = 2**18
 _BLOCK_BYTES = 2**22
 _TOTALS = re.compile(r'((grand |sub)?total[se]?|sum(me)?|gesamt|averages?|avg|means?|median|std|stdev|sd)[:.]?')
@@ -131,30 +126,20 @@ class Table:
             return 'skip'
 
         text = [name for name in names if fold(name) in (*self._not_numbers, fold(self.options['label_column']))]
-        read = functools.partial(
-            csv.read_csv,
-            source,
-            csv.ReadOptions(
-                column_names=names, skip_rows=layout.lines_before_data, encoding=encoding, block_size=_BLOCK_BYTES
-            ),
-            convert_options=csv.ConvertOptions(
-                column_types=dict.fromkeys(text, self._arrow.string()),
-                null_values=[''],
-                true_values=[],
-                false_values=[],
-                decimal_point=self.decimal or '.',
-            ),
-        )
-        # pyarrow is a fifth quicker if it may cut its blocks at any line, but then it can silently lose part of a cell
-        # of several lines. As many rows as there are lines prove that there is no such cell.
-        large = source is where and self.path.stat().st_size > _BLOCK_BYTES
-        if large and (lines := count_data_lines(self.path, layout)):
-            with contextlib.suppress(self._arrow.ArrowInvalid):
-                if (table := read(csv.ParseOptions(delimiter=layout.delimiter))).num_rows == lines:
-                    return table
         try:
-            return read(
-                csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged)
+            return csv.read_csv(
+                source,
+                csv.ReadOptions(
+                    column_names=names, skip_rows=layout.lines_before_data, encoding=encoding, block_size=_BLOCK_BYTES
+                ),
+                csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(text, self._arrow.string()),
+                    null_values=[''],
+                    true_values=[],
+                    false_values=[],
+                    decimal_point=self.decimal or '.',
+                ),
             )
         except (self._arrow.ArrowInvalid, UnicodeError) as error:
             if ragged:
@@ -201,9 +186,8 @@ class Table:
         """A quotation mark that a later row happens to close takes the rows between them for one cell."""
         mark = re.escape(self._delimiter)
         row = rf'[\r\n]([^\r\n{mark}]*{mark}){{{min(self._width - 1, 999)}}}'
-        texts = [key for key, column in self._columns.items() if column.type == self._arrow.string()]
-        for key, (_, values) in zip(texts, map_threaded(self._encoded, texts, self.rows > MANY_ROWS), strict=True):
-            if self._matches(values, row).any():
+        for key, column in self._columns.items():
+            if column.type == self._arrow.string() and self._matches(self._encoded(key)[1], row).any():
                 raise DataError(
                     f'{self.path}: a cell of {self.names[key]!r} runs on over whole rows; close its quotation mark'
                 )

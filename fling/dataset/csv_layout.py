@@ -1,4 +1,4 @@
-"""Finding out how a CSV file was saved: its delimiter, its header line, its decimal mark and its lines."""
+"""Finding out how a CSV file was saved: its delimiter, its header line and its decimal mark."""
 
 import csv
 import io
@@ -7,9 +7,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-
-import numpy as np
 
 from fling.utils.errors import DataError, suggest
 
@@ -80,23 +77,6 @@ def find_layout(head: str, label: str, delimiter: str | None, where: str, labell
         cells for _, place, each, cells in sorted(lines, key=lambda x: -x[1]) if each == delimiter and place > line
     )
     return Layout(delimiter, names, -line, next(filter(None, itertools.chain.from_iterable(above)), ''), head)
-
-
-def count_data_lines(path: Path, layout: Layout) -> int | None:
-    """The lines below the header; ``None`` if the start of the file is not plain UTF-8 with a row on each of those."""
-    head, lines = layout.head.rstrip('\r\n'), 0
-    if sum(map(bool, layout.sample())) + layout.lines_before_data != head.count('\n') + 1:
-        return None
-    with path.open('rb') as file:
-        if head[:100].encode() not in file.peek():
-            return None
-        while text := file.read(2**18):
-            codes = np.frombuffer(text if file.peek() else text.rstrip(b'\r\n') + b'\n', np.uint8)
-            lines += int(np.count_nonzero(codes == ord('\n')))
-            if b'\r' in text:  # It ends a line too, unless \n follows.
-                following = np.append(codes[1:], np.frombuffer(file.peek()[:1] or b'\n', np.uint8))
-                lines += int(np.count_nonzero((codes == ord('\r')) & (following != ord('\n'))))
-    return lines - layout.lines_before_data
 
 
 def find_decimal(rows: Iterable[Iterable[str]], delimiter: str, where: str) -> str | None:

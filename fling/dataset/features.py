@@ -3,17 +3,16 @@
 A description is ``{'name', 'mean', 'std'}`` for numbers and ``{'name', 'categories'}`` for text.
 """
 
-import math
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fling.dataset.columns import MANY_ROWS, Table, Text
+from fling.dataset.columns import Table, Text
 from fling.dataset.csv_layout import fold
 from fling.dataset.labels import places_in
-from fling.dataset.threads import map_threaded
 from fling.utils.errors import DataError
 
 Column = dict[str, Any]
@@ -22,7 +21,6 @@ Values = np.ndarray | Text
 NOT_A_FEATURE = 'list the column in data.ignore_columns or data.categorical_columns'
 _MAX_CATEGORIES = 1000
 _MAX_BYTES = 2**33
-_ROWS_AT_ONCE = 2**14
 _FEW_ROWS = 12
 _ID_NAME = re.compile(r'(.*\W)?(id|uuid|guid|identifier)|id\W.*|unnamed\W+\d+|row\W?(id|no|nr|num|number|names?)\.?')
 _COUNTER_NAME = re.compile(r'(.*\W)?(idx|no|nr|number|key|code|mrn)\.?|index|level 0|row|#|.{4,}id')
@@ -78,10 +76,8 @@ def is_identifier(name: str, values: Values) -> bool:
 
 def scaling(values: np.ndarray) -> dict[str, float]:
     """The mean and deviation of the values that are there. A constant is only shifted."""
-    gaps = np.isnan(values)
-    known = values[~gaps] if gaps.any() else values
-    mean, varies = known.sum() / len(known), known[0] != known[-1] or known.min() < known.max()
-    return {'mean': float(mean), 'std': math.sqrt(np.square(known - mean).sum() / len(known)) if varies else 1.0}
+    known = values[~np.isnan(values)]
+    return {'mean': float(known.mean()), 'std': float(known.std()) if known.min() < known.max() else 1.0}
 
 
 def fit(name: str, values: Values, rows: np.ndarray, where: str) -> Column:
@@ -127,38 +123,18 @@ def matrix(
     columns: Sequence[Column], values: Sequence[Values], order: np.ndarray, spellings: str, where: str
 ) -> np.ndarray:
     """The features of the rows ``order``. A missing number is the mean, and an unknown category all zeros."""
-    width, numbers, hot = 0, dict[int, tuple[Column, np.ndarray]](), []
-    for column, own in zip(columns, values, strict=True):
-        if isinstance(own, Text):
-            found = places_in(column['categories'], own.values, spellings)
-            hot.append(np.where(found < 0, -1, width + found)[own.codes[order]])
-        else:
-            numbers[width] = column, own
-        width += len(column['categories']) if isinstance(own, Text) else 1
+    widths = [len(column['categories']) if 'categories' in column else 1 for column in columns]
+    *starts, width = itertools.accumulate(widths, initial=0)
     if len(order) * width * 4 > _MAX_BYTES:
         raise DataError(
             f'{where}: {len(order):,} rows x {width:,} features need more than {_MAX_BYTES >> 30} GiB; '
             'list some columns in data.ignore_columns'
         )
-    x, scaled = np.zeros((len(order), width), np.float32), np.empty((len(numbers), len(order)), np.float32)
-    places = list(numbers)
-    unbroken = places and places[-1] - places[0] < len(places)
-    targets = slice(places[0], places[-1] + 1) if unbroken else places
-
-    def scale(place: int) -> None:
-        column, own = numbers[places[place]]
-        taken = own.take(order)
-        taken -= column['mean']
-        np.divide(taken, column['std'], scaled[place])
-        scaled[place][np.isnan(taken)] = 0
-
-    def fill(start: int) -> None:  # Whole columns at once would miss the cache on every row.
-        part = slice(start, start + _ROWS_AT_ONCE)
-        x[part, targets] = scaled[:, part].T
-        for ones in hot:
-            filled = np.flatnonzero(ones[part] >= 0)
-            x[part][filled, ones[part][filled]] = 1
-
-    map_threaded(scale, range(len(places)), len(order) > MANY_ROWS)
-    map_threaded(fill, range(0, len(order), _ROWS_AT_ONCE), len(order) > MANY_ROWS)
+    x = np.zeros((len(order), width), np.float32)
+    for column, own, start in zip(columns, values, starts, strict=True):
+        if isinstance(own, Text):
+            found = places_in(column['categories'], own.values, spellings)[own.codes[order]]
+            x[found >= 0, start + found[found >= 0]] = 1
+        else:
+            x[:, start] = np.nan_to_num((own[order] - column['mean']) / column['std'])
     return x

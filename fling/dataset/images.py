@@ -5,6 +5,7 @@ import math
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,7 +16,6 @@ from torch import Tensor
 
 from fling.dataset.base import ArraySource
 from fling.dataset.download import reading
-from fling.dataset.threads import map_threaded
 from fling.dataset.transforms import get_data_transform
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
@@ -24,7 +24,7 @@ SUFFIXES = ('.jpg', '.jpeg', '.jfif', '.png', '.bmp', '.gif', '.tif', '.tiff', '
 _FORMATS = ('JPEG', 'PNG', 'BMP', 'GIF', 'TIFF', 'WEBP', 'PPM', 'AVIF')
 _LITTER = ('thumbs.db', 'desktop.ini', '__macosx')
 _RESIDENT_BYTES = 2**28
-_FILES_AT_ONCE = 32
+_FILES_AT_ONCE, _DECODERS = 32, 4
 _SURELY_16_BITS = 2**14
 _SMALL_FILE_BYTES = 4096
 """Such a file is decoded mostly in Python, where threads only hold each other up."""
@@ -179,7 +179,8 @@ class FileSource(ArraySource):
                 for row in range(start, min(start + _FILES_AT_ONCE, len(inputs))):
                     inputs[row] = self._decode(row)
 
-            map_threaded(fill, range(0, len(inputs), _FILES_AT_ONCE), self.threads > 1 and len(inputs) > _FILES_AT_ONCE)
+            with ThreadPoolExecutor(_DECODERS if self.threads > 1 else 1) as pool:
+                list(pool.map(fill, range(0, len(inputs), _FILES_AT_ONCE)))
             self.hold(inputs, self.targets)
 
     def _decode(self, row: int) -> np.ndarray:
@@ -197,11 +198,7 @@ class FileSource(ArraySource):
         block = super().block
         if len(self.image_shape or ()) == 3:
             return block(rows, keys, device, dtype)
-        each = (block(rows[[i]], None if keys is None else keys[[i]], device, dtype)[0] for i in range(len(rows)))
-        images = torch.empty(0)
-        for place, image in enumerate(each):
-            images = images if place else image.new_empty(len(rows), *image.shape)
-            if image.shape != images.shape[1:]:
-                raise ConfigError('data.transforms: these images differ in size; add resize=dict(size=(height, width))')
-            images[place] = image
-        return images
+        images = [block(rows[[i]], None if keys is None else keys[[i]], device, dtype) for i in range(len(rows))]
+        if len({image.shape for image in images}) > 1:
+            raise ConfigError('data.transforms: these images differ in size; add resize=dict(size=(height, width))')
+        return torch.cat(images)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fling.dataset.arrays import distinct
 from fling.dataset.splits import HoldOutOptions, Names
 from fling.utils.console import notice
 from fling.utils.errors import DataError
@@ -34,7 +33,7 @@ def is_regression(values: np.ndarray, task: str, where: str) -> bool:
         return task == 'regression'
     if values.dtype.kind == 'f' and (values != np.rint(values)).any():
         return True
-    kinds = distinct(values)
+    kinds = np.unique(values)
     consecutive = kinds[0] in (0, 1) and int(kinds[-1]) - int(kinds[0]) + 1 == len(kinds)
     if len(kinds) > (_MOST_GUESSED_CLASSES if consecutive else 20) or len(kinds) > max(3, len(values) // 2):
         raise DataError(
@@ -46,7 +45,7 @@ def is_regression(values: np.ndarray, task: str, where: str) -> bool:
 
 def number_classes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each label's rank among the distinct ones, and those as text."""
-    kinds = distinct(values)
+    kinds = np.unique(values)
     whole = kinds.dtype.kind == 'f' and (kinds == np.rint(kinds)).all()
     return np.searchsorted(kinds, values), (kinds.astype(np.int64) if whole else kinds).astype(str)
 

@@ -17,7 +17,7 @@ from fling.dataset.collate import column
 from fling.dataset.privacy import is_earlier, is_private, undeclared_statistics, undeclared_test
 from fling.dataset.samples import FORMAT_KEYS, IGNORED, format_of, peek, remember, with_format
 from fling.dataset.shard import largest_class, some_targets
-from fling.dataset.stores import caches_of, refuse_writing
+from fling.dataset.stores import caches_of
 from fling.dataset.transforms import Chain
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
@@ -153,7 +153,6 @@ def get_dataset(args: Any, train: bool, record: Mapping[str, Any] | None = None)
     elif len(dataset):
         dataset = with_format(dataset, args['data'])
         caches_of(dataset)
-        refuse_writing(dataset)
     if len(dataset) and is_private(args):
         _check_private(dataset, args, train)
     if train:

@@ -8,7 +8,7 @@ from typing import Any
 from fling.dataset.digests import files_digest, files_of, quick_digest
 from fling.dataset.loading import Description, description_of
 from fling.dataset.privacy import is_private
-from fling.dataset.samples import remember
+from fling.dataset.samples import recall, remember
 from fling.dataset.transforms import check_transforms
 from fling.utils.errors import DataError
 
@@ -45,7 +45,7 @@ def data_record(args: Any, train_set: Any, test_set: Any) -> dict[str, Any]:
         **dataclasses.asdict(description_of(train_set)),
         'transforms': check_transforms(data.get('transforms'), getattr(train_set, 'default_augmentation', None)),
         'preprocessing': getattr(train_set, 'preprocessing', None),
-        'seed': args.get('seed') if getattr(train_set, '_fling_seeded', False) else None,
+        'seed': args.get('seed') if recall(train_set, 'seeded') else None,
     }
     return json.loads(json.dumps(record, default=lambda value: f'<{type(value).__name__}>'))
 

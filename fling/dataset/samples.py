@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
@@ -25,10 +26,6 @@ _INPUTS = ('input', 'inputs', 'x', 'img', 'image', 'features')
 _HUB_INPUTS = ('input_ids', 'pixel_values', 'input_values', 'input_features')
 _HUB_COMPANIONS = ('attention_mask', 'pixel_mask', 'token_type_ids', 'position_ids', 'decoder_input_ids')
 _SEQUENCES, _MAPPINGS = (tuple, list), (dict, Mapping)
-
-
-class NotASample(DataError):
-    """An item in which fling cannot find the input and the target."""
 
 
 class CausalSample(dict):
@@ -99,7 +96,7 @@ def as_sample(item: Any, form: Format = Format()) -> Mapping[str, Any]:  # noqa:
         if isinstance(item, _MAPPINGS) and 'input' in item and 'class_id' in item:
             return item
     if not isinstance(item, _SEQUENCES + _MAPPINGS):
-        raise NotASample(f'data.dataset: a sample should be a pair or a dict, not a {type(item).__name__}')
+        raise DataError(f'data.dataset: a sample should be a pair or a dict, not a {type(item).__name__}')
     fields = dict(enumerate(item) if isinstance(item, _SEQUENCES) else item)
     inputs, target = _roles(tuple(fields), _named(form.input_key), form.target_key)
     given, wanted = {name: fields[key] for name, key in inputs}, fields[target]
@@ -124,7 +121,7 @@ def _roles(keys: tuple[Any, ...], inputs: tuple[tuple[str, Any], ...], target: A
     chosen = [key for _, key in inputs]
     for option, key in [*(('input_key', key) for key in chosen), ('target_key', target)]:
         if key is not None and key not in keys:
-            raise NotASample(f'data.{option}: a sample has no {key!r}; its keys or positions are {list(keys)}')
+            raise DataError(f'data.{option}: a sample has no {key!r}; its keys or positions are {list(keys)}')
     if not inputs:
         rest = [key for key in keys if key != target and key not in _TARGETS]
         if any(key in keys for key in _HUB_INPUTS):
@@ -137,11 +134,16 @@ def _roles(keys: tuple[Any, ...], inputs: tuple[tuple[str, Any], ...], target: A
         targets = rest or [key for key in chosen if key == 'input_ids']
     if not chosen or len(targets) != 1:
         missing = ['data.input_key'] * (not chosen) + ['data.target_key'] * (len(targets) != 1)
-        raise NotASample(
+        raise DataError(
             f"data.dataset: it is unclear which of a sample's keys or positions {list(keys)} are the input and the "
             f'target; set {" and ".join(missing)}'
         )
     return inputs or _named(chosen), targets[0]
+
+
+def spread(size: int, count: int) -> np.ndarray:
+    """At most ``count`` evenly spread rows of ``size``."""
+    return np.unique(np.linspace(0, size - 1, min(size, count)).astype(np.int64))
 
 
 def peek(dataset: Any, rows: Iterable[int], pick: Callable[[Mapping[str, Any]], Fact]) -> list[Fact]:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.collate import column, unusable
-from fling.dataset.samples import IGNORED, own_copy, peek, remember
+from fling.dataset.samples import IGNORED, own_copy, peek, remember, spread
 from fling.dataset.stores import expose
 from fling.dataset.transforms.chain import random_transforms
 
@@ -96,7 +96,7 @@ def labels_of(dataset: Any) -> np.ndarray:
 
 def some_targets(dataset: Any, count: int = 256) -> np.ndarray:
     """As ``labels_of``, but of at most ``count`` evenly spread samples, and no others are read."""
-    rows = _spread(len(dataset), count)
+    rows = spread(len(dataset), count)
     if isinstance(dataset, Shard):
         dataset, rows = dataset.dataset, dataset.indices[rows]
     return dataset.targets[rows] if reads_in_blocks(dataset) else _read_labels(dataset, rows)
@@ -110,17 +110,13 @@ def largest_class(dataset: Any) -> int:
     return remember(dataset, 'largest', lambda: int(max(peek(dataset, rows, lambda x: _target(x).max(initial=0)))))
 
 
-def _spread(size: int, count: int) -> np.ndarray:
-    return np.unique(np.linspace(0, size - 1, min(size, count)).astype(np.int64))
-
-
 def _find_labels(dataset: Any) -> np.ndarray:
     count = len(dataset)
     # An in-memory built-in whose __getitem__ was overridden may relabel just a few samples, and is quick to read.
     declared = None if isinstance(dataset, Source) and not dataset.streams else getattr(dataset, 'targets', None)
     if declared is not None and count and len(declared) == count:
         with contextlib.suppress(ValueError):  # They differ in shape.
-            declared, rows = np.asarray(declared), _spread(count, _SPOT_CHECKS)
+            declared, rows = np.asarray(declared), spread(count, _SPOT_CHECKS)
             if np.array_equal(declared[rows], _read_labels(dataset, rows)):
                 return declared if declared.dtype.kind == 'f' else declared.astype(np.int64)
     return _read_labels(dataset, range(count))

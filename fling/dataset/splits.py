@@ -10,11 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from fling.dataset.arrays import narrowed
 from fling.dataset.base import ArraySource
 from fling.dataset.download import reading
 from fling.dataset.draws import shuffled_groups
-from fling.dataset.npz_file import read_npz
 from fling.dataset.privacy import PublicOptions
 from fling.utils.errors import ConfigError
 from fling.utils.options import Count
@@ -72,7 +70,7 @@ def hold_out(count: int, options: dict[str, Any], *groups: np.ndarray | None) ->
     """A mask of test rows: ``test_frac`` of each group (such as class, then client), but never a whole one."""
     fraction = _fraction(options)
     order = numpy_stream(options['split_seed'], 'hold out').permutation(count)
-    codes = [narrowed(group) for group in groups if group is not None]
+    codes = [group for group in groups if group is not None]
     for group in codes:
         order = order[np.argsort(group[order], kind='stable')]
     test = np.zeros(count, bool)
@@ -133,8 +131,8 @@ class SplitSource(ArraySource):
         digest = hashlib.sha256(repr((options, _stamps(sources))).encode()).hexdigest()[:12]
         path = self.path / f'fling-{type(self).__name__.lower()}-v{_CACHE_VERSION}-{digest}.npz'
         if path.is_file():
-            with reading(path, 'delete it, and fling makes it again'):
-                return read_npz(path)
+            with reading(path, 'delete it, and fling makes it again'), path.open('rb') as file:
+                return dict(np.load(file))
         arrays: dict[str, Any] = prepare()
         partial = path.with_suffix(f'.{os.getpid()}.npz')
         with contextlib.suppress(OSError):

@@ -10,7 +10,7 @@ import inspect
 import random
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fling.dataset.checksums import attributes, checksum, is_frame, is_transparent
-from fling.dataset.samples import NotASample, content, peek, remember
+from fling.dataset.samples import content, recall, remember, spread
 from fling.utils.console import notice
 from fling.utils.errors import DataError
 from fling.utils.registry_utils import is_builtin
@@ -27,12 +27,11 @@ from fling.utils.streams import seeded
 from fling.utils.torch_internals import version_of
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_TRIAL_ROWS, _OTHER_SEEDS = 35, 24
+_TRIAL_READS = 35
 _MAX_DEPTH = 8
 _SMALL_BYTES, _SMALL_LIST, _MAX_COLUMNS = 2**24, 1024, 64
 """A store up to this size is compared whole, which takes about a millisecond."""
 _CONTAINERS = np.ndarray | Tensor | list | tuple | dict | collections.deque
-_EXPOSED = '_fling_exposed'
 
 _on_exposure: dict[int, Callable[[], None]] = {}
 _unsteady: weakref.WeakSet[type] = weakref.WeakSet()
@@ -130,31 +129,41 @@ def caches_of(dataset: Any) -> set[str]:
 
 
 def _trial(dataset: Any) -> set[str]:
-    rows = np.unique(np.linspace(0, len(dataset) - 1, min(len(dataset), _TRIAL_ROWS)).astype(np.int64))
+    """Read some samples twice from one seed, with reads from another in between, and see what has changed."""
+    rows = spread(len(dataset), _TRIAL_READS)
+    reads = (rows.tolist() * _TRIAL_READS)[:_TRIAL_READS]
 
     def read(seed: int) -> list[int]:
         with seeded(seed, 'trial'):
-            return [checksum(dataset[row], portable=True) for row in rows.tolist()]
+            return [checksum(dataset[row], portable=True) for row in reads]
 
     start = _checksums(stores_of(dataset, rows))
     first = read(0)
     stores = stores_of(dataset, rows)
     filled = _checksums(stores)
-    if filled == start:
-        return set()
     sizes = {name: len(store.value) for name, store in stores.items() if isinstance(store.value, list | dict)}
+    arrays = parts_of(dataset, (Tensor, np.ndarray))  # Also those inside a library's objects, which are no stores.
+    heads = _first_rows(arrays)
     read(1)
     again = read(0)
     stores = stores_of(dataset, rows)
     rewritten = _changed(filled, _checksums(stores))
     if again != first:
         draws = bool(parts_of(dataset, GENERATORS))  # Then samples differ anyway, so only a row of each counts.
+        if not draws and _first_rows(arrays) != heads:
+            raise self_write(dataset)
         for name in rewritten & stores.keys():
             value, length, _ = stores[name]
             axes = getattr(value, 'ndim', 2) if stores[name].holds_data else 0
             is_log = axes and len(value) != sizes.get(name, len(value))
             if axes and not is_log and (not draws or (len(value) == length and axes > 1)):
                 raise self_write(dataset)
+        if type(dataset) not in _unsteady:
+            _unsteady.add(type(dataset))
+            notice(
+                f'{type(dataset).__name__}.__getitem__ gives two results from one seed, so reruns may differ. Draw '
+                'from the global generators of Python, NumPy or torch, and do not write into data that it keeps.'
+            )
     return _changed(start, filled) | rewritten
 
 
@@ -173,55 +182,6 @@ def _referents(part: Any) -> list[Any]:
     return held if len(held) < 1000 else [held[0], held[-1]]
 
 
-def outline(dataset: Any, other_seeds: int = 0) -> tuple[int, bool]:
-    """How many numbers the first sample holds, and whether its target is a value rather than a class."""
-
-    def find() -> tuple[int, bool]:
-        first = _first_sample(dataset, other_seeds)
-        return max(1, _size(first)), isinstance(first['class_id'], float | np.floating)
-
-    return remember(dataset, 'outline', find)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, Mapping):
-        return sum(map(_size, value.values()))
-    return int(np.prod(getattr(value, 'shape', len(value) if isinstance(value, list) else 1)))
-
-
-def refuse_writing(dataset: Any) -> None:
-    """Find a dataset that reading changes, if only now and then, as a random transform that works in place does."""
-    with contextlib.suppress(NotASample):  # Clients that do their own batching may take any item.
-        outline(dataset, 0 if parts_of(dataset, GENERATORS) else _OTHER_SEEDS)
-
-
-def _first_sample(dataset: Any, other_seeds: int) -> Mapping[str, Any]:
-    """It is read twice from one seed, with random reads in between, to find a dataset that reading changes.
-
-    Each process would change its copy differently. Filling a cache is a write too, but leaves the sample as it was.
-    """
-
-    def bits(sample: Mapping[str, Any]) -> Any:
-        return content([sample['input'], sample['class_id']])
-
-    ((first, before),) = peek(dataset, [0], lambda sample: (sample, bits(sample)))
-    stores = parts_of(dataset, (Tensor, np.ndarray)) if other_seeds else []
-    kept = _first_rows(stores)
-    for seed in range(other_seeds if stores else 0):
-        with seeded(seed, 'other reads'):
-            dataset[0]
-    (again,), name = peek(dataset, [0], bits), type(dataset).__name__
-    if bits(first) != before or (again != before and _first_rows(stores) != kept):
-        raise self_write(dataset)
-    if again != before and type(dataset) not in _unsteady:
-        _unsteady.add(type(dataset))
-        notice(
-            f'{name}.__getitem__ gives two results from one seed, so reruns may differ. Draw from the global '
-            'generators of Python, NumPy or torch, and do not write into data that it keeps.'
-        )
-    return first
-
-
 def self_write(dataset: Any) -> DataError:
     return DataError(
         f'data.dataset: {type(dataset).__name__}.__getitem__ writes into data that it keeps, so each reading changes '
@@ -235,9 +195,8 @@ def _first_rows(stores: list[Any]) -> Any:
 
 def expose(dataset: Any) -> None:
     """Note that a user's code has got hold of the dataset itself, and so may write into any part of it."""
-    notes = getattr(dataset, '__dict__', {})
-    if _EXPOSED not in notes:
-        notes[_EXPOSED] = True
+    if not recall(dataset, 'exposed'):
+        remember(dataset, 'exposed', lambda: True)
         _on_exposure.pop(id(dataset), lambda: None)()
 
 
@@ -262,7 +221,7 @@ def watched(dataset: Any, rows: np.ndarray | None, refuse: Callable[[str], Excep
     def take(state: Callable[[], dict[str, int]]) -> None:
         taken.append((state, state()))
 
-    take(everything if _EXPOSED in getattr(dataset, '__dict__', {}) else in_use)
+    take(everything if recall(dataset, 'exposed') else in_use)
     outermost = id(dataset) not in _on_exposure
     _on_exposure.setdefault(id(dataset), lambda: take(everything))
     try:

@@ -13,6 +13,7 @@ from fling.dataset import batches, describe, get_data_transform, get_dataset, im
 from fling.dataset.batches import Feed, stacked_batches
 from fling.dataset.samples import as_sample
 from fling.dataset.sources.digits import Digits
+from fling.dataset.stores import caches_of
 from fling.utils.errors import DataError
 from fling.utils.registry_utils import DATASET_REGISTRY
 
@@ -153,13 +154,17 @@ def test_a_dataset_that_writes_into_itself_is_refused_or_pointed_out(capsys):
             x, y = super().__getitem__(index)
             return x.div_(255).to(self.dtype), y
 
-    data = Scaling(torch.ones(4, 2), torch.ones(4))
-    data.dtype = torch.float32
-    with pytest.raises(DataError, match='Scaling.__getitem__ writes into data that it keeps'):
-        list(Feed(data, 2, 0))
-    data.dtype = torch.float64
-    list(Feed(data, 2, 0))
-    assert 'Scaling.__getitem__ gives two results from one seed' in capsys.readouterr().err
+    data = Scaling(torch.rand(40, 2), torch.ones(40))
+    for data.dtype in (torch.float32, torch.float64):
+        with pytest.raises(DataError, match='Scaling.__getitem__ writes into data that it keeps'):
+            caches_of(data)
+
+    class Unseeded(list):
+        def __getitem__(self, index):
+            return np.random.default_rng().random(2), 0
+
+    assert caches_of(Unseeded(range(4))) == set()
+    assert 'Unseeded.__getitem__ gives two results from one seed' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize('store', [torch.ones, np.ones])

@@ -175,7 +175,7 @@ def test_a_large_npz_is_read_exactly_or_not_at_all(load, tmp_path, order):
     with path.open('r+b') as file:
         file.seek(2**20)
         file.write(b'spoilt')
-    with pytest.raises(DataError, match='own.npz: cannot be read .x_train.npy is damaged'):
+    with pytest.raises(DataError, match='own.npz: cannot be read .it is cut short, damaged'):
         load('npz', path)
 
 

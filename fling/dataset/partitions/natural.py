@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from fling.dataset.arrays import distinct, runs
 from fling.dataset.draws import child
 from fling.dataset.partitions.iid import Dealt
 from fling.dataset.partitions.plans import Listed
-from fling.dataset.partitions.pool import Plan, Pool, Samples, Size
+from fling.dataset.partitions.pool import Plan, Pool, Samples, Size, runs
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import PARTITION_REGISTRY
@@ -41,7 +40,7 @@ class _Owned(Listed):
 @PARTITION_REGISTRY.register('natural')
 def natural(pool: Pool, train_num: Samples = 0, test_num: Samples = 0) -> Plan:
     """One client for each of the data's own client ids, with at most ``train_num`` of its samples (0: all)."""
-    owners = distinct(_client_ids(pool))
+    owners = np.unique(_client_ids(pool))
     if pool.clients > len(owners):
         raise ConfigError(f'client.client_num: the data has {len(owners)} clients, not {pool.clients}; set it to that')
     if pool.clients < len(owners):

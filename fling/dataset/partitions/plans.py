@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from fling.dataset.arrays import distinct, narrowed, runs
 from fling.dataset.draws import child, children
-from fling.dataset.partitions.pool import Plan, Pool, apportion, equal_sizes, stride
+from fling.dataset.partitions.pool import Plan, Pool, apportion, equal_sizes, runs, stride
 from fling.utils.errors import ConfigError
 
 Mix = Callable[[int, int], np.ndarray]
@@ -30,7 +29,7 @@ class Listed(Plan):
 
     @functools.cached_property
     def classes(self) -> np.ndarray:
-        return distinct(self._labels[self.order])
+        return np.unique(self._labels[self.order])
 
     @classmethod
     def of(cls, pool: Pool, lists: Iterable[Iterable[int]], test_num: int = 0) -> 'Listed':
@@ -48,7 +47,7 @@ class Listed(Plan):
         """Disjoint shards, from ``[classes, clients]`` counts that ask for no more than each class has."""
         order, starts, _ = pool.grouped(pool.labels, classes)
         taken = np.concatenate([order[start : start + row.sum()] for start, row in zip(starts, counts, strict=True)])
-        owners = np.concatenate([narrowed(np.arange(pool.clients)).repeat(row) for row in counts])
+        owners = np.concatenate([np.arange(pool.clients).repeat(row) for row in counts])
         return cls(pool, taken[np.argsort(owners, kind='stable')], counts.sum(0), test_num)
 
     def indices(self, client: int) -> np.ndarray:

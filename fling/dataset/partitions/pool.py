@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from fling.dataset.arrays import distinct, narrowed
 from fling.dataset.draws import shuffled_groups
 from fling.dataset.samples import IGNORED
 from fling.dataset.shard import labels_of, some_targets
@@ -87,12 +86,12 @@ class Pool:
                 f'data.sample_method.name: this partition needs one class for each sample, but {found}; '
                 'choose iid, uniform, quantity or natural'
             )
-        return distinct(self.labels)
+        return np.unique(self.labels)
 
     def grouped(self, groups: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The samples sorted by group, in random order within each; where each wanted group starts; and its size."""
         order = shuffled_groups(self.key, groups)[0] if self.private else self.rng.permutation(self.size)
-        shuffled = narrowed(groups)[order]
+        shuffled = groups[order]
         ranks = np.argsort(shuffled, kind='stable')
         ranked = shuffled[ranks]
         starts = np.searchsorted(ranked, wanted)
@@ -137,6 +136,11 @@ def apportion(weights: np.ndarray, totals: np.ndarray | int, offsets: np.ndarray
     counts = np.minimum((edges * totals + np.asarray(offsets)[..., None]).astype(np.int64), totals)
     counts[..., 1:] -= counts[..., :-1].copy()
     return counts
+
+
+def runs(starts: np.ndarray | int, sizes: np.ndarray) -> np.ndarray:
+    """``arange(start, start + size)`` for each start and size, end to end."""
+    return (starts + sizes - sizes.cumsum()).repeat(sizes) + np.arange(sizes.sum())
 
 
 def stride(key: int, modulus: int) -> int:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from fling.dataset.arrays import runs
 from fling.dataset.partitions.plans import Listed, top_up
-from fling.dataset.partitions.pool import Concentration, Everything, Plan, Pool, Samples, apportion, equal_sizes
+from fling.dataset.partitions.pool import Concentration, Everything, Plan, Pool, Samples, apportion, equal_sizes, runs
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.options import PositiveInt

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from fling.dataset.base import ArraySource
-from fling.dataset.npz_file import read_npz
 from fling.utils.registry_utils import DATASET_REGISTRY
 
 
 @functools.cache
 def _arrays() -> dict[str, np.ndarray]:
-    return read_npz(Path(__file__).with_suffix('.npz'))
+    with np.load(Path(__file__).with_suffix('.npz')) as arrays:
+        return dict(arrays)
 
 
 @DATASET_REGISTRY.register('digits')

@@ -20,7 +20,6 @@ from fling.dataset.labels import (
     known_classes,
     number_classes,
 )
-from fling.dataset.npz_file import array_names, read_npz
 from fling.dataset.privacy import fits_on_test
 from fling.dataset.splits import Arrays, SplitSource, choose_test, divide, refuse_hold_out
 from fling.utils.console import notice
@@ -50,7 +49,7 @@ class Npz(SplitSource):
     @staticmethod
     def names_clients(data: Mapping[str, Any]) -> bool:
         with contextlib.suppress(OSError, zipfile.BadZipFile):  # Loading will say what is wrong.
-            return 'client_train' in map(str.lower, array_names(os.path.expanduser(data.get('data_path', ''))))
+            return 'client_train' in map(str.lower, _array_names(os.path.expanduser(data.get('data_path', ''))))
         return False
 
     def __init__(self, cfg: Any, train: bool) -> None:
@@ -91,7 +90,7 @@ class Npz(SplitSource):
         return arrays
 
     def _check_unused(self, has_test: bool) -> None:
-        unused = [name for name in array_names(self.path) if not _is_known(name) and _is_split(name)]
+        unused = [name for name in _array_names(self.path) if not _is_known(name) and _is_split(name)]
         if unused and not has_test and self.options['test_frac'] is None:
             raise DataError(
                 f'{self.path}: {", ".join(unused)} would not be used; save the test split as x_test and y_test, '
@@ -105,7 +104,9 @@ class Npz(SplitSource):
             raise DataError(f'{self.path}: there is no such file; set data.data_path to the .npz file itself')
         with reading(self.path, 'save arrays of numbers or text with numpy.savez(path, x_train=..., y_train=...)'):
             try:
-                return {name.lower(): array for name, array in read_npz(self.path, _is_known).items()}
+                names = filter(_is_known, _array_names(self.path))
+                with np.load(self.path, allow_pickle=False) as arrays:
+                    return {name.lower(): np.asarray(arrays[name]) for name in names}
             except zipfile.BadZipFile:
                 raise ValueError('it is cut short, damaged, or not an .npz file') from None
 
@@ -115,7 +116,7 @@ class Npz(SplitSource):
         for split in splits:
             name = f'{kind}_{split}'
             if name not in given:
-                stored = ', '.join(array_names(self.path))
+                stored = ', '.join(_array_names(self.path))
                 raise DataError(f'{self.path}: there is no {name}, only {stored}; save it by that name')
             array, first, count = given[name], given[f'{kind}_train'], len(np.atleast_1d(given[f'x_{split}']))
             if array.shape[:1] != (count,) or (not count and split == 'train'):
@@ -199,6 +200,11 @@ class Npz(SplitSource):
                 f"{self.path}: x_train should hold integers from 0 to 255, as the model's data or x_test does"
             )
         return x.astype(np.uint8, copy=False)
+
+
+def _array_names(path: str | os.PathLike[str]) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix('.npy') for name in archive.namelist()]
 
 
 def _is_one_hot(y: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from fling.dataset import features
-from fling.dataset.columns import MANY_ROWS, Table, Text
+from fling.dataset.columns import Table, Text
 from fling.dataset.csv_layout import fold
 from fling.dataset.features import NOT_A_FEATURE, Column, Values, numbers_of, text_of
 from fling.dataset.labels import (
@@ -26,7 +26,6 @@ from fling.dataset.labels import (
 )
 from fling.dataset.privacy import fits_on_test
 from fling.dataset.splits import Arrays, Names, SplitSource, choose_test, divide, refuse_hold_out
-from fling.dataset.threads import map_threaded
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -171,7 +170,7 @@ class TableSource(SplitSource):
         def numbers(key: str) -> np.ndarray | None:
             return None if key in categorical else first.numbers(key, NOT_A_FEATURE, required=key in quantities)
 
-        numeric = dict(zip(keys, map_threaded(numbers, keys, first.rows > MANY_ROWS), strict=True))
+        numeric = {key: numbers(key) for key in keys}
         tables = [first, *(Table(path, options, [key for key in keys if numeric[key] is None]) for path in paths[1:])]
         refusal, named = features.missing_refusal(options), dict[str, Values]()
         for key, own in numeric.items():
@@ -195,7 +194,7 @@ class TableSource(SplitSource):
         self, table: Table, named: dict[str, Values], y: np.ndarray, classes: list[str] | None, rows: np.ndarray
     ) -> _Fitted:
         where = str(table.path)
-        columns = map_threaded(lambda name: features.fit(name, named[name], rows, where), named, len(rows) > MANY_ROWS)
+        columns = [features.fit(name, values, rows, where) for name, values in named.items()]
         label: Column = {'name': table.names[fold(self.options['label_column'])]}
         if self.options['standardize_label']:
             if classes is not None:
