@@ -54,6 +54,12 @@ class Data(BaseOptions):
     """How it is divided over the clients: a partition's `name` and options."""
     transforms: Section = {}
     """Transforms by name, with their options, applied in order after the dataset's own."""
+    input_key: str | int | list[str] | dict[str, str | int] | None = None
+    """Where an own dataset's sample has its input: a key or position, several keys, or keyword -> key or position."""
+    target_key: str | int | None = None
+    """The key or position of its target. Both are needed only if the usual names leave a doubt."""
+    pad_value: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    """Pads inputs that differ in shape. Without a mask, only training batches are padded, and only if this is given."""
 
 
 class Learn(BaseOptions):
