@@ -65,7 +65,7 @@ def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, list[str]]]:
 
 @GROUP_REGISTRY.register('fedpart_group')
 class FedPartGroup(ParameterServerGroup):
-    """Repeats for ever: some rounds on the whole model, then some on each group of layers, from input to output.
+    """Each cycle has some rounds on the whole model, then some on each group of layers, from input to output.
 
     Only the active group is trained and uploaded. A client downloads what has changed since it last took part.
     """

@@ -29,13 +29,26 @@ def activation_layers(activation: Activation, dropout: float) -> list[nn.Module]
 
 
 class Classifier(nn.Module):
-    """A body and a linear head. A subclass registers its body, then calls ``add_head``, and implements ``encode``."""
+    """A body and a linear head. A subclass registers its body, then calls ``add_head``, and implements ``encode``.
+
+    Any ``nn.Module`` can be a model. This base class adds the projection and FedRoD's heads.
+
+    Example:
+        >>> class Small(Classifier):
+        ...     def __init__(self, input_dim: int, class_number: int, fedrod_head: bool = False):
+        ...         super().__init__()
+        ...         self.hidden = nn.Linear(input_dim, 32)
+        ...         self.add_head(32, class_number, fedrod_head=fedrod_head)
+        ...
+        ...     def encode(self, x):
+        ...         return self.hidden(x.flatten(1)).relu()
+    """
 
     head_modules: tuple[str, ...]
     """The names of the heads, the generic one first."""
 
     def encode(self, x: Tensor) -> Tensor:
-        """The body's output, ``[batch, width]``."""
+        """The body's output ``[batch, width]`` for a batch of inputs ``x``."""
         raise NotImplementedError
 
     def add_head(
@@ -48,8 +61,13 @@ class Classifier(nn.Module):
     ) -> None:
         """Register the layers after the body.
 
-        ``linear_hidden_dims`` are the widths of a projection: linear layers with a ReLU between them and none after the
-        last, so that ``[width, 256]`` is MOON's. ``fedrod_head`` puts FedRoD's two heads in place of the one.
+        Args:
+            width: The size of the body's output.
+            class_number: The number of outputs.
+            linear_hidden_dims: The widths of a projection before the head: linear layers with a ReLU between them and
+                none after the last. MOON's is ``[width, 256]``.
+            fedrod_head: Whether FedRoD's two heads, ``fedrod_g_head`` and ``fedrod_p_head``, replace the single one.
+            name: The name of the single head.
         """
         layers: list[nn.Module] = []
         for following in linear_hidden_dims:
