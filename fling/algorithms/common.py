@@ -1,19 +1,22 @@
-"""What several algorithms share: checks of the config, class counts, and arithmetic on ``Weights``."""
+"""What several algorithms share: checks of the config, features, class counts, and arithmetic on ``Weights``."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fling.aggregation import Mean
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup, Upload
+from fling.component.inference import check_head
 from fling.dataset import labels_of
 from fling.engine.process import dtype_of
-from fling.model.features import head_of, linear_layers
+from fling.model.features import features_and_logits, head_of, linear_layers, takes_mode
+from fling.task.tasks import CausalLM, Classification, MultiLabel, Segmentation, Task
 from fling.utils.errors import ConfigError
-from fling.utils.registry_utils import CLIENT_REGISTRY
+from fling.utils.losses import IGNORED
+from fling.utils.registry_utils import CLIENT_REGISTRY, TASK_REGISTRY
 from fling.utils.weights import Weights
 
 
@@ -47,9 +50,25 @@ def require_selector(args: Any, reason: str, *allowed: str) -> None:
         raise ConfigError(f'group.aggregation_parameters: leave it out for {args.client.name}: {reason}')
 
 
-def head_shape(client: BaseClient) -> tuple[int, int]:
-    """The number of classes, and the width of the features that the head reads."""
+def checked_model(client: BaseClient) -> nn.Module:
+    """The client's architecture, for an algorithm that relies on its head."""
     model = client._architecture()
+    if not takes_mode(model):
+        check_head(client.args, model, client.train_dataset)
+    return model
+
+
+def features_of(client: BaseClient, model: Any, x: Any, pooled: bool = True) -> tuple[Tensor, Tensor]:
+    """For step hooks: features ``[batch, d]``, and the logits out of whatever the model returns."""
+    if type(client.task).forward is not Task.forward:
+        raise ConfigError(f"data.task: {client.args.client.name} calls the model itself, not by the task's forward")
+    features, output = features_and_logits(model, x, pooled)
+    return features, client.task.prediction(output)
+
+
+def head_shape(client: BaseClient) -> tuple[int, int]:
+    """The number of the head's outputs, and the width of the features that it reads."""
+    model = checked_model(client)
     name = head_of(model)
     layers = linear_layers(model, name)
     if not layers:
@@ -62,18 +81,36 @@ def _sizes(layer: Any) -> tuple[int, int]:
     return (layer.out_features, layer.in_features) if hasattr(layer, 'in_features') else layer.weight.shape
 
 
-def class_counts(client: BaseClient, device: str | None = None) -> Tensor:
-    """``[classes]``, in the model's type: how often each class occurs in the client's training data."""
-    labels, classes = torch.as_tensor(labels_of(client.train_dataset)), head_shape(client)[0]
-    if labels.is_floating_point():
-        raise ConfigError(f'data.dataset: {client.args.client.name} needs class labels, not numbers to regress on')
-    if labels.max() >= classes:
-        raise ConfigError(f'model.class_number: the model has {classes} outputs, but a label is {int(labels.max())}')
-    return (
-        labels.flatten()
-        .bincount(minlength=classes)
-        .to(device or client.device, dtype_of(client.args), non_blocking=True)
-    )
+def class_labels(client: BaseClient, per_token: bool = False) -> Tensor:
+    """The client's training labels other than -100. Refuses any task but one class for each sample, or each token."""
+    args, labels = client.args, torch.as_tensor(labels_of(client.train_dataset))
+    name = args.data.get('task', 'auto')
+    name = (args.other.get('inferred') or {}).get('task', name) if name == 'auto' else name
+    kind, single, floating = TASK_REGISTRY.get(name), labels.numel() == len(labels), labels.is_floating_point()
+    if issubclass(kind, Classification) and not issubclass(kind, MultiLabel | Segmentation | CausalLM):
+        fits = (single and labels.eq(labels.round()).all()) if floating else single or per_token
+    else:
+        fits = name in ('auto', 'multi_label') and single and not floating
+    if not fits:
+        raise ConfigError(
+            f'data.task: {args.client.name} needs class labels, one for each sample, not '
+            f'{"floating" if floating else "integer"} targets {list(labels.shape)} under {name!r}'
+        )
+    return labels[labels != IGNORED].long()
+
+
+def class_counts(client: BaseClient, device: str | None = None, per_token: bool = False) -> Tensor:
+    """``[classes]``, in the model's type: how often each class occurs. A single logit stands for two classes."""
+    labels, outputs = class_labels(client, per_token), head_shape(client)[0]
+    counts = labels.bincount(minlength=max(outputs, 2))
+    if len(counts) > max(outputs, 2):
+        raise ConfigError(f'model.class_number: the model has {outputs} outputs, but a label is {int(labels.max())}')
+    return counts.to(device or client.device, dtype_of(client.args), non_blocking=True)
+
+
+def for_logits(client: BaseClient, offsets: Tensor) -> Tensor:
+    """Offsets ``[classes]`` to add to the logits. A single logit gets that of class 1 less that of class 0."""
+    return offsets if head_shape(client)[0] > 1 else offsets.diff().clamp(-1e4, 1e4)  # an absent class is at -inf
 
 
 def clipped(gradient: Weights, max_norm: float | None) -> Weights:

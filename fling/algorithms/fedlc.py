@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fling.algorithms.common import class_counts
+from fling.algorithms.common import class_counts, for_logits
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context
 from fling.utils.options import BaseOptions, NonNegative
@@ -25,7 +25,8 @@ class FedLCClient(BaseClient):
         """The strength of the calibration."""
 
     def context(self) -> Context:
-        return {'margins': self.options.tau * class_counts(self).clamp(min=1e-8) ** -0.25}
+        counts = class_counts(self, per_token=True)
+        return {'margins': for_logits(self, self.options.tau * counts.clamp(min=1e-8) ** -0.25)}
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         return self.measure(self.predict(model, batch['x'], context) - context['margins'], batch['y'])

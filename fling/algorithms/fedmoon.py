@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fling.algorithms.common import checked_model, features_of
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context, Outcome
 from fling.model import features_and_logits
@@ -42,13 +43,16 @@ class FedMOONClient(BaseClient):
         return args.learn.local_eps * (1 + (1 + args.learn.queue_len) / 3)
 
     def context(self) -> Context:
+        checked_model(self)
         earlier = self.previous or ((self.initial_weights,) if self.options.initial_negative else ())
         teachers = (self.weights, *earlier) if earlier else ()
         return {'teachers': [self.frozen(weights) for weights in teachers]}
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        theirs = [features_and_logits(teacher, batch['x'])[0] for teacher in context['teachers']]
-        features, logits = features_and_logits(model, batch['x'])
+        x = batch['x']  # if it may be padded, features at several positions would depend on the padding
+        dense = isinstance(x, Tensor) and x.is_floating_point() and self.args.data.get('pad_value') is None
+        theirs = [features_and_logits(teacher, x)[0] for teacher in context['teachers']]
+        features, logits = features_of(self, model, x, pooled=not dense)
         loss, metrics = self.measure(logits, batch['y'])
         contrast = loss.new_zeros(())
         if theirs:

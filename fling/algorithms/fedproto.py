@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fling.algorithms.common import PairedGroup, class_counts, head_shape
+from fling.algorithms.common import PairedGroup, class_counts, features_of, head_shape
 from fling.algorithms.local import LocalClient
 from fling.component.client import Phase, Phases
 from fling.component.group import Gathered
 from fling.engine.job import Batch, Context, Outcome
 from fling.engine.process import dtype_of
-from fling.model import features_and_logits
+from fling.utils.losses import IGNORED
 from fling.utils.options import BaseOptions, NonNegative
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 from fling.utils.weights import Weights
@@ -39,7 +39,8 @@ class FedProtoClient(LocalClient):
     defaults = {'group': {'name': 'fedproto_group', 'aggregation_parameters': {'name': 'none'}}}
 
     def context(self) -> Context:
-        prototypes = torch.zeros(head_shape(self), dtype=dtype_of(self.args), device=self.device)
+        outputs, width = head_shape(self)
+        prototypes = torch.zeros(max(outputs, 2), width, dtype=dtype_of(self.args), device=self.device)
         known = torch.zeros_like(prototypes[:, 0])
         if received := self.received['prototypes']:
             labels = torch.tensor([int(label) for label in received]).to(self.device, non_blocking=True)
@@ -48,40 +49,45 @@ class FedProtoClient(LocalClient):
         return {'prototypes': prototypes, 'known': known}
 
     def phases(self, lr: float) -> Phases:
-        context, counts = self.context(), class_counts(self, 'cpu')
-        context['sums'] = sums = zeros = torch.zeros_like(context['prototypes'])
+        held, context = class_counts(self, 'cpu'), self.context()
+        zeros = {'sums': torch.zeros_like(context['prototypes']), 'counts': torch.zeros_like(context['known'])}
+        last = dict(zeros)
 
         def restart(outcome: Outcome) -> None:
-            nonlocal sums
-            sums, outcome.context['sums'] = outcome.context['sums'], zeros
+            last.update({key: outcome.context[key] for key in zeros})
+            outcome.context.update(zeros)
 
-        yield Phase(context=context, after_epoch=restart)
-        held = counts.nonzero().flatten()
-        names, counts = list(map(str, held.tolist())), counts[held].to(self.device, non_blocking=True)
-        sums = sums[held.to(self.device, non_blocking=True)]
+        yield Phase(context=context | zeros, after_epoch=restart)
+        held = (last['counts'].cpu() if self.args.learn.local_steps else held).nonzero().flatten()
+        names, rows = list(map(str, held.tolist())), held.to(self.device, non_blocking=True)
+        sums, counts = last['sums'][rows], last['counts'][rows]
         if self.options.by_counts:
             self.send(prototypes=dict(zip(names, sums, strict=True)), counts=dict(zip(names, counts, strict=True)))
         else:
             self.send(prototypes=dict(zip(names, sums / counts[:, None], strict=True)))
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        features, logits = features_and_logits(model, batch['x'])
+        features, logits = features_of(self, model, batch['x'])
         loss, metrics = self.measure(logits, batch['y'])
-        targets, known = context['prototypes'][batch['y']], context['known'][batch['y']]
-        distance = self.options.lamda * ((features - targets).square().mean(1) * known).mean()
-        members = functional.one_hot(batch['y'], len(context['known'])).to(targets.dtype)
+        labels = batch['y'].flatten().long()
+        labels, counted = labels.clamp(min=0), labels != IGNORED
+        targets, known = context['prototypes'][labels], context['known'][labels] * counted
+        distance = self.options.lamda * (((features - targets).square().mean(1) * known).sum() / counted.sum().clamp(1))
+        members = functional.one_hot(labels, len(context['known'])).to(targets.dtype) * counted[:, None]
         context['sums'] = context['sums'] + members.T @ features.detach().to(targets.dtype)
+        context['counts'] = context['counts'] + members.sum(0)
         return loss + distance, {**metrics, 'fedproto_loss': distance, 'total_loss': loss + distance}
 
     def test_phases(self) -> Phases:
         yield Phase(context=self.context() if self.received['prototypes'] else {}, train=False)
 
     def score(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        features, logits = features_and_logits(model, batch['x'])
+        features, logits = features_of(self, model, batch['x'])
         loss, by_head = self.measure(logits, batch['y'], 'test_head')
         if context:  # -||z - P||^2, up to a term that all classes share
             prototypes = context['prototypes']
-            logits = 2 * features @ prototypes.T - prototypes.square().sum(1) + context['known'].log()
+            scores = 2 * features @ prototypes.T - prototypes.square().sum(1) + context['known'].log()
+            logits = scores if logits.numel() > len(features) else scores.diff().view_as(logits)
         metrics = self.measure(logits, batch['y'], 'test')[1] | by_head
         metrics['test_loss'] = metrics.pop('test_head_loss')
         return loss, metrics

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.algorithms.common import class_counts, require_selector
+from fling.algorithms.common import class_counts, features_of, for_logits, require_selector
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context
-from fling.model import features_and_logits
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, NonNegative
 from fling.utils.registry_utils import CLIENT_REGISTRY
@@ -50,15 +49,15 @@ class FedRoDClient(BaseClient):
         require_selector(args, 'the personal head must stay private', 'contain', 'except')
 
     def context(self) -> Context:
-        return {'prior': torch.xlogy(self.options.gamma, class_counts(self))}
+        return {'prior': for_logits(self, torch.xlogy(self.options.gamma, class_counts(self)))}
 
-    def predict(self, model: Any, x: Tensor, context: Context) -> Tensor:
-        generic, personal = model(x)
+    def predict(self, model: Any, x: Any, context: Context) -> Tensor:
+        generic, personal = self.task.forward(model, x)
         return generic + personal
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        features, logits = features_and_logits(model, batch['x'])
-        generic = logits[0] if isinstance(logits, tuple) else logits
+        features, generic = features_of(self, model, batch['x'])
+        personal = _personal_head(model)(features.detach()).view_as(generic)
         balanced = self.criterion(generic + context['prior'], batch['y'])
-        loss, metrics = self.measure(generic.detach() + _personal_head(model)(features.detach()), batch['y'])
+        loss, metrics = self.measure(generic.detach() + personal, batch['y'])
         return balanced + loss, {**metrics, 'generic_loss': balanced}

@@ -3,10 +3,12 @@
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional
 
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context, Outcome
+from fling.task.tasks import Classification
+from fling.utils.errors import ConfigError
+from fling.utils.losses import IGNORED
 from fling.utils.options import BaseOptions, NonNegative, Positive
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights
@@ -16,8 +18,9 @@ from fling.utils.weights import Weights
 class PFedSDClient(BaseClient):
     """pFedSD: train the global model while distilling from the client's last trained model, which is the one scored.
 
-    The loss gains lamda T^2 KL(softmax(teacher's logits / T) || softmax(logits / T)), summed over classes and averaged
-    over the batch, and logged as ``pfedsd_loss``. It is 0 at a client's first participation.
+    The loss gains lamda T^2 KL(softmax(teacher's logits / T) || softmax(logits / T)), logged as ``pfedsd_loss``. The
+    divergence is averaged over the labelled samples, tokens or pixels, and a lone logit counts as two classes. It is 0
+    at a client's first participation.
 
     Jin et al., Personalized Edge Intelligence via Federated Self-Knowledge Distillation, IEEE TPDS, document 9964434.
     """
@@ -40,13 +43,17 @@ class PFedSDClient(BaseClient):
         return {'teacher': self.frozen(self.personal) if self.personal else None}
 
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        logits, tau = self.predict(model, batch['x'], context), self.options.tau
-        loss, metrics = self.measure(logits, batch['y'])
-        distillation = loss.new_zeros(())
+        logits, y, tau = self.predict(model, batch['x'], context), batch['y'], self.options.tau
+        loss, metrics = self.measure(logits, y)
+        task, distillation = self.task_for(logits, y), loss.new_zeros(())
+        if not isinstance(task, Classification):
+            raise ConfigError(f'data.task: pFedSD distils class probabilities, and {type(task).__name__} has none')
         if context['teacher'] is not None:
-            theirs = functional.log_softmax(self.predict(context['teacher'], batch['x'], context) / tau, -1)
-            divergence = (theirs.exp() * (theirs - functional.log_softmax(logits / tau, -1))).sum(-1).mean()
-            distillation = self.options.lamda * tau**2 * divergence
+            ours, labels = task.labelled_rows(*task.align(logits, y))
+            theirs = task.rows(*task.align(self.predict(context['teacher'], batch['x'], context), y))[0]
+            ours, theirs, counted = (ours / tau).log_softmax(1), (theirs / tau).log_softmax(1), labels != IGNORED
+            divergences = (theirs.exp() * (theirs - ours)).sum(1) * counted
+            distillation = self.options.lamda * tau**2 * (divergences.sum() / counted.sum().clamp(1))
         return loss + distillation, {**metrics, 'pfedsd_loss': distillation, 'total_loss': loss + distillation}
 
     def after_train(self, outcome: Outcome) -> None:

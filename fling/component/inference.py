@@ -1,6 +1,7 @@
 """Settles once, from real targets and a real output, what a config leaves to ``auto``: the task, and the prediction."""
 
 import contextlib
+import weakref
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,17 @@ from fling.dataset.privacy import is_earlier
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.process import device_of, dtype_of
 from fling.engine.python.shared import SharedState
+from fling.model.features import head_fault
 from fling.model.outputs import Part, parts_of
 from fling.task.scorer import Scorer, scorer_of
 from fling.task.tasks import Classification
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.losses import IGNORED
 from fling.utils.registry_utils import CLIENT_REGISTRY, LOSS_REGISTRY, MODEL_REGISTRY, is_builtin
+from fling.utils.selectors import NAME_THE_HEAD, head_modules
 from fling.utils.streams import seeded
 
+_checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _TRIED_SAMPLES = 4
 _EVIDENCE = 20
 """So many targets must look like labels before that is a reason to ask."""
@@ -37,10 +41,7 @@ def infer_task(args: Any, model: nn.Module, dataset: Any) -> None:
     state = SharedState([], [*map(type, model.modules()), model, type(scorer.task), LOSS_REGISTRY.get(args.learn.loss)])
     try:
         with seeded(args.seed, 'task'):
-            rows = np.unique(np.linspace(0, len(dataset) - 1, _TRIED_SAMPLES).astype(int))
-            feed = Feed(subset(dataset, rows), len(rows), 0, train=False, device=device_of(args), dtype=dtype_of(args))
-            batch = feed.first_batch()
-            inputs, target = batch['input'], batch['class_id']
+            inputs, target = _example(args, dataset)
             output = _output(args, scorer, model, inputs, target)
             if args.learn.output is None and len(parts := parts_of(output)) > 1:
                 args.other.inferred['output'] = _only_prediction(scorer, parts, target, dataset)
@@ -52,6 +53,30 @@ def infer_task(args: Any, model: nn.Module, dataset: Any) -> None:
         state.restore()
     if is_builtin(CLIENT_REGISTRY.get(args.client.name).preprocess_data) and not is_earlier(args):
         _check_values(args, name, inputs, output, target, dataset)
+
+
+def check_head(args: Any, model: nn.Module, dataset: Any, key: str = 'model') -> None:
+    """Refuse a model that names no head, if its last linear layer does not give the prediction for ``dataset``."""
+    if model in _checked or hasattr(model, 'head_modules') or not head_modules(model):
+        return
+    task, fault = scorer_of(args).task, None
+    state = SharedState([], [*map(type, model.modules()), model, type(task)])
+    with contextlib.suppress(Exception), seeded(args.seed, 'head'):  # as a client may prepare its inputs itself
+        inputs, twin = _example(args, dataset)[0], instantiate(model, weights_of(model)).eval()
+        with torch.autocast(torch.device(device_of(args)).type, torch.bfloat16, args.learn.precision == 'bfloat16'):
+            fault = head_fault(twin, lambda module: task.prediction(task.forward(module, inputs)))
+    state.restore()
+    if fault:
+        raise ConfigError(f'{key}: {fault}; {NAME_THE_HEAD}')
+    _checked.add(model)
+
+
+def _example(args: Any, dataset: Any) -> tuple[Any, Tensor]:
+    """The inputs and targets of a few samples."""
+    rows = np.unique(np.linspace(0, len(dataset) - 1, _TRIED_SAMPLES).astype(int))
+    feed = Feed(subset(dataset, rows), len(rows), 0, train=False, device=device_of(args), dtype=dtype_of(args))
+    batch = feed.first_batch()
+    return batch['input'], batch['class_id']
 
 
 def _output(args: Any, scorer: Scorer, model: nn.Module, inputs: Any, target: Tensor) -> Any:

@@ -50,6 +50,10 @@ class Scoring:
         """The loss of ``(output, target)``: the task's, or the one that ``learn.loss`` names."""
         return self._scorer.criterion
 
+    def task_for(self, output: Tensor, y: Tensor) -> Task:
+        """As ``task``, but in place of ``auto`` the built-in task that a batch's logits and targets call for."""
+        return self._scorer.tasks[self._scorer.task_name(output, y)]
+
     def predict(self, model: Any, x: Any, context: Context) -> Tensor:
         """Step hook: the output that is scored.
 

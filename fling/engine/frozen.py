@@ -26,10 +26,12 @@ class Frozen:
         self._copies: dict[tuple[Any, ...] | None, nn.Module] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        by_head = kwargs == {'mode': FEATURE_MODE} and not takes_mode(self.model)
-        module = self._module_for(args, {} if by_head else kwargs)
+        by_head = kwargs.get('mode') == FEATURE_MODE and not takes_mode(self.model)
+        if by_head:
+            del kwargs['mode']
+        module = self._module_for(args, kwargs)
         with torch.no_grad():
-            return features_and_logits(module, *args) if by_head else module(*args, **kwargs)
+            return features_and_logits(module, *args or [kwargs]) if by_head else module(*args, **kwargs)
 
     @functools.cached_property
     def tensors(self) -> Weights:

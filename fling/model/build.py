@@ -73,7 +73,15 @@ def resolve_model(args: Mapping[str, Any], against_data: bool = False) -> dict[s
 
 
 def get_model(args: Mapping[str, Any]) -> nn.Module:
-    """A new model as ``args.model`` describes it, initialised from torch's global generator."""
+    """A new model as ``args.model`` describes it, initialised from torch's global generator.
+
+    Args:
+        args: A config. Sizes that its ``model`` section leaves out are taken from the dataset of its ``data`` section.
+
+    Example:
+        >>> model = get_model({'model': dict(name='mlp', input_dim=64, class_number=10)})
+        >>> logits = model(torch.rand(5, 64))  # [5, 10]
+    """
     given = resolve_model(args)
     name = given.pop('name')
     factory = MODEL_REGISTRY.get(name)
