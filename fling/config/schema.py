@@ -50,6 +50,8 @@ class Data(BaseOptions):
     """The dataset's name."""
     data_path: PathText = './data'
     """Where its files lie, or are downloaded to."""
+    task: str = 'auto'
+    """`classification`, `multi_label`, `regression`, `segmentation`, `causal_lm` or your own. `auto` asks if unsure."""
     sample_method: Section = {}
     """How it is divided over the clients: a partition's `name` and options."""
     transforms: Section = {}
@@ -84,9 +86,11 @@ class Learn(BaseOptions):
     scheduler: Section = {}
     """A schedule's `name` (`fix`) and options, and `warmup_rounds` (0)."""
     loss: str = 'auto'
-    """A registered loss. `auto` is cross-entropy for integer targets and squared error for floating ones."""
+    """A registered loss. `auto` is the task's own."""
     metrics: list[str] | None = None
-    """Registered metrics. By default `acc` for integer targets and `mae` for floating ones."""
+    """Registered metrics, each of a whole set; by default the task's. Early stopping follows the first."""
+    output: int | str | None = None
+    """The position or name of the prediction, if the model returns several tensors that could be it."""
     test_place: Annotated[list[Place], BeforeValidator(_listed)] = ['after_aggregation']
     """When to test: `before_aggregation`, `after_aggregation` or both."""
     patience: PositiveInt | None = None
@@ -132,6 +136,8 @@ class Client(BaseOptions):
 class Server(BaseOptions):
     name: str = 'base_server'
     """The server class."""
+    client_hooks: Annotated[list[Literal['preprocess_data', 'predict']] | None, BeforeValidator(_listed)] = None
+    """Which of these methods of client 0 the global test uses. By default both, if they are alike for all clients."""
 
 
 class Group(BaseOptions):
@@ -162,6 +168,8 @@ class Other(BaseOptions):
     """A weights file to start from, or a run's folder to continue."""
     allow_changed: Annotated[list[Literal['data', 'code']] | None, BeforeValidator(_listed)] = None
     """`data`, `code` or both: continue a run although these have changed since. Its record then shows that."""
+    inferred: Section = {}
+    """Filled in when a run starts: the `task` and `output` that were found from the data and the model."""
     print_config: bool = False
     """Show the resolved config at the start."""
     quiet: bool = False
