@@ -19,7 +19,12 @@ from fling.utils.errors import ConfigError, DataError
 
 
 class Source(Dataset):
-    """A dataset that is read in blocks. A subclass sets ``targets`` and implements ``read``."""
+    """A dataset that is read in blocks of samples. A subclass sets ``targets`` and implements ``read``.
+
+    Args:
+        cfg: The whole config. The keys of ``data`` that ``Options`` declares are checked, and kept in ``options``.
+        train: Whether this is the training split.
+    """
 
     class Options(options.BaseOptions):
         """The keys of ``data`` that this dataset reads."""
@@ -28,7 +33,7 @@ class Source(Dataset):
     streams = False
     """Whether ``read`` is slow enough to be run ahead, on other threads."""
     threads = 2
-    """How many."""
+    """The number of those threads."""
     targets: np.ndarray
     """int64 ``[n]`` classes, or floating ``[n, outputs]`` values for regression."""
     class_names: Sequence[str] | None = None
@@ -80,19 +85,33 @@ class Source(Dataset):
         }
 
     def compare_size(self, official: int) -> None:
-        """Say so if this split is not as large as the published one."""
+        """Give a notice if this split has another size than the published one."""
         if len(self) != official:
             split = 'training' if self.train else 'test'
             notice(f'{self.path} holds {len(self):,} {split} samples; the official set has {official:,}.')
 
 
 class ArraySource(Source):
-    """A dataset that lies in memory. A subclass's constructor calls ``hold``."""
+    """A dataset that lies in memory. A subclass's constructor calls ``hold``.
+
+    Example:
+        >>> class Signs(ArraySource):
+        ...     def __init__(self, cfg, train):
+        ...         super().__init__(cfg, train)
+        ...         x = np.random.default_rng(int(train)).normal(size=(100, 4))
+        ...         self.hold(x, x[:, 0] > 0)
+    """
 
     inputs: np.ndarray
 
     def hold(self, inputs: np.ndarray, targets: np.ndarray) -> None:
-        """Keep ``inputs``: ``[n, channels, height, width]`` images, floating features, or integer tokens."""
+        """Keep the split's samples.
+
+        Args:
+            inputs: ``[n, channels, height, width]`` images, floating features, or integer tokens. uint8 values are
+                divided by 255 as they are read.
+            targets: ``[n, ...]`` integer classes or floating values.
+        """
         inputs, targets = np.asarray(inputs), np.asarray(targets)
         if len(inputs) != len(targets):
             raise DataError(f'{type(self).__name__}: there are {len(inputs):,} inputs but {len(targets):,} targets')

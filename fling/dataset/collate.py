@@ -34,19 +34,14 @@ class Collator:
         """
         if isinstance(samples, Mapping):
             return [self._placed({**samples, 'class_id': torch.as_tensor(samples['class_id'])}, copy=True)]
-        first = samples[0]['input']
-        masked = isinstance(first, Mapping) and 'attention_mask' in first
-        unseen = masked or self.form.causal or isinstance(samples[0], CausalSample)
-        fill = self.form.pad_value or 0 if unseen else self.form.pad_value if self.train else None
         try:
-            return [self.stack(samples, fill)]
+            return [self.stack(samples, None)]
         except Ragged:
-            if self.train:
+            causal = self.form.causal or isinstance(samples[0], CausalSample)
+            groups = [samples] if causal else _alike(samples)
+            if self.train and len(groups) > 1 and self.form.pad_value is None:
                 raise
-        groups: dict[Any, list[Mapping[str, Any]]] = {}
-        for sample in samples:
-            groups.setdefault(shapes(sample['input']), []).append(sample)
-        return [self.stack(group, None) for group in groups.values()]
+        return [self.stack(group, self.form.pad_value or 0) for group in ([samples] if self.train else groups)]
 
     def stack(self, samples: Samples, fill: float | None, pad_others: bool = True) -> Batch:
         """Inputs are padded with ``fill``, targets with ``IGNORED`` and other keys with 0; or it raises ``Ragged``."""
@@ -78,6 +73,23 @@ class Collator:
             return value.to(self.device, wanted, copy=copy)
 
         return {name: place(name, value) for name, value in batch.items()}
+
+
+def _alike(samples: Samples) -> list[Samples]:
+    """The samples in groups whose inputs differ in shape only along the axes that an ``attention_mask`` covers."""
+    inputs = [sample['input'] for sample in samples]
+    if isinstance(inputs[0], Mapping) and 'attention_mask' in inputs[0]:
+        masks, columns = [shapes(each['attention_mask']) for each in inputs], []
+        for key in inputs[0]:
+            found = [shapes(each[key]) for each in inputs]
+            covered = all(shape[: len(mask)] == mask for shape, mask in zip(found, masks, strict=True))
+            columns.append([shape[len(masks[0]) * covered :] for shape in found])
+    else:
+        columns = [list(map(shapes, inputs))]
+    groups: dict[Any, Any] = {}
+    for sample, *visible in zip(samples, *columns, strict=True):
+        groups.setdefault(tuple(visible), []).append(sample)
+    return list(groups.values())
 
 
 def outline(dataset: Any) -> tuple[int, bool]:
@@ -160,5 +172,5 @@ def _padded(name: str, tensors: list[Tensor], fill: float | None) -> Tensor:
     dtype = functools.reduce(torch.promote_types, kinds, torch.int64 if fill == IGNORED else torch.bool)
     padded = torch.full((len(tensors), *size), fill or 0, dtype=dtype)
     for row, tensor in enumerate(tensors):
-        padded[(row, *map(slice, tensor.shape))] = tensor
+        padded[row][tuple(slice(length) for length in tensor.shape)] = tensor
     return padded

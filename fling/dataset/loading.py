@@ -136,10 +136,16 @@ def _like(args: Any, train: bool, record: Mapping[str, Any]) -> Any:
 
 
 def get_dataset(args: Any, train: bool, record: Mapping[str, Any] | None = None) -> Any:
-    """The training or test split of the dataset that ``args.data.dataset`` names.
+    """Load a split of the dataset that ``args.data.dataset`` names.
 
-    With a stored ``data_record``, its classes, columns, scaling and transforms are used instead of being fitted anew,
-    and data that does not fit them is refused. ``provenance.described(record)`` then stands in for ``describe``.
+    Args:
+        args: A resolved config.
+        train: ``True`` for the training split, ``False`` for the test split.
+        record: A stored ``data_record``. Its classes, columns, scaling and transforms are used instead of being fitted
+            anew, and data that does not fit them is refused. Use ``provenance.described(record)`` to describe it.
+
+    Returns:
+        A map-style dataset.
     """
     if record is not None:
         return _like(args, train, record)
@@ -208,7 +214,7 @@ def description_of(dataset: Any) -> Description:
 
 
 def _is_own_target(inputs: Any, target: np.ndarray) -> bool:
-    tokens = inputs.get('input_ids') if isinstance(inputs, Mapping) else inputs
+    tokens: Any = inputs.get('input_ids') if isinstance(inputs, Mapping) else inputs
     return (
         target.ndim == 1
         and np.shape(tokens) == target.shape

@@ -57,7 +57,7 @@ def recall(dataset: Any, name: str) -> Any:
 
 def with_format(dataset: Any, data: Mapping[str, Any]) -> Any:
     """The dataset, with the config's ``data.input_key``, ``target_key`` and ``pad_value`` noted on it."""
-    given = {key: data.get(key) for key in FORMAT_KEYS} | {'causal': data.get('task') == 'causal_lm'}
+    given: dict[str, Any] = {key: data.get(key) for key in FORMAT_KEYS} | {'causal': data.get('task') == 'causal_lm'}
     if not hasattr(dataset, '__dict__') and Format(**given) != Format():
         dataset = Subset(dataset, range(len(dataset)))  # A list takes no note.
     getattr(dataset, '__dict__', {})['_fling_format'] = given

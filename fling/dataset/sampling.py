@@ -165,7 +165,15 @@ def _check_private(pool: Pool, name: str, repeats: bool, data: Mapping[str, Any]
 def data_sampling(dataset: Any, args: Any, seed: int, train: bool = True) -> Partition:
     """Divide ``dataset`` over the clients as ``args.data.sample_method`` says.
 
-    Test shards follow the training shards: those last made from the same config and seed, or else new ones.
+    Args:
+        dataset: One split, from ``get_dataset``.
+        args: A resolved config.
+        seed: The run's seed, which counts unless the partition has its own.
+        train: Whether it is the training split. Test shards follow the class mixes of the training shards: those last
+            made from the same config and seed, or else new ones.
+
+    Returns:
+        A sequence with one ``Shard`` for each client.
     """
     method = _check_method(args['data'])
     if method['seed'] is None:

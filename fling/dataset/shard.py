@@ -1,7 +1,7 @@
 """A client's part of a dataset."""
 
 import contextlib
-import sys
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -33,9 +33,10 @@ class Shard(Dataset):
 
     @property
     def dataset(self) -> Any:
-        """The whole dataset, which all clients share. Once other code has fetched it, all of it is watched."""
+        """The whole dataset, which all clients share. Once a user's code has it, every row is checked for writes."""
         dataset = self.__dict__['dataset']
-        if not sys._getframe(1).f_globals.get('__name__', '').startswith('fling.'):
+        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        if not (caller and caller.f_globals.get('__name__', '').startswith('fling.')):
             expose(dataset)
         return dataset
 
@@ -66,7 +67,20 @@ class Shard(Dataset):
 
 
 def subset(dataset: Any, positions: Sequence[int] | np.ndarray, train: bool | None = None) -> Shard:
-    """The samples at ``positions`` of a shard or of any map-style dataset."""
+    """The samples at ``positions`` of a shard or of any map-style dataset.
+
+    Args:
+        dataset: A shard or a dataset.
+        positions: ``[n]`` indices into it.
+        train: ``False`` turns random transforms off. By default a shard keeps its setting.
+
+    Returns:
+        A shard that shares the data.
+
+    Example:
+        >>> subset([(0.1, 0), (0.2, 1), (0.3, 2)], [2, 0]).targets.tolist()
+        [2, 0]
+    """
     if isinstance(dataset, Shard):
         return dataset.subset(positions, train)
     return Shard(dataset, np.asarray(positions, dtype=np.int64), train is not False)

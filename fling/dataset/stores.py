@@ -1,4 +1,4 @@
-"""Where a dataset keeps its samples (its stores), and how a write into those is found.
+"""Detecting writes into a dataset, by checksums of the arrays, lists and tables that hold its samples (its stores).
 
 Every process has its own copy of a dataset, so a write would make a result depend on the launcher.
 """
@@ -38,6 +38,8 @@ _unsteady: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Store(NamedTuple):
+    """An attribute or variable in which a dataset may keep data."""
+
     value: Any
     length: int
     """That of the dataset which it belongs to. A store of this length is taken to have one entry a sample."""
@@ -168,7 +170,7 @@ def _trial(dataset: Any) -> set[str]:
 
 
 def parts_of(dataset: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """The objects of those kinds within a few references of it. Of a long list or dict, only the ends count."""
+    """The objects of those types in the dataset, at most 12 deep. Of a long list or dict, only the ends count."""
     found, layer = {id(dataset): dataset}, [dataset]
     for _ in range(12):
         inner = (each for part in layer for each in _referents(part))
@@ -183,6 +185,7 @@ def _referents(part: Any) -> list[Any]:
 
 
 def self_write(dataset: Any) -> DataError:
+    """The error for a dataset that reading changes."""
     return DataError(
         f'data.dataset: {type(dataset).__name__}.__getitem__ writes into data that it keeps, so each reading changes '
         'it; work on a copy, as in x = x / 255 rather than x /= 255, and give no transform inplace=True'

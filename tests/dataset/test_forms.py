@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, Subset
 
 from fling.component.faults import with_flipped_labels
 from fling.dataset import data_sampling, describe, get_dataset, labels_of, some_targets, subset
 from fling.dataset.batches import Feed, stacked_batches
+from fling.pipeline import generic_model_pipeline
 from fling.utils.errors import ConfigError, DataError
-from fling.utils.registry_utils import DATASET_REGISTRY
+from fling.utils.registry_utils import DATASET_REGISTRY, MODEL_REGISTRY
 
 TOKENS = [[5, 6, 7], [8], [3, 4], [9, 2, 1], [2], [6, 6, 6, 6]]
 
@@ -85,6 +87,19 @@ def test_masked_inputs_are_padded_and_come_as_keywords(own):
         batch = whole(own(items, pad_value=1)[1], train=train)
         wanted = {'input_ids': padded(TOKENS, 1), 'attention_mask': padded(TOKENS, 0).clamp(max=1)}
         torch.testing.assert_close(batch, {'input': wanted, 'class_id': padded([row[::-1] for row in TOKENS], -100)})
+
+
+def test_a_mask_covers_only_the_inputs_of_its_own_length():
+    def items(widths):
+        pictures = [torch.ones(3, width) for width in widths]
+        texts = [{'input_ids': row, 'attention_mask': [1] * len(row), 'label': 0} for row in TOKENS]
+        return [{**text, 'pixel_values': picture} for text, picture in zip(texts, pictures, strict=True)]
+
+    assert whole(items([2] * 6))['input']['input_ids'].shape == (6, 4)
+    with pytest.raises(DataError, match='set data.pad_value'):
+        whole(items([2, 5] * 3))
+    pictures = [batch['input']['pixel_values'] for batch in Feed(items([2, 5] * 3), 6, 0, train=False)]
+    torch.testing.assert_close(pictures, [torch.ones(3, 3, 2), torch.ones(3, 3, 5)])
 
 
 def test_tokens_alone_are_their_own_target(own):
@@ -176,3 +191,38 @@ def test_an_ignored_label_is_no_class(own):
         data_sampling(data, args, 0)
     data_sampling([item for item in items if item[1] >= 0], args, 0)
     assert data_sampling(data, args, 0, train=False).sizes.sum() == 30
+
+
+class Averaging(nn.Module):
+    """Its output would change with any padding that it is not told of."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 3)
+
+    def forward(self, input_ids, attention_mask=None):
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        return (self.table(input_ids) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize('engine', ['plain', 'auto'])
+@pytest.mark.parametrize('masked', [True, False])
+def test_a_runs_scores_are_those_of_the_unpadded_samples(masked, engine, tmp_path, monkeypatch):
+    items = [(row, [1] * len(row), row[0] % 3) for row in TOKENS * 8]
+    keys = dict(input_key=dict(input_ids=0, attention_mask=1)) if masked else dict(input_key=0, pad_value=0)
+    monkeypatch.setitem(DATASET_REGISTRY.own, 'own', lambda cfg, train: items)
+    monkeypatch.setitem(MODEL_REGISTRY.own, 'averaging', Averaging)
+    run = generic_model_pipeline(
+        dict(
+            data=dict(dataset='own', target_key=2, **keys),
+            model=dict(name='averaging'),
+            client=dict(client_num=4),
+            learn=dict(global_eps=1, local_eps=1, batch_size=4, test_batch_size=5, engine=engine),
+            launcher=dict(name='serial'),
+            other=dict(logging_path=tmp_path, quiet=True),
+        )
+    )
+    model = run.model()
+    outputs = torch.cat([model(torch.tensor([row])) for row, _, _ in items])
+    wanted = nn.functional.cross_entropy(outputs, torch.tensor([label for *_, label in items]))
+    assert run.last('after_aggregation_test/test_loss') == pytest.approx(wanted.item(), rel=1e-5)
