@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.dataset.samples import IGNORED, Batch, CausalSample, format_of, map_values, peek, remember
+from fling.dataset.samples import Batch, CausalSample, format_of, map_values, peek, remember
 from fling.utils.errors import DataError
+from fling.utils.losses import IGNORED
 
 Samples = Sequence[Mapping[str, Any]]
 _NUMERIC = (Tensor, np.ndarray, int, float, np.number, np.bool_)

@@ -15,12 +15,13 @@ from fling.dataset.base import reads_in_blocks
 from fling.dataset.checksums import checksum
 from fling.dataset.collate import column
 from fling.dataset.privacy import is_earlier, is_private, undeclared_statistics, undeclared_test
-from fling.dataset.samples import FORMAT_KEYS, IGNORED, format_of, peek, remember, with_format
+from fling.dataset.samples import FORMAT_KEYS, format_of, peek, remember, with_format
 from fling.dataset.shard import largest_class, some_targets
 from fling.dataset.stores import caches_of
 from fling.dataset.transforms import Chain
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
+from fling.utils.losses import IGNORED
 from fling.utils.registry_utils import DATASET_REGISTRY, is_builtin
 from fling.utils.streams import get_generators
 

@@ -12,14 +12,13 @@ from torch.utils.data import ConcatDataset, Subset
 
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.errors import DataError
+from fling.utils.losses import IGNORED
 from fling.utils.pickling import Codec
 from fling.utils.streams import seeded
 
 Batch = dict[str, Any]
 Fact = TypeVar('Fact')
 
-IGNORED = -100
-"""A target that counts nowhere, as in torch's losses. Ragged targets are padded with it."""
 FORMAT_KEYS = ('input_key', 'target_key', 'pad_value')
 _TARGETS = ('class_id', 'label', 'labels', 'target', 'targets', 'y')
 _INPUTS = ('input', 'inputs', 'x', 'img', 'image', 'features')

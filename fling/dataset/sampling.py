@@ -11,12 +11,13 @@ import numpy as np
 from fling.dataset.loading import get_dataset
 from fling.dataset.partitions import Listed, Plan, Pool
 from fling.dataset.privacy import is_benchmark, is_private, undeclared_statistics
-from fling.dataset.samples import FORMAT_KEYS, IGNORED
+from fling.dataset.samples import FORMAT_KEYS
 from fling.dataset.shard import Shard
 from fling.dataset.transforms import check_transforms
 from fling.dataset.validation import note_repeats
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
+from fling.utils.losses import IGNORED
 from fling.utils.options import BaseOptions, Count, check, signature_options
 from fling.utils.registry_utils import DATASET_REGISTRY, PARTITION_REGISTRY
 

@@ -12,9 +12,10 @@ from torch.utils.data import Dataset
 
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.collate import column, unusable
-from fling.dataset.samples import IGNORED, own_copy, peek, remember, spread
+from fling.dataset.samples import own_copy, peek, remember, spread
 from fling.dataset.stores import expose
 from fling.dataset.transforms.chain import random_transforms
+from fling.utils.losses import IGNORED
 
 _SPOT_CHECKS = 32
 

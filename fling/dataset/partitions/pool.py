@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from fling.dataset.draws import shuffled_groups
-from fling.dataset.samples import IGNORED
 from fling.dataset.shard import labels_of, some_targets
 from fling.utils.errors import ConfigError, DataError
+from fling.utils.losses import IGNORED
 from fling.utils.options import Count, Positive
 from fling.utils.streams import derive, numpy_stream
 
