@@ -131,7 +131,7 @@ class Plain:
     """FedAvg on the model and the clients' sizes of ``like``: tensors in memory, one module, torch's optimizer."""
 
     def __init__(self, case: Case, like: Simulation, device: str) -> None:
-        self.case, self.sizes = case, like.federation.roster.train_sets.sizes
+        self.case, self.sizes = case, like.federation.factory.train_sets.sizes
         self.model = copy.deepcopy(like.group.broadcast.spec.model).train()
         shape = (int(self.sizes.max()), *case.shape)
         self.x = (torch.randint(1, WORDS, shape) if len(case.shape) == 1 else torch.rand(shape)).to(device)

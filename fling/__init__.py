@@ -14,7 +14,7 @@ _NAMES = {
     'fling.config': 'compile_config',
     'fling.engine.job': 'Outcome Step',
     'fling.model': 'Classifier features_and_logits get_model',
-    'fling.pipeline': 'Run Simulation resume run_config asynchronous_pipeline cross_domain_pipeline '
+    'fling.pipeline': 'Callback Run Simulation resume run_config asynchronous_pipeline cross_domain_pipeline '
     'generic_model_pipeline generic_model_visualization_pipeline partial_model_pipeline personalized_model_pipeline',
     'fling.utils': 'BaseOptions Weights',
     'fling.utils.errors': 'ConfigError DataError DivergedError FlingError',

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fling.aggregation import Mean
 from fling.component.client import BaseClient
+from fling.component.client.state import state_of
 from fling.component.group import ParameterServerGroup, Upload
 from fling.component.inference import check_head
 from fling.dataset import labels_of
@@ -52,7 +53,7 @@ def require_selector(args: Any, reason: str, *allowed: str) -> None:
 
 def checked_model(client: BaseClient) -> nn.Module:
     """The client's architecture, for an algorithm that relies on its head."""
-    model = client._architecture()
+    model = state_of(client).architecture
     if not takes_mode(model):
         check_head(client.args, model, client.train_dataset)
     return model

@@ -44,4 +44,4 @@ class FedBABUGroup(PairedGroup):
 
     def eval_weights(self) -> Weights | None:
         weights, parameters = self.broadcast.weights, self.broadcast.spec.parameters
-        return weights if all(name in self.server.glob_dict or name in parameters for name in weights) else None
+        return weights if all(name in self.broadcast.fed_keys or name in parameters for name in weights) else None

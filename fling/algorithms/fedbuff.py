@@ -1,10 +1,31 @@
-"""FedBuff."""
+"""FedBuff, with its rounds: clients run on a simulated clock, and the server steps after every few arrivals."""
 
+import heapq
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fling.aggregation.gathered import Gathered, PartialAggregate, Term
 from fling.component.client import BaseClient
-from fling.component.group.fedbuff_group import FedBuffGroup
-from fling.utils.registry_utils import CLIENT_REGISTRY
+from fling.component.group import ParameterServerGroup
+from fling.runtime.chunks import Row
+from fling.runtime.rounds import Round
+from fling.utils.errors import ConfigError
+from fling.utils.options import BaseOptions, NonNegative, Positive, PositiveInt
+from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
+from fling.utils.sampling import cohort_size
+from fling.utils.streams import numpy_stream
 
-__all__ = ['FedBuffClient', 'FedBuffGroup']
+MAX_RUNNING = 1_000_000
+_NO_TRAFFIC = {
+    'now': 0.0,
+    'running': [],  # a heap of (arrival time, client, the round that it started in); a tie goes to the lower id
+    'broadcasts': {},  # what was broadcast in each round that a running client started in
+    'started': 0,
+    'upload_bytes': None,  # the size of the latest uploads, by which the next ones are timed
+}
 
 
 @CLIENT_REGISTRY.register('fedbuff_client')
@@ -15,3 +36,139 @@ class FedBuffClient(BaseClient):
     """
 
     defaults = {'group': {'name': 'fedbuff_group'}}
+
+
+class _Buffer(Gathered):
+    """The mean of the arrivals' uploads, each update damped by its own staleness."""
+
+    damping: dict[int, float]
+
+    def add(self, partial: PartialAggregate) -> None:
+        uploads, partial.uploads = partial.uploads, []
+        super().add(partial)
+        for upload in uploads:
+            for name, tensors in upload.fields.items():
+                self.add_term(
+                    Term(name, tensors * self.damping[upload.client_id] if name == 'update' else tensors, 1.0)
+                )
+
+
+class BufferedRound(Round):
+    """One server step. A client is trained when it arrives, from the broadcast that it started with."""
+
+    group: 'FedBuffGroup'
+
+    def play(self, lr: float, test_before: bool) -> tuple[list[Row], dict[str, float]]:
+        driver, group, now = self.driver, self.group, self.number
+        before: dict[str, Any] = driver.memo.get('traffic', _NO_TRAFFIC)
+        traffic = before | {'running': list(before['running'])}  # a copy, in case the round fails
+        broadcasts = {**before['broadcasts'], now: replace(group.broadcast, trained=set())}
+        arrivals = self._arrivals(traffic)
+
+        batches: dict[tuple[int, float], dict[int, int]] = {}  # those that can train together, and when each started
+        seen: Counter[int] = Counter()
+        for client_id, start in arrivals:  # a quick client may arrive twice
+            batches.setdefault((seen[client_id], driver.scheduler.get_lr(start)), {})[client_id] = start
+            seen[client_id] += 1
+        buffer, rows = _Buffer(replace(group.upload_chain(), keep_uploads=True)), []
+        with driver.undoable():
+            for (repeat, rate), starts in sorted(batches.items()):
+                buffer.damping = {client_id: group.damping(now - start) for client_id, start in starts.items()}
+                own = {i: replace(broadcasts[x], round=now, repeat=repeat, trained=set()) for i, x in starts.items()}
+                rows += driver.visit(sorted(own), 'train', {'lr': rate}, gathered=buffer, own_broadcasts=own)['train']
+        download = (traffic['started'] - before['started']) * group.download_bytes([0])
+        group.close_round(buffer, now)
+
+        kept = {start: broadcasts[start] for _, _, start in traffic['running']}
+        driver.memo['traffic'] = traffic | {'upload_bytes': buffer.nbytes / len(arrivals), 'broadcasts': kept}
+        return rows, {
+            'trans_cost(MB)': buffer.nbytes / 1e6,
+            'download(MB)': download / 1e6,
+            'simulated_time(s)': traffic['now'],
+            'client_updates': (now + 1) * len(arrivals),
+            'staleness': sum(now - start for _, start in arrivals) / len(arrivals),
+        }
+
+    def _arrivals(self, traffic: dict[str, Any]) -> list[tuple[int, int]]:
+        """Run the clock until the buffer is full. Simultaneous arrivals are all taken before anybody starts again."""
+        args, clock, running = self.driver.args, self.driver.clock, traffic['running']
+        size = self.group.download_bytes([0])
+        upload = clock.uploading(size if traffic['upload_bytes'] is None else traffic['upload_bytes'])
+        idle = np.ones(len(self.group.clients), bool)
+        idle[[client_id for _, client_id, _ in running]] = False
+        arrivals: list[tuple[int, int]] = []
+        while len(arrivals) < args.learn.buffer_size:
+            simultaneous = bool(running) and running[0][0] == traffic['now']
+            while not simultaneous and len(running) < self.group.concurrency():
+                rng = numpy_stream(args.seed, 'start', traffic['started'])
+                client_id = _first_idle(rng, idle, len(idle) - len(running))
+                seconds = float(clock.training([client_id], size, traffic['started'])[0]) + upload
+                heapq.heappush(running, (traffic['now'] + seconds, client_id, self.number))
+                idle[client_id] = False
+                traffic['started'] += 1
+            traffic['now'], client_id, start = heapq.heappop(running)
+            idle[client_id] = True
+            arrivals.append((client_id, start))
+        return arrivals
+
+
+def _first_idle(rng: np.random.Generator, idle: np.ndarray, count: int) -> int:
+    """Draw clients until one of the ``count`` idle ones comes up."""
+    while True:
+        drawn = rng.integers(len(idle), size=len(idle) // count)
+        if idle[drawn].any():
+            return int(drawn[idle[drawn].argmax()])
+
+
+@GROUP_REGISTRY.register('fedbuff_group')
+class FedBuffGroup(ParameterServerGroup):
+    """After K arrivals, w <- w + server_lr * sum(D_i / (1 + staleness_i)^a) / K. A round is one such step.
+
+    ``client.sample_rate`` gives the share of the clients that are running at any time.
+    """
+
+    class Options(BaseOptions):
+        buffer_size: PositiveInt = 10
+        """K: the arrivals that make one server step."""
+        staleness_exponent: NonNegative = 0.5
+        """a; 0 weighs stale updates like fresh ones."""
+        server_lr: Positive = 1.0
+        """The size of the server's step."""
+
+    by_samples = False
+    round_strategy = BufferedRound
+
+    @classmethod
+    def check(cls, args: Any) -> None:
+        running = cohort_size(args.client.client_num, args.client.sample_rate)
+        if running > MAX_RUNNING:
+            raise ConfigError(f'client.sample_rate: at most {MAX_RUNNING:,} clients can run at once, not {running:,}')
+        if args.learn.buffer_size > running:
+            raise ConfigError(f'learn.buffer_size: should be at most the {running} clients that run at once')
+        if args.group.aggregation_parameters['name'] == 'none':
+            raise ConfigError('group.aggregation_parameters: no weights are shared, so FedBuff has nothing to buffer')
+        for name in ('sample', 'aggregate', 'sync'):
+            if getattr(cls, name) is not getattr(ParameterServerGroup, name):
+                raise ConfigError(f"group.name: {cls.__name__}'s own {name} needs synchronous rounds, unlike FedBuff")
+        needs_rounds = {
+            'group.privacy': args.group.privacy is not None,
+            'group.aggregation_method': args.group.aggregation_method != 'avg',
+            'client.dropout_rate': args.client.dropout_rate,
+            'client.timing.deadline': args.client.timing.deadline,
+            'learn.test_place': 'before_aggregation' in args.learn.test_place,
+        }
+        for key in filter(needs_rounds.get, needs_rounds):
+            raise ConfigError(f'{key}: this setting needs synchronous rounds, which FedBuff does not have')
+
+    def concurrency(self) -> int:
+        return super().cohort_size()
+
+    def cohort_size(self) -> int:
+        return self.args.learn.buffer_size
+
+    def damping(self, staleness: int) -> float:
+        """The weight of an update that started this many server steps ago."""
+        return (1 + staleness) ** -self.args.learn.staleness_exponent
+
+    def combine(self, gathered: Gathered) -> None:
+        self.apply(gathered['update'] * self.args.learn.server_lr, gathered.get('buffers', {}))

@@ -85,14 +85,14 @@ class FedPartGroup(ParameterServerGroup):
         learn, shared = self.args.learn, self.parameters
         groups = [tuple(group) for group in layer_groups(self.broadcast.spec.model) if any(x in shared for x in group)]
         self.cycle = [None] * learn.full_rounds + [group for group in groups for _ in range(learn.rounds_per_group)]
-        self.changed_in = dict.fromkeys(self.server.glob_dict, -1)
+        self.changed_in = dict.fromkeys(self.broadcast.fed_keys, -1)
         self.last_seen: dict[int, int] = {}
 
     def active_parameters(self, train_round: int) -> tuple[str, ...] | None:
         return self.cycle[train_round % len(self.cycle)]
 
     def download_bytes(self, client_ids: list[int]) -> int:
-        glob = self.server.glob_dict
+        glob = self.broadcast.weights
         seen = [self.last_seen.get(client_id, -1) for client_id in client_ids]
         return sum(glob[name].nbytes for since in seen for name, when in self.changed_in.items() if when >= since)
 

@@ -8,7 +8,6 @@ from pydantic import Field
 
 from fling.algorithms.common import PairedGroup, require_selector
 from fling.component.client import BaseClient, Phase, Phases
-from fling.component.exchange import nbytes_of
 from fling.component.group import Gathered
 from fling.component.model_spec import initial_model
 from fling.engine.job import Outcome
@@ -16,7 +15,7 @@ from fling.engine.modules import weights_of
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, PositiveInt
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, nbytes_of
 
 
 @CLIENT_REGISTRY.register('ifca_client')

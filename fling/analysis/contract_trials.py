@@ -93,8 +93,8 @@ class Trials(contextlib.ExitStack):
             other['resume_path'] = other['logging_path']
         with self._opened(merge(config, {'other': other})) as simulation:
             if workers is not None:
-                simulation.launcher = workers
-                workers.world.put(simulation.federation.world)
+                simulation.dispatcher.launcher = workers
+                workers.world.put(simulation.federation.objects)
             figures = _last_figures(simulation.run())
         if simulation.plan.engine != simulation.args.learn.engine:
             self._demotions[_key(config)] = simulation.plan.reason

@@ -1,4 +1,4 @@
-"""What the server has last sent to its clients."""
+"""What the server sends to its clients."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,15 +9,19 @@ from fling.utils.weights import Weights
 
 @dataclass
 class Broadcast:
-    """The server's latest broadcast. Every client of a group points at the same one."""
+    """The model that clients start a round from, and the message that comes with it.
+
+    A group has one, which it updates in place and which its clients point at. A round may give a client another one.
+    """
 
     spec: ModelSpec
     weights: Weights
     """The shared tensors, and the initial values of the private ones."""
     fed_keys: tuple[str, ...]
+    """The names of the shared tensors."""
     message: dict[str, Any] = field(default_factory=dict)
     version: int = -1
-    """Counts broadcasts; a client that saw an older one catches up when it is next used."""
+    """Counts updates. A client that saw an older version catches up when it is next used."""
     round: int = 0
     repeat: int = 0
     """How often its clients have trained in this round already."""
@@ -29,3 +33,9 @@ class Broadcast:
     @classmethod
     def at_start(cls, spec: ModelSpec) -> 'Broadcast':
         return cls(spec, spec.initial, tuple(spec.initial))
+
+    @property
+    def update_names(self) -> list[str]:
+        """The shared parameters that this round trains."""
+        trained = set(self.active or self.spec.parameters)
+        return [name for name in self.fed_keys if name in trained]

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fling.aggregation.chain import Sender, Upload, UploadStep
 from fling.aggregation.privacy import add_noise
 from fling.dataset import Shard, Source, labels_of, subset
 from fling.dataset.base import reads_in_blocks
@@ -16,7 +18,7 @@ from fling.dataset.loading import description_of
 from fling.dataset.samples import IGNORED, as_sample, format_of, remember
 from fling.utils.errors import ConfigError
 from fling.utils.streams import numpy_stream, torch_stream
-from fling.utils.weights import Weights, is_inexact
+from fling.utils.weights import is_inexact
 
 
 @functools.lru_cache(maxsize=4)
@@ -31,14 +33,21 @@ def fault_of(args: Any, client_id: int) -> str | None:
     return faults.name
 
 
-def corrupt(args: Any, client_id: int, moment: tuple[int, int], name: str, tensors: Weights) -> Weights:
-    """The field ``name`` of an upload as this client sends it."""
-    fault = fault_of(args, client_id)
-    if fault == 'sign_flip':
-        return tensors.map(lambda x: x * -args.client.faults.scale if is_inexact(x) else x)
-    if fault == 'noise':
-        return add_noise(tensors, args.client.faults.scale, torch_stream(args.seed, 'fault', client_id, *moment, name))
-    return tensors
+@dataclass(frozen=True)
+class Attack(UploadStep):
+    """Faulty clients change every field of their uploads but the buffers."""
+
+    args: Any
+
+    def on_upload(self, upload: Upload, sender: Sender) -> None:
+        args, fault = self.args, fault_of(self.args, upload.client_id)
+        for name in upload.fields.keys() - {'buffers'}:
+            tensors = upload.fields[name]
+            if fault == 'sign_flip':
+                upload.fields[name] = tensors.map(lambda x: x * -args.client.faults.scale if is_inexact(x) else x)
+            elif fault == 'noise':
+                generator = torch_stream(args.seed, 'fault', upload.client_id, *sender.rng_key, name)
+                upload.fields[name] = add_noise(tensors, args.client.faults.scale, generator)
 
 
 def with_flipped_labels(dataset: Any) -> Shard:

@@ -1,7 +1,7 @@
-"""What all clients of a run have in common: the architecture, and the weights that are lent to them."""
+"""The model that a run trains: its architecture, its first weights, and the role of each tensor."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,15 @@ from torch import Tensor, nn
 
 from fling.dataset import get_dataset
 from fling.dataset.batches import Feed
-from fling.engine.modules import heed_state_dict_hooks, is_placeholder, live_tensors, weights_of
+from fling.engine.modules import (
+    all_tensors,
+    frozen_tensors,
+    heed_state_dict_hooks,
+    independent,
+    is_placeholder,
+    mark_frozen,
+    weights_of,
+)
 from fling.engine.process import device_of, dtype_of
 from fling.model import get_model
 from fling.model.preparing import DRY_RUN, allow_modes, lazy_names, materialize, placed, refuse_lazy
@@ -22,36 +30,66 @@ from fling.utils.weights import Weights
 
 
 class ModelSpec:
-    """The initial model, which is never trained, and what its tensors are."""
+    """An architecture, which is never trained itself, and what its tensors are.
+
+    Each tensor is *frozen*, if it is in ``frozen``; *shared*, if it is among the broadcast's ``fed_keys``; or else
+    *private*. ``Weights`` hold the shared and the private ones.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         refuse_lazy(model, 'no sample has passed through it')
         heed_state_dict_hooks(model)
         self.model = model
         self.initial = weights_of(model).clone()
-        self.parameters = tuple(name for name, _ in model.named_parameters())
-        self.trainable = tuple(name for name, tensor in model.named_parameters() if tensor.requires_grad)
+        self.frozen = frozen_tensors(model)
+        """The parameters that all copies of the model share, and that nobody may change."""
+        self.parameters = tuple(name for name, _ in model.named_parameters() if name not in self.frozen)
+        self.trainable = tuple(name for name, x in model.named_parameters() if x.requires_grad)
         self.has_batch_norm = bool(modules_in_role(model, 'batch_norm'))
-        tensors = live_tensors(model)
-        first_names = {id(tensor): name for name, tensor in tensors.items()}
+        first_names = {id(tensor): name for name, tensor in all_tensors(model).items()}
         entries = model.state_dict(keep_vars=True).items()
         self.first_name = {name: first_names.get(id(x), name) for name, x in entries if isinstance(x, Tensor)}
         """For each name in the state dict, the one it goes by in ``Weights``; they differ for tied tensors."""
+        self.checksums: dict[str, int] = {}
+        """Those of the frozen tensors, once the run has begun."""
+        for name in self.frozen.keys() & self.trainable:
+            raise self.changed_error(name)
+
+    def canonical(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Names from a state dict as ``Weights`` have them: one for tied tensors, and none for a frozen one."""
+        return tuple(
+            x for x in dict.fromkeys(self.first_name.get(name, name) for name in names) if x not in self.frozen
+        )
 
     def select(self, selector: Mapping[str, Any], where: str = 'selector') -> tuple[str, ...]:
         """The names of the weights that a selector picks."""
-        picked = select(self.model, selector, where)
-        return tuple(dict.fromkeys(self.first_name[name] for name in picked if name in self.first_name))
+        picked = [name for name in select(self.model, selector, where) if name in self.first_name]
+        names = self.canonical(picked)
+        if self.frozen and picked and selector.get('name', 'all') != 'all':
+            chosen = set(names).intersection(self.parameters)
+            if not chosen and not self.frozen.keys().isdisjoint(map(self.first_name.get, picked)):
+                raise ConfigError(f'{where}: every parameter that it picks is frozen (requires_grad=False)')
+            if len(names) == len(self.initial) and selector['name'] == 'except':
+                raise ConfigError(f'{where}: all that it leaves out is frozen (requires_grad=False) anyway')
+        return names
 
-    def fitted(self, tensors: Mapping[str, Tensor], source: str) -> Weights:
-        """Copies of a state dict's entries, in the model's types and on its device, like ``load_state_dict``."""
+    def without_frozen(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A state dict less its frozen tensors, which must have their values."""
+        frozen = {name: self.frozen[first] for name in tensors if (first := self.first_name.get(name)) in self.frozen}
+        for name, ours in frozen.items():
+            if tensors[name].shape != ours.shape or not torch.allclose(tensors[name].to(ours), ours, atol=0):
+                raise self.changed_error(name)
+        return {name: x for name, x in tensors.items() if name not in frozen} if frozen else tensors
+
+    def fitted(self, tensors: Mapping[str, Tensor], source: str, copy: bool = True) -> Weights:
+        """A state dict's entries in the model's types and on its device, checked as by ``load_state_dict``."""
         fitted = {}
-        for name, tensor in tensors.items():
+        for name, tensor in self.without_frozen(tensors).items():
             first = self.first_name.get(name, name)
             like = self.initial.get(first)
             if like is None or not isinstance(tensor, Tensor) or (tensor.shape != like.shape and self._is_sized(first)):
                 raise FlingError(f'{source}: {name!r} is not a tensor of the model, by its name or by its shape')
-            fitted[first] = tensor.detach().to(like, copy=True)
+            fitted[first] = tensor.detach().to(like, copy=copy)
         return Weights(fitted)
 
     def _is_sized(self, name: str) -> bool:
@@ -61,18 +99,45 @@ class ModelSpec:
         """``weights`` as ``load_state_dict`` takes them: on the CPU, with tied tensors under all their names."""
         return {name: weights[first].cpu() for name, first in self.first_name.items() if first in weights}
 
+    def seal(self) -> None:
+        """The frozen tensors have their values now: a client's constructor may have loaded them."""
+        self.checksums = {name: _checksum(tensor) for name, tensor in self.frozen.items()}
+
+    def check_frozen(self) -> None:
+        """Raise if anybody has written into a frozen tensor since ``seal``. It reads each of them once."""
+        for name, checksum in self.checksums.items():
+            if _checksum(self.frozen[name]) != checksum:
+                raise self.changed_error(name)
+
+    def changed_error(self, name: str) -> ConfigError:
+        return ConfigError(
+            f'your code changes {name}, which the model builds with requires_grad=False and is therefore held once for '
+            'all clients; set group.include_frozen=True to have such parameters copied and sent as any other'
+        )
+
+
+def _checksum(tensor: Tensor) -> int:
+    """The sum of its bits, as integers that wrap around."""
+    raw = tensor.contiguous().view(-1).view(torch.uint8)
+    whole = raw.storage_offset() % 8 == 0 and len(raw) % 8 == 0
+    return 0 if raw.is_meta else int((raw.view(torch.int64) if whole else raw).sum())
+
 
 _specs: dict[int, tuple[str, ModelSpec]] = {}
 
 
 def model_spec_of(args: Any, dataset: Any = None) -> ModelSpec:
     """The run's initial model, built once for each config object. See ``initial_model`` for ``dataset``."""
-    recipe = repr((args.model, args.seed, args.learn.precision, args.other.resume_path))
+    recipe = repr((args.model, args.seed, args.learn.precision, args.other.resume_path, args.group.include_frozen))
     if id(args) not in _specs:
         weakref.finalize(args, _specs.pop, id(args), None)
     elif _specs[id(args)][0] == recipe:
         return _specs[id(args)][1]
-    spec = ModelSpec(initial_model(args, dataset=dataset))
+    model = initial_model(args, dataset=dataset)
+    if not args.group.include_frozen:
+        heed_state_dict_hooks(model)
+        mark_frozen(model)
+    spec = ModelSpec(model)
     _specs[id(args)] = recipe, spec
     return spec
 
@@ -83,7 +148,7 @@ def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Modu
     Lazy layers take their sizes from ``dataset``, by default the config's. If there is neither, they stay lazy.
     """
     with seeded(args.seed, 'model', *stream):
-        model = placed(get_model(args), device_of(args), dtype_of(args))
+        model = _placed(get_model(args), args)
         allow_modes(model)
         if lazy_names(model) and (dataset is not None or 'data' in args):
             materialize(model, _sample(args, dataset))
@@ -91,8 +156,21 @@ def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Modu
     if args.other.resume_path and not Path(args.other.resume_path).is_dir():
         path, key = Path(args.other.resume_path), 'other.resume_path'
         needed, missing = shared_names(ModelSpec(model), args), load_weights(model, path, key)
-        if lacking := [name for name in missing if name in needed]:
+        fixed = () if args.group.include_frozen else [x for x, y in model.named_parameters() if not y.requires_grad]
+        if lacking := [name for name in missing if name in needed and name not in fixed]:
             raise ConfigError(f'{key}: {path} lacks the shared tensors {", ".join(lacking[:4])}')
+    return model
+
+
+def _placed(model: nn.Module, args: Any) -> nn.Module:
+    """On the config's device and in its precision. A frozen parameter of lower precision keeps its type."""
+    fixed = () if args.group.include_frozen else (x for x in model.parameters() if not x.requires_grad)
+    narrow = [(x, x.data) for x in fixed if x.is_floating_point() and x.element_size() < 4]
+    for parameter, _ in narrow:
+        parameter.data = parameter.new_empty(0)
+    model = placed(model, device_of(args), dtype_of(args))
+    for parameter, data in narrow:
+        parameter.data = data.to(device_of(args))
     return model
 
 
@@ -131,6 +209,18 @@ def load_weights(model: nn.Module, path: Path, key: str) -> list[str]:
     except RuntimeError as error:  # a placeholder that its module does not resize
         raise ConfigError(f'{key}: {path} does not fit this model ({" ".join(str(error).split()):.200})') from None
     return [name for name in missing if isinstance(own.get(name), Tensor)]
+
+
+def load_frozen(spec: ModelSpec, checksums: Mapping[str, int], path: Path) -> None:
+    """Give a continued run the frozen tensors that it had. If the model is built with others, ``path`` has them."""
+    if spec.checksums != checksums and spec.checksums.keys() == checksums.keys() and path.is_file():
+        load_weights(model := independent(spec.model), path, "the run's model")
+        for name, tensor in spec.frozen.items():
+            tensor.copy_(model.get_parameter(name).detach())
+        spec.seal()
+    for name in spec.checksums.keys() | checksums.keys():
+        if spec.checksums.get(name) != checksums.get(name):
+            raise DataError(f'the frozen tensor {name} is not the one that this run had, in the model or in {path}')
 
 
 def _fits(value: Any, own: Any) -> bool:

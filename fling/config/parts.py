@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fling.aggregation.chain import UploadChain
 from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.aggregation.privacy import Accountant
-from fling.component.exchange import Rules
 from fling.component.group import ParameterServerGroup
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Count, Fraction, NonNegative, Positive, check, check_named
@@ -75,7 +75,7 @@ def check_parts(config: Any, group_class: type[ParameterServerGroup]) -> None:
         raise ConfigError(f'group.{used[0]}: {group.name} has its own server rule, which does not combine with this')
     if used and group.aggregation_parameters['name'] == 'none':
         raise ConfigError(f'group.{used[0]}: no weights are shared, so this would do nothing')
-    Rules(method, by_samples=True, keep_uploads=False).check_count(cohort_size(client.client_num, client.sample_rate))
+    UploadChain(method).check_count(cohort_size(client.client_num, client.sample_rate))
 
 
 def _adds_plain_update(group_class: type[ParameterServerGroup]) -> bool:
@@ -86,7 +86,7 @@ def _adds_plain_update(group_class: type[ParameterServerGroup]) -> bool:
 
 
 def _check_privacy(config: Any, group_class: type[ParameterServerGroup]) -> None:
-    for name in ('sample', 'aggregate', 'close_round', 'rules'):
+    for name in ('sample', 'aggregate', 'close_round', 'upload_chain', 'round_strategy'):
         if getattr(group_class, name) is not getattr(ParameterServerGroup, name):
             raise ConfigError(f'group.privacy: epsilon would not hold, as {config.group.name} has its own {name}')
     group, clients = config.group, config.client.client_num

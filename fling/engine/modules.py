@@ -13,8 +13,8 @@ from fling.utils.recipes import is_dense
 from fling.utils.torch_internals import has_hooks, own_parameters, storage_id, tensor_hooks
 from fling.utils.weights import Weights
 
-_OWN_NAMES = '_has_own_state_names'
-_FROZEN = '_frozen_names'
+_OWN_NAMES = 'fling_own_state_names'  # marks on a module, which checkpoints may hold
+_FROZEN = 'fling_frozen_names'
 
 
 def all_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -52,6 +52,13 @@ def mark_frozen(model: nn.Module) -> None:
         vars(model)[_FROZEN] = frozen
 
 
+def independent(model: nn.Module) -> nn.Module:
+    """A copy that shares nothing with the model, and in which nothing counts as frozen."""
+    twin = copy_model(model)
+    vars(twin).pop(_FROZEN, None)
+    return twin
+
+
 def heed_state_dict_hooks(model: nn.Module) -> None:
     """If the state dict renames, converts or hides parameters, have ``live_tensors`` give the real ones from now on."""
     tensors = all_tensors(model)
@@ -86,22 +93,6 @@ def instantiate(template: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module
     model = copy_model(template, values)
     set_extra_states(model, weights)
     return model
-
-
-def set_mode(model: nn.Module, training: bool) -> None:
-    """``model.train(training)``, which is slow even if it has nothing to change."""
-    modules = list(model.modules())
-    if all(map(_has_plain_mode, modules)):
-        for module in modules:
-            vars(module)['training'] = training
-    else:
-        model.train(training)
-
-
-def _has_plain_mode(module: nn.Module) -> bool:
-    """Whether its mode is only an entry in its ``__dict__``. A scripted module keeps it elsewhere."""
-    state = vars(module)
-    return type(module).train is nn.Module.train and 'train' not in state and 'training' in state
 
 
 def is_sealed(model: nn.Module) -> bool:

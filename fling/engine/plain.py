@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fling.engine.job import Job, Outcome
-from fling.engine.modules import instantiate, set_mode, weights_of
+from fling.engine.modules import instantiate, weights_of
 from fling.engine.readings import Tally, mean_of
 from fling.engine.step import as_batch, step_on
 from fling.utils.optimizer import get_optimizer
@@ -55,13 +55,13 @@ def run_epochs(
 def prepared(model: nn.Module, job: Job) -> Iterator[list[Tensor]]:
     """For a while the model is in the job's mode, and only the job's parameters take gradients; gives those."""
     named, wanted, was_training = list(model.named_parameters()), set(job.trainable), model.training
-    set_mode(model, job.train)
+    model.train(job.train)
     flags = [parameter.requires_grad for _, parameter in named]
     try:
         for name, parameter in named if job.train else ():
             parameter.requires_grad_(name in wanted and parameter.requires_grad)
         yield [parameter for name, parameter in named if name in wanted]
     finally:
-        set_mode(model, was_training)
+        model.train(was_training)
         for (_, parameter), flag in zip(named, flags, strict=True):
             parameter.requires_grad_(flag).grad = None

@@ -1,4 +1,4 @@
-"""Pipelines: each takes ``(args, seed)``, leaves ``args`` unchanged, and returns the finished ``Run``."""
+"""Pipelines: each takes ``(args, seed, callbacks)``, leaves ``args`` unchanged, and returns the finished ``Run``."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +16,7 @@ PIPELINES = {
 }
 _HOMES = {
     **PIPELINES,
+    'Callback': 'fling.runtime.callbacks',
     'Provenance': 'fling.runtime.provenance',
     'Run': 'fling.pipeline.run',
     'Simulation': 'fling.pipeline.simulation',

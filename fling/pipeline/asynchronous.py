@@ -1,6 +1,6 @@
 """Rounds without a barrier."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fling.config.calls import catchable
@@ -14,6 +14,6 @@ class AsynchronousSimulation(Simulation):
 
 
 @catchable
-def asynchronous_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
+def asynchronous_pipeline(args: Mapping[str, Any], seed: int | None = None, callbacks: Iterable[Any] = ()) -> Run:
     """FedBuff with any client whose group is the plain one: a round is one server step on a simulated clock."""
-    return AsynchronousSimulation(args, seed).run()
+    return AsynchronousSimulation(args, seed, callbacks).run()

@@ -1,6 +1,6 @@
 """Clients whose data come from different domains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fling.config.calls import catchable
@@ -31,6 +31,6 @@ class CrossDomainSimulation(Simulation):
 
 
 @catchable
-def cross_domain_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
+def cross_domain_pipeline(args: Mapping[str, Any], seed: int | None = None, callbacks: Iterable[Any] = ()) -> Run:
     """Score each client's model on its own domain's test data; log each domain's scores and those of all."""
-    return CrossDomainSimulation(args, seed).run()
+    return CrossDomainSimulation(args, seed, callbacks).run()

@@ -1,6 +1,6 @@
 """Training a part of the model at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fling.config.calls import catchable
@@ -14,6 +14,6 @@ class PartialSimulation(Simulation):
 
 
 @catchable
-def partial_model_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
+def partial_model_pipeline(args: Mapping[str, Any], seed: int | None = None, callbacks: Iterable[Any] = ()) -> Run:
     """FedPart with any client whose group is the plain one: most rounds train and upload one group of layers."""
-    return PartialSimulation(args, seed).run()
+    return PartialSimulation(args, seed, callbacks).run()

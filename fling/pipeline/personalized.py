@@ -1,6 +1,6 @@
 """A model for each client."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fling.config.calls import catchable
@@ -20,13 +20,13 @@ class PersonalizedSimulation(Simulation):
         lr = self.args.learn.finetune_lr or self.scheduler.get_lr(self.round - 1)
         keywords = {'lr': lr, 'finetune_args': self.args.learn.finetune_parameters}
         histories = self.visit(self.everyone, 'finetune', keywords)['finetune']
-        test_sizes = self.federation.roster.test_sets.sizes
+        test_sizes = self.federation.factory.test_sets.sizes
         for epoch in range(max(len(history) for _, _, history in histories)):
             rows = [(i, int(test_sizes[i]), history[epoch]) for i, _, history in histories if epoch < len(history)]
             self.log_clients('finetune', rows, epoch)
 
 
 @catchable
-def personalized_model_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
+def personalized_model_pipeline(args: Mapping[str, Any], seed: int | None = None, callbacks: Iterable[Any] = ()) -> Run:
     """Score each client's own model on its own test data, and end with a throw-away fine-tuning."""
-    return PersonalizedSimulation(args, seed).run()
+    return PersonalizedSimulation(args, seed, callbacks).run()

@@ -21,7 +21,11 @@ _CLIENT_ROW = b'{"clients":'
 
 
 class Run:
-    """A finished, unfinished or diverged run."""
+    """A finished, unfinished or diverged run. Pipelines return one, and ``Run(path)`` opens a run's folder later.
+
+    Example:
+        ``Run('logging/digits_fedavg').metrics['train/train_loss']`` is a dict from round to loss.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -79,11 +83,17 @@ class Run:
             for i, client_id in enumerate(row['ids'])
         }
 
-    def model(self) -> 'nn.Module':
-        """The global model as of the last checkpoint, on the CPU and in evaluation mode."""
+    def model(self, which: str = 'last') -> 'nn.Module':
+        """The whole global model, on the CPU and in evaluation mode.
+
+        Args:
+            which: ``last`` for that of the last checkpoint, or ``best`` for that of the best round on validation.
+        """
         from fling.pipeline.saved import global_model
 
-        return global_model(self)
+        if which not in ('last', 'best'):
+            raise DataError(f"a run has the models 'last' and 'best', not {which!r}")
+        return global_model(self.path, self.record, which == 'best')
 
     def client_model(self, client_id: int) -> 'nn.Module':
         """The model that a test of this client scores. It reads the run's data and its checkpoint."""
@@ -93,7 +103,7 @@ class Run:
     def _saved(self) -> Any:
         from fling.pipeline.saved import SavedClients
 
-        return SavedClients(self)
+        return SavedClients(self.path, self.record)
 
     @functools.cached_property
     def _rows(self) -> list[dict[str, Any]]:

@@ -2,12 +2,16 @@
 
 import contextlib
 import tempfile
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from easydict import EasyDict
 from torch import nn
 
 from fling.component.client import BaseClient
+from fling.component.client.base_client import testing
+from fling.component.client.client_template import synced
 from fling.component.model_spec import initial_model, load_weights
 from fling.component.scoring import overrides
 from fling.config.code import Code, edits
@@ -16,33 +20,34 @@ from fling.config.recorded import Recorded, with_tuples
 from fling.config.resolve import resolve_config
 from fling.dataset.upgrade import keep_earlier_split
 from fling.engine import loop
-from fling.engine.modules import instantiate
+from fling.engine.modules import independent, instantiate
 from fling.runtime.federation import Federation
 from fling.runtime.inputs import provenance_of, splits_differ
 from fling.runtime.pickle_check import check_state
+from fling.runtime.provenance import Provenance
 from fling.runtime.store import FILE, Store
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
-from fling.utils.folders import CONFIG, MODEL
+from fling.utils.folders import BEST, CONFIG, MODEL
 from fling.utils.logger import Logger
 from fling.utils.registry_utils import MODEL_REGISTRY
 
-if TYPE_CHECKING:
-    from fling.pipeline.run import Run
 
-
-def global_model(run: 'Run') -> nn.Module:
-    if not (run.path / MODEL).exists():
-        raise DataError(f'{run.path} has no {MODEL}: it stopped before its first checkpoint')
-    record, config = run.record, run.record['config']
-    by_hand = f"build the model yourself, and call its load_state_dict(torch.load('{run.path / MODEL}'))"
+def global_model(folder: Path, record: Mapping[str, Any], best: bool) -> nn.Module:
+    if best and not (folder / BEST).exists():
+        raise DataError(f'{folder} has no {BEST}: that needs a global model and validation, by client.val_frac')
+    if not (folder / MODEL).exists():
+        raise DataError(f'{folder} has no {MODEL}: it stopped before its first checkpoint')
+    config = record['config']
+    by_hand = f"build the model yourself, and call its load_state_dict(torch.load('{folder / MODEL}'))"
     for key in record.get('objects', ()):
         if key.startswith('model.'):
             raise ConfigError(f'{key}: this run had an object here, which {CONFIG} cannot hold; {by_hand}')
-    recorded = Recorded(record, run.path)
+    recorded = Recorded(record, folder)
     recorded.load_code([MODEL_REGISTRY.kind])
-    _tell_of_edits(run, Code({'model': config['model']}))
+    _tell_of_edits(folder, record, Code({'model': config['model']}))
     args = EasyDict(seed=record['seed'], learn={**config['learn'], 'device': 'cpu'}, other={'resume_path': None})
+    args.group = {'include_frozen': config['group'].get('include_frozen') or 'provenance' not in record}
     args.model = with_tuples(config['model'])
     try:
         with recorded.at_home():
@@ -54,38 +59,38 @@ def global_model(run: 'Run') -> nn.Module:
                 f'annotate that parameter as a tuple, or {by_hand}'
             ) from error
         raise
-    private = load_weights(model, run.path / MODEL, "the run's model")
+    private = load_weights(model, folder / MODEL, "the run's model")
     if private:
-        raise DataError(f'{run.path} has no global model, as {private[0]} is private; use run.client_model(client_id)')
+        raise DataError(f'{folder} has no global model, as {private[0]} is private; use run.client_model(client_id)')
+    if best:
+        load_weights(model, folder / BEST, "the run's best model")
     return model.eval()
 
 
-def _tell_of_edits(run: 'Run', code: Code) -> None:
-    if names := edits(run.provenance.code, code.digests):
-        notice(
-            f'The model is built with code that differs from that of {run.path}: {", ".join(names)} has been edited.'
-        )
+def _tell_of_edits(folder: Path, record: Mapping[str, Any], code: Code) -> None:
+    if names := edits(Provenance.of(record).code, code.digests):
+        notice(f'The model is built with code that differs from that of {folder}: {", ".join(names)} has been edited.')
 
 
 class SavedClients:
     """A run's clients as of its last checkpoint. The folder is only read."""
 
-    def __init__(self, run: 'Run') -> None:
-        self._path = run.path.absolute()
-        if not (run.path / FILE).exists():
-            raise DataError(f'{run.path} has no checkpoint')
-        self._recorded = Recorded(run.record, run.path)
+    def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
+        self._path = folder.absolute()
+        if not (folder / FILE).exists():
+            raise DataError(f'{folder} has no checkpoint')
+        self._recorded = Recorded(record, folder)
         with self._recorded.at_home():
             here = {'learn': {'device': 'cpu'}, 'other': {'logging_path': self._path}}
-            args = resolve_config({**merge(self._recorded.config(), here), 'launcher': {}}, run.record['seed'])
-            if 'provenance' not in run.record:
-                keep_earlier_split(args, run.record['config'])
-            self._federation = Federation(args, personalized=run.record['personalized'])
+            args = resolve_config({**merge(self._recorded.config(), here), 'launcher': {}}, record['seed'])
+            if 'provenance' not in record:
+                keep_earlier_split(args, record['config'])
+            self._federation = Federation(args, record['personalized'], earlier='provenance' not in record)
             now = provenance_of(self._federation, code := Code(args), complete=False)
-        found = run.provenance.differences(now).get('data', [])
-        for clause in found + ['the partition differs'] * splits_differ(run.provenance, now):
-            raise DataError(f"a client's model needs the data that {run.path} had, but {clause}; put that back")
-        _tell_of_edits(run, code)
+        found = Provenance.of(record).differences(now).get('data', [])
+        for clause in found + ['the partition differs'] * splits_differ(Provenance.of(record), now):
+            raise DataError(f"a client's model needs the data that {folder} had, but {clause}; put that back")
+        _tell_of_edits(folder, record, code)
 
     def client_model(self, client_id: int) -> nn.Module:
         federation = self._federation
@@ -101,18 +106,21 @@ class SavedClients:
                 raise DataError(f'{self._path} stopped before its first checkpoint')
             federation.assemble(Logger(scratch, quiet=True), store)
             federation.restore(snapshot)
-            return _scored_model(federation.clients[client_id]).eval()
+            return _scored_model(federation.clients.copy_of(client_id, trained=True)).eval()
 
 
 def _scored_model(client: BaseClient) -> nn.Module:
     """Go through the client's evaluation, which may adapt or choose a model first, up to its last pass."""
-    weights = (client.eval_weights() if isinstance(client, BaseClient) else None) or client._weights
-    scored = instantiate(client._architecture(), weights)
+    state = synced(client)
+    model, weights = (
+        state.architecture,
+        (client.eval_weights() if isinstance(client, BaseClient) else None) or state.weights,
+    )
     if not overrides(client, BaseClient, 'test'):
-        testing, outcome = client._testing(), None
+        jobs, outcome = testing(client), None
         with contextlib.suppress(StopIteration):
             while True:
-                job = testing.send(outcome)  # type: ignore[arg-type]
+                job = jobs.send(outcome)  # type: ignore[arg-type]
                 outcome = loop.run(job)
-                scored = instantiate(job.model, outcome.weights)
-    return scored
+                model, weights = job.model, outcome.weights
+    return independent(instantiate(model, weights))

@@ -137,10 +137,11 @@ class _NoRun:
     __getitem__ = __format__ = __getattr__
 
 
-def resume(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Run:
+def resume(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, **keywords: Any) -> Run:
     """Continue a run in its folder. ``overrides`` may change the launcher, the device or the number of rounds.
 
-    Other data or edited code is refused, unless they set ``other.allow_changed``.
+    Other data or edited code is refused, unless they set ``other.allow_changed``. ``keywords``, such as
+    ``callbacks``, go to the pipeline.
     """
     recorded = Recorded(Run(path).record, Path(path))
     overrides = {
@@ -149,4 +150,4 @@ def resume(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = N
     }
     experiment = load_config(recorded.folder)
     with recorded.at_home():
-        return pipeline_of(experiment)(with_overrides(experiment.args, overrides), experiment.seed)
+        return pipeline_of(experiment)(with_overrides(experiment.args, overrides), experiment.seed, **keywords)

@@ -1,6 +1,6 @@
 """One global model, and then the loss landscape around it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -87,7 +87,7 @@ class VisualizationSimulation(Simulation):
 
     def _pooled_sample(self, count: int) -> Any:
         """Up to ``count`` samples, drawn evenly from all that the clients hold."""
-        shards = self.federation.roster.train_sets
+        shards = self.federation.factory.train_sets
         ends = np.cumsum(shards.sizes)
         places = np.sort(
             numpy_stream(self.args.seed, 'landscape').choice(ends[-1], min(count, ends[-1]), replace=False)
@@ -98,9 +98,11 @@ class VisualizationSimulation(Simulation):
 
 
 @catchable
-def generic_model_visualization_pipeline(args: Mapping[str, Any], seed: int | None = None) -> Run:
+def generic_model_visualization_pipeline(
+    args: Mapping[str, Any], seed: int | None = None, callbacks: Iterable[Any] = ()
+) -> Run:
     """Train as ``generic_model_pipeline`` does, then draw the final model's loss landscape on the clients' data.
 
     The run's folder gets ``landscape.png`` and ``landscape.npz``, and TensorBoard the picture.
     """
-    return VisualizationSimulation(args, seed).run()
+    return VisualizationSimulation(args, seed, callbacks).run()

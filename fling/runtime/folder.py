@@ -94,8 +94,8 @@ class RunFolder:
         with replacing(self.path / folders.CONFIG) as file:
             file.write(json.dumps(record, indent=2).encode() + b'\n')
 
-    def write_model(self, state_dict: dict[str, Tensor]) -> None:
-        with replacing(self.path / folders.MODEL) as file:
+    def write_model(self, state_dict: dict[str, Tensor], name: str = folders.MODEL) -> None:
+        with replacing(self.path / name) as file:
             torch.save(state_dict, file)
 
     def log_sizes(self, synced: bool = True) -> dict[str, int]:
@@ -134,7 +134,7 @@ def changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[tu
         found = differences(_with_new_keys(earlier), later)
     for key, (before, now) in found.items():
         moved = key.startswith('data.') and key.endswith('_path') and None not in (before, now)
-        added = before is None and key in LATER_KEYS
+        added = before is None and (key in LATER_KEYS or key == 'group.include_frozen')
         if not (f'{key}.'.startswith(_MAY_CHANGE) or moved or added or _same_class(key, before, now)):
             yield key, before, now
 

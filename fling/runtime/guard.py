@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from fling.component.broadcast import Broadcast
 from fling.dataset.base import ArraySource, reads_in_blocks
 from fling.dataset.shard import Shard
 from fling.dataset.stores import watched
-from fling.runtime.population import Staggered
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.nested import flatten
 from fling.utils.torch_internals import version_of
@@ -32,10 +31,10 @@ def check_config_kept(before: Mapping[str, Any], args: Mapping[str, Any], culpri
             )
 
 
-def _writes(shared: Broadcast) -> dict[str, int]:
+def _writes(broadcasts: Iterable[Broadcast]) -> dict[str, int]:
     """How often each broadcast tensor has been written to, other than through ``.data``."""
     writes: Counter[str] = Counter()
-    for sent in {x.version: x for x in shared.starts.values()}.values() if isinstance(shared, Staggered) else [shared]:
+    for sent in {broadcast.version: broadcast for broadcast in broadcasts}.values():
         tensors = flatten({'global_weights': sent.weights, 'received': sent.message})
         writes.update(
             {name: version_of(x) for name, x in tensors.items() if isinstance(x, Tensor) and not x.is_inference()}
@@ -103,14 +102,16 @@ def _by_root(datasets: Iterable[Any]) -> list[tuple[Any, np.ndarray]]:
 
 
 @contextlib.contextmanager
-def read_only(kind: type, args: Mapping[str, Any], shared: Broadcast, datasets: Iterable[Any]) -> Iterator[None]:
+def read_only(
+    kind: type, args: Mapping[str, Any], broadcasts: Sequence[Broadcast], datasets: Iterable[Any]
+) -> Iterator[None]:
     """Around the work of clients of that class: it is an error if they change the config, broadcast or datasets."""
-    config, writes = flatten(args), _writes(shared)
+    config, writes = flatten(args), _writes(broadcasts)
     with contextlib.ExitStack() as stack:
         for dataset, rows in _by_root(datasets):
             stack.enter_context(_unwritten(dataset, rows, kind.__name__))
         yield
     check_config_kept(config, args, kind.__name__)
-    for name, count in _writes(shared).items():
+    for name, count in _writes(broadcasts).items():
         if count != writes.get(name):
             raise FlingError(f'{kind.__name__} wrote into {name}, which all clients share; clone it first')

@@ -5,42 +5,40 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fling.config.code import Code, file_digest
 from fling.config.dicts import as_json
 from fling.dataset.digests import files_of, quick_digest
 from fling.dataset.provenance import complete_record, data_record
+from fling.runtime.federation import Federation
 from fling.runtime.folder import changes
 from fling.runtime.provenance import Provenance
 from fling.runtime.store import Store
 from fling.utils.errors import ConfigError
 from fling.utils.folders import MODEL
 
-if TYPE_CHECKING:
-    from fling.runtime.federation import Federation
-
 _NEW_RUN = f'to start a new run from its weights, give its {MODEL} as other.resume_path'
 
 
-def provenance_of(federation: 'Federation', code: Code, complete: bool) -> Provenance:
+def provenance_of(federation: Federation, code: Code, complete: bool) -> Provenance:
     """Unless ``complete``, the digests of streamed files are left to ``digest_files``."""
     args, datasets = federation.args, (federation.train_set, federation.test_set)
     data, start = data_record(args, *datasets), args.other.resume_path
     return Provenance(
         data=complete_record(data, *datasets) if complete else data,
-        split=None if args.group.privacy is not None else federation.roster.train_sets.fingerprint(),
+        split=None if args.group.privacy is not None else federation.factory.train_sets.fingerprint(),
         code=code.digests,
         weights=file_digest(start)[:16] if start and os.path.isfile(start) else None,
     )
 
 
-def private_digest(federation: 'Federation') -> str:
+def private_digest(federation: Federation) -> str:
     """Of the clients' data. It would confirm a guess at that data, so it must never be stored as it is."""
     return quick_digest(federation.train_set)
 
 
-def digest_files(federation: 'Federation', data: Mapping[str, Any]) -> 'Future[dict[str, Any]] | None':
+def digest_files(federation: Federation, data: Mapping[str, Any]) -> 'Future[dict[str, Any]] | None':
     """If files are streamed: the data's complete record, made beside the first rounds. An exit does not wait for it."""
     if not any(len(files_of(x)) for x in (federation.train_set, federation.test_set)):
         return None
@@ -88,7 +86,7 @@ def splits_differ(stored: Provenance, now: Provenance) -> bool:
 
 
 def check_split(resplit: bool, store: Store) -> None:
-    if resplit and store.holds_clients():
+    if resplit and store.client_ids():
         raise ConfigError(f"other.allow_changed: the clients' stored states refer to the old partition; {_NEW_RUN}")
 
 

@@ -1,4 +1,4 @@
-"""Training, testing or fine-tuning a chunk of clients, in whichever process has them."""
+"""Training, testing or fine-tuning some clients in this process: stacked if they can be, and else one by one."""
 
 import contextlib
 import inspect
@@ -6,61 +6,107 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fling.component.client import BaseClient, Phase, work
+from fling.component.client.base_client import finetuning, testing, training
+from fling.component.client.client_template import finish_training, own_randomness, synced
+from fling.component.client.state import state_of
 from fling.component.scoring import overrides
 from fling.engine import kernels, loop, oversight
-from fling.engine.oversight import Demotion
+from fling.engine.job import Job
+from fling.engine.oversight import Demotion, Unsupported
 from fling.engine.plan import Plan
-from fling.utils.errors import ConfigError, suggest
+from fling.utils.errors import ConfigError
 
 FREE_TRAINING = 'train', 'train_step', 'preprocess_data'
 """A class with its own version of one of these is not stacked."""
-_WORK = {'train': '_training', 'test': '_testing', 'finetune': '_finetuning'}
+ACTIONS: dict[str, Callable[..., work.Work[Callable[[], Any]]]] = {
+    'train': training,
+    'test': testing,
+    'finetune': finetuning,
+}
 
 
-def check_task(task_name: str) -> None:
-    if task_name not in _WORK:
-        raise ConfigError(f'task_name: unknown task {task_name!r}; {suggest(task_name, _WORK)}')
-
-
-def run_task(clients: Sequence[BaseClient], task_name: str, keywords: Mapping[str, Any], plan: Plan) -> list[Any]:
-    """Each client's result."""
-    return [read() for read in start_task(clients, task_name, keywords, plan)]
-
-
-def start_task(
-    clients: Sequence[BaseClient], task_name: str, keywords: Mapping[str, Any], plan: Plan
+def start_work(
+    clients: Sequence[BaseClient], action: str, keywords: Mapping[str, Any], plan: Plan
 ) -> list[Callable[[], Any]]:
-    """Do the task without waiting for a GPU. For each client, a function gives the result."""
+    """Do one of the ``ACTIONS`` without waiting for a GPU. For each client, a function gives the result."""
     for client in clients:
-        client._catch_up()
-    if plan.engine == 'cohort' and clients and not any(overrides(x, BaseClient, task_name) for x in clients):
-        with blaming(clients, task_name):
-            works = [_work(client, task_name, keywords) for client in clients]
-            return work.finish_together(works)
-    return [_start_alone(client, task_name, keywords) for client in clients]
+        synced(client)
+    if plan.engine == 'cohort' and clients and not any(overrides(x, BaseClient, action) for x in clients):
+        with blaming(clients, action):
+            return _finish_together([_work(client, action, keywords) for client in clients])
+    return [_start_alone(client, action, keywords) for client in clients]
 
 
-def _work(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> work.Work[Callable[[], Any]]:
-    return getattr(client, _WORK[task_name])(**{key: value for key, value in keywords.items() if key != 'device'})
+def _work(client: BaseClient, action: str, keywords: Mapping[str, Any]) -> work.Work[Callable[[], Any]]:
+    return ACTIONS[action](client, **{key: value for key, value in keywords.items() if key != 'device'})
 
 
-def _start_alone(client: BaseClient, task_name: str, keywords: Mapping[str, Any]) -> Callable[[], Any]:
-    moment = client._moment()
-    with blaming([client], task_name):
-        if task_name == 'train' and oversight.current().audit and overrides(client, BaseClient, *FREE_TRAINING):
-            loop.audit_builtin_model(work.make_job(client, Phase(client._shared.weights, data=client.train_dataset), 0))
-        if not overrides(client, BaseClient, task_name):
-            return work.finish(_work(client, task_name, keywords))
-        fast = kernels.fast_builtin_models(client._shared.weights.values(), client.args.learn.batch_size)
-        with work.own_randomness(client, task_name, *moment), fast:
-            result = getattr(client, task_name)(**keywords)
-    if task_name == 'train' and client._moment() == moment:  # its own `train` did not call ours
-        client._mark_trained()
+def _start_alone(client: BaseClient, action: str, keywords: Mapping[str, Any]) -> Callable[[], Any]:
+    state = state_of(client)
+    rng_key, weights = state.rng_key, state.broadcast.weights
+    with blaming([client], action):
+        is_free = client.args.learn.keep_optimizer or overrides(client, BaseClient, *FREE_TRAINING)
+        if action == 'train' and oversight.current().audit and is_free:
+            loop.audit_builtin_model(work.make_job(client, Phase(weights, data=client.train_dataset, epochs=1), 0))
+        if not overrides(client, BaseClient, action):
+            return work.finish(_work(client, action, keywords))
+        fast = kernels.fast_builtin_models(weights.values(), client.args.learn.batch_size)
+        with own_randomness(client, action, *rng_key), fast:
+            result = getattr(client, action)(**keywords)
+    if action == 'train' and state_of(client).rng_key == rng_key:  # its own `train` did not call ours
+        finish_training(client)
     return lambda: result
 
 
+def _finish_together(works: Sequence[work.Work[work.Result]]) -> list[work.Result]:
+    """Do several clients' work on the cohort engine, phase by phase. A job that cannot be stacked runs alone."""
+    from fling.engine.cohort.engine import run
+
+    watch, results = oversight.current(), dict[int, work.Result]()
+    outcomes: dict[int, Any] = dict.fromkeys(range(len(works)))
+    while outcomes:
+        jobs: dict[int, Job] = {}
+        for index, outcome in outcomes.items():
+            try:
+                jobs[index] = advance(works[index], outcome)
+            except StopIteration as stop:
+                results[index] = stop.value
+        outcomes = dict(zip(jobs, run(list(jobs.values())), strict=True)) if jobs else {}
+        for index, outcome in outcomes.items():
+            if isinstance(outcome, Unsupported):
+                if watch.insist and jobs[index].train:
+                    raise ConfigError(f"learn.engine: 'cohort' cannot run this: {outcome}")
+                watch.note(f"Some clients' {'steps' if jobs[index].train else 'tests'} are not stacked: {outcome}")
+                outcomes[index] = loop.run(jobs[index])
+                watch.check()
+    return [results[index] for index in range(len(works))]
+
+
+def advance(unfinished: work.Work[Any], outcome: Any) -> Job:
+    """The next job of a client that runs out of its turn.
+
+    If its round hooks have changed what other clients can see, its work is finished, so that they can undo that.
+    """
+    watch = oversight.current()
+    watch.unchecked = False
+    try:
+        job = unfinished.send(outcome)
+    except StopIteration:
+        if watch.unchecked:
+            watch.check()
+        raise
+    try:
+        if watch.unchecked:
+            watch.check()
+    except Demotion:
+        work.finish(unfinished, loop.run(job))
+        raise
+    return job
+
+
 @contextlib.contextmanager
-def blaming(clients: Sequence[BaseClient], task_name: str) -> Iterator[None]:
+def blaming(clients: Sequence[BaseClient], action: str) -> Iterator[None]:
+    """Have an error say which clients it came from."""
     try:
         yield
     except Demotion:
@@ -72,7 +118,7 @@ def blaming(clients: Sequence[BaseClient], task_name: str) -> Iterator[None]:
                 f'client {ids} has a batch of one sample, on which batch norm cannot train; give every client and '
                 "batch at least two (data.sample_method, learn.batch_size), or use a model with norm='group'"
             ) from None
-        error.add_note(f'In the {task_name} task of client {ids}, round {clients[0]._shared.round}.')
+        error.add_note(f'In the {action} task of client {ids}, round {state_of(clients[0]).broadcast.round}.')
         for name, value in vars(clients[0]).items():
             if not callable(value) and inspect.isfunction(getattr(BaseClient, name, None)):
                 error.add_note(f'Its attribute self.{name} hides the method of that name; rename the attribute.')

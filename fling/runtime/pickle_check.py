@@ -13,26 +13,22 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from fling.runtime.migration import name_now
 from fling.runtime.store import FILE, RUN, describe_key
 from fling.utils.errors import DataError
+from fling.utils.stored_names import PREFIX
 from fling.utils.trust import UntrustedError, is_trusted
 
 CLASSES = {
     'collections': {'OrderedDict', 'deque'},
-    'fling.aggregation.server_optimizers': {'ServerAdagrad', 'ServerAdam', 'ServerSGD', 'ServerYogi'},
-    'fling.component.group.fedamp_group': {'Centres'},
-    'fling.component.model_spec': {'Broadcast'},
-    'fling.dataset.shard': {'Shard'},
-    'fling.runtime.buffered': {'Traffic'},
-    'fling.utils.weights': {'Weights'},
+    'fling': {'Broadcast', 'Centres', 'Shard', 'Traffic', 'Weights'}
+    | {'ServerAdagrad', 'ServerAdam', 'ServerSGD', 'ServerYogi'},
     'numpy._core.multiarray': {'_reconstruct'},
 }
 """A pickle may make these, and fill them. None of them reads a path or calls what it holds."""
 FUNCTIONS = {
     'builtins': {'dict', 'getattr'},
-    'fling.component.faults': {'_flipped'},
-    'fling.utils.pickling': {'_tensor', '_view'},
-    'fling.utils.weights': {'Weights.clone', 'Weights.only'},
+    'fling': {'alias', 'flipped labels', 'tensor', 'Weights.clone', 'Weights.only'},
     'numpy._core.multiarray': {'scalar'},
     'numpy._core.numeric': {'_frombuffer'},
     'torch': {'Size', 'device'},
@@ -89,10 +85,16 @@ class _Rehearsal(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._given, self._functions = given, functions
 
-    def persistent_load(self, name: Any) -> _Inert:
-        return _Inert()
+    def persistent_load(self, name: Any) -> Any:
+        return self._dummy('fling', name.removeprefix(PREFIX)) if name.startswith(PREFIX) else _Inert()
 
     def find_class(self, module: str, name: str) -> Any:
+        if module == 'fling':  # here that stands for the stored names
+            raise _Refused(f'{module}.{name}')
+        now = name_now(module, name)
+        return self._dummy(*(('fling', now) if now else (module, name)))
+
+    def _dummy(self, module: str, name: str) -> Any:
         given = self._given
 
         class Instance:

@@ -5,6 +5,8 @@ from typing import Any
 
 from fling import jit
 from fling.component.client import BaseClient, Phase, work
+from fling.component.client.base_client import training
+from fling.component.client.state import state_of
 from fling.component.client.stored import datasets_of
 from fling.component.scoring import overrides
 from fling.engine import loop
@@ -12,7 +14,7 @@ from fling.engine.job import Job
 from fling.engine.oversight import Demotion
 from fling.engine.plan import Plan, choose
 from fling.runtime.guard import read_only
-from fling.runtime.local import FREE_TRAINING, blaming
+from fling.runtime.local import FREE_TRAINING, advance, blaming
 from fling.runtime.supervision import demoted, supervised
 from fling.utils import torch_internals
 from fling.utils.errors import ConfigError
@@ -26,7 +28,7 @@ def choose_plan(probe: BaseClient, lr: float) -> Plan:
     if missing := torch_internals.missing():
         return Plan('plain', f'this version of torch lacks {", ".join(missing)}', 1)
     try:
-        with supervised(type(probe), args, probe._shared.spec.model, _TRIAL):
+        with supervised(type(probe), args, state_of(probe).broadcast.spec.model, _TRIAL):
             plan = _plan_for(probe, lr) if requested in ('auto', 'cohort') else None
     except Demotion as demotion:
         return demoted(_TRIAL, demotion, args)
@@ -41,10 +43,13 @@ def _plan_for(probe: BaseClient, lr: float) -> Plan:
     free = [method for method in FREE_TRAINING if overrides(probe, BaseClient, method)]
     if 'train_dataloader' in vars(probe):
         free.append('train_dataloader')
-    if free:
-        reason = f'{name} has its own {free[0]}'
+    if free or probe.args.learn.keep_optimizer:
+        reason = f'{name} has its own {free[0]}' if free else 'with learn.keep_optimizer each client needs its own'
     else:
-        with blaming([probe], 'train'), read_only(type(probe), probe.args, probe._shared, datasets_of(probe)):
+        with (
+            blaming([probe], 'train'),
+            read_only(type(probe), probe.args, [state_of(probe).broadcast], datasets_of(probe)),
+        ):
             job = _first_training_job(probe, lr)
         if job is not None:
             return choose(job, requested)
@@ -55,25 +60,25 @@ def _plan_for(probe: BaseClient, lr: float) -> Plan:
 
 
 def _first_training_job(probe: BaseClient, lr: float) -> Job | None:
-    training = probe._training(lr)
+    jobs = training(probe, lr)
     outcome: Any = None
-    with contextlib.closing(training), contextlib.suppress(StopIteration):
-        while not (job := work.advance(training, outcome)).train:
+    with contextlib.closing(jobs), contextlib.suppress(StopIteration):
+        while not (job := advance(jobs, outcome)).train:
             outcome = loop.run(job)
         return job
     return None
 
 
-def choose_test_plan(probe: BaseClient, training: Plan) -> Plan:
+def choose_test_plan(probe: BaseClient, plan: Plan) -> Plan:
     """The engine for tests alone. Clients that train by methods of their own may still be scored together.
 
     ``probe`` has never trained, so none of its round hooks is called: they may need what training leaves.
     """
     own_test = overrides(probe, BaseClient, 'test', 'test_step', 'preprocess_data', 'test_phases', 'find_weights')
     if own_test or 'test_dataloader' in vars(probe) or not probe.test_dataset:
-        return training
+        return plan
     if probe.args.learn.engine == 'loop' or not overrides(probe, BaseClient, 'train', 'train_step'):
-        return training
-    if training.engine == 'plain' or training.in_order:
-        return training
+        return plan
+    if plan.engine == 'plain' or plan.in_order:
+        return plan
     return choose(work.make_job(probe, Phase(train=False), probe.args.learn.optimizer.lr), 'auto')

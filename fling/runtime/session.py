@@ -1,6 +1,7 @@
 """A run's life around its rounds: starting or continuing, checkpoints, and how it ends."""
 
 import contextlib
+import functools
 import gc
 import json
 import shlex
@@ -20,10 +21,12 @@ from fling.config.recorded import Recorded
 from fling.config.resolve import resolve_config
 from fling.dataset.upgrade import keep_earlier_split
 from fling.engine.memory import keeping_memory
-from fling.engine.plan import Plan
+from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of, devices_of
-from fling.launcher import open_launcher
+from fling.launcher import open_launcher, usable_cores
 from fling.runtime import inputs
+from fling.runtime.dispatch import Dispatcher
+from fling.runtime.engine_log import PrivateEngineLog, RunEngineLog
 from fling.runtime.federation import Federation
 from fling.runtime.folder import RunFolder
 from fling.runtime.overview import log_overview
@@ -33,10 +36,11 @@ from fling.runtime.provenance import Provenance
 from fling.runtime.stops import Stops
 from fling.runtime.store import FILE, Store
 from fling.utils.errors import ConfigError, DataError, DivergedError, FlingError, full_disk, need, shortage
-from fling.utils.folders import CONFIG, read_record
+from fling.utils.folders import BEST, CONFIG, read_record
 from fling.utils.logger import Logger
 from fling.utils.registry_utils import GROUP_REGISTRY, is_builtin
 
+_MAX_THREADS = 16
 _CHECKPOINT_SHARE = 0.02  # of the run's time
 _FIRST_CHECKPOINT = 1.0  # seconds of work that are not worth one
 _PRIVATE_CHECKPOINTS = 10  # rounds from one to the next, since their moments must not follow the clock
@@ -48,8 +52,8 @@ class Session:
     pipeline = 'generic_model_pipeline'
     personalized = False
     defaults: ClassVar[dict[str, Any]] = {}
-    plan: Plan
-    runtime: Runtime
+    keys: Any
+    """In a private run, the rounds' secret keys."""
 
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         self.args = self.configure(args, seed)
@@ -60,6 +64,7 @@ class Session:
         self.memo: dict[str, Any] = {}
         """The pipeline's own state, which checkpoints keep."""
         self.stops = Stops()
+        self._best_written: int | None = None
         self._can_undo = False
         self._log_sizes: dict[str, int] | None = None
         self._exit = contextlib.ExitStack()
@@ -91,7 +96,7 @@ class Session:
 
     def _open(self) -> None:
         args, other = self.args, self.args.other
-        record = None
+        record, earlier = None, False
         if other.resume_path and Path(other.resume_path).is_dir():
             record = read_record(Path(other.resume_path) / CONFIG)
             if not Path(other.resume_path, FILE).exists():
@@ -99,9 +104,9 @@ class Session:
             first_weights = Recorded(record, Path(other.resume_path)).with_paths()['other'].get('resume_path')
             other.logging_path, other.resume_path = other.resume_path, first_weights
             args.learn.threads = args.learn.threads or record['config'].get('learn', {}).get('threads')
-            if 'provenance' not in record:
+            if earlier := 'provenance' not in record:
                 keep_earlier_split(args, record['config'])
-        self.federation = Federation(args, self.personalized)
+        self.federation = Federation(args, self.personalized, earlier)
         facts = {
             'pipeline': self.pipeline if is_builtin(type(self)) else type(self).__name__,
             'personalized': self.federation.personalized,
@@ -126,7 +131,7 @@ class Session:
             self._assemble(record)
             self.provenance = inputs.continued(stored, now, changed, self.round)
             facts |= {'partition': now.split, 'provenance': self.provenance.as_json()}
-            shown = self._shown_plan()
+            shown = self.engine_log.shown(self.plan)
             self.folder.write_record(args, code, **facts, engine=shown.engine, engine_reason=shown.reason)
             undo.pop_all()
         if isinstance(self.logger, TimelessLogger):
@@ -135,6 +140,10 @@ class Session:
         for kind, clauses in changed.items():
             self.logger.logging(f'From round {self.round} on the {kind} differs: {"; ".join(clauses)}.')
         self._introduce()
+        if 'plan' in self.memo:
+            self.dispatcher.change_plan(Plan(**self.memo['plan']))
+        if 'notes' in self.memo:
+            self.folder.amend_record(engine_notes=self.memo['notes'])
         if self.private:
             self._introduce_privacy(record)
 
@@ -143,54 +152,69 @@ class Session:
         self.logger = (TimelessLogger if self.private else Logger)(self.folder.path, args.other.quiet)
         federation.assemble(self.logger, self.store)
         self.group = federation.group
+        self.engine_log = (PrivateEngineLog if self.private else RunEngineLog)(args, self.logger, self.folder)
         self._choose_engine(record or {})
         clients = federation.clients
         with self.runtime.applied(device_of(args)):  # before `restore`, so that a continued run finds the same
-            self._unused = appoint_stand_in(self.group.server, federation.roster.kind, len(clients), clients.copy_of)
+            self._unused = appoint_stand_in(self.group.server, federation.factory.kind, len(clients), clients.copy_of)
         snapshot = self.store.run_state()
         if snapshot is None:
-            clients.put_to_rest()
+            clients.save()
             self.store.keep_round()
-        progress: Any = federation.restore(snapshot) if snapshot else {'round': 0, 'memo': {}, 'logs': {}}
+        progress: Any = federation.restore(snapshot, True) if snapshot else {'round': 0, 'memo': {}, 'logs': {}}
         self.round, self.memo = progress['round'], progress['memo']
+        self.engine_log.round, self.engine_log.memo = self.round, self.memo
         can_end = self.memo.get('tested') == self.round and 'untested' not in self.memo  # a last round has its test
         if self.round >= args.learn.global_eps + can_end:
             raise ConfigError(f'learn.global_eps: that run has already played {self.round} rounds')
         if self.private:
             self.memo.pop('time', None)  # which 0.3.0 kept
             file, played = self._key_file, self.round + ('untested' in self.memo)
-            self.group._keys = file.open(played) if file else SeededKeys(args.group.privacy.seed, args.seed)
+            self.keys = file.open(played) if file else SeededKeys(args.group.privacy.seed, args.seed)
         if record:
             self.folder.cut_logs(progress['logs'], spare=self.logger.events_file)
-        self.launcher = open_launcher(args.launcher, devices_of(args))
-        self._exit.callback(self.launcher.close)
-        self.launcher.world.put(federation.world)
+        self.dispatcher.launcher.world.put(federation.objects)
+        self.dispatcher.watch_from_now()
 
     def _choose_engine(self, record: Mapping[str, Any]) -> None:
-        """Set ``plan`` and ``runtime``."""
-        raise NotImplementedError
+        """Fix the engine and the threads from the config and the partition alone, or as the run's record has them."""
+        args, sizes, count = self.args, self.federation.factory.train_sets.sizes, self.group.cohort_size()
+        some = sorted(range(0, len(sizes), len(sizes) // count), key=lambda client_id: sizes[client_id])[:count]
+        launcher = open_launcher(args.launcher, devices_of(args))
+        self._exit.callback(launcher.close)
+        self._exit.callback(launcher.world.release)
+        probe = functools.partial(self.federation.clients.copy_of, some[count // 2])
+        self.dispatcher = Dispatcher(launcher, probe, self.engine_log)
+        same_device = record and record['config']['learn']['device'] == args.learn.device
+        if same_device and (record.get('engine'), self.plan.engine) == ('loop', 'cohort'):
+            self.dispatcher.plan = Plan('loop', record.get('engine_reason', 'as before'), 1)
+        tasks = len(cut([int(sizes[client_id]) for client_id in some], self.plan))
+        self.runtime = Runtime(args.learn.threads or min(max(1, usable_cores() // tasks), _MAX_THREADS))
+        if not self.private:  # where it would tell of the clients' sizes
+            args.learn.threads = self.runtime.threads
 
-    def _shown_plan(self) -> Plan:
-        """What the record and the log say of the engine."""
-        return self.plan
+    @property
+    def plan(self) -> Plan:
+        """The engine that training runs on, and why."""
+        return self.dispatcher.plan
 
     def _introduce(self) -> None:
-        args, roster, say = self.args, self.federation.roster, self.logger.logging
+        args, factory, say = self.args, self.federation.factory, self.logger.logging
         if args.other.print_config:
             print(json.dumps(as_json(args), indent=2))
         say(f'Continuing {self.folder.path} from round {self.round}.' if self.round else f'Run: {self.folder.path}')
-        for partition in (roster.train_sets, roster.test_sets):
+        for partition in (factory.train_sets, factory.test_sets):
             if partition is not None:
                 say(partition.summary())
         if faults := args.client.faults:
             count = len(faulty_clients(args.seed, args.client.client_num, faults.fraction))
             say(f'Faulty clients: {count:,} of {args.client.client_num:,} ({faults.name}).')
-        log_overview(self.logger, args, roster.train_sets)
-        shown = self._shown_plan()
+        log_overview(self.logger, args, factory.train_sets)
+        shown = self.engine_log.shown(self.plan)
         say(f'Engine: {shown.engine} ({shown.reason}), on {", ".join(devices_of(args))}.')
         for name in () if self.federation.personalized else self._unused:
             say(
-                f"The server scores the global model, and does not use {roster.kind.__name__}'s own {name}. "
+                f"The server scores the global model, and does not use {factory.kind.__name__}'s own {name}. "
                 'If it should, give that method to a subclass of BaseServer too, and set server.name.'
             )
 
@@ -210,10 +234,13 @@ class Session:
         progress = {'round': self.round, 'memo': self.memo, 'logs': self.folder.log_sizes()}
         snapshot = self.federation.snapshot(progress)
         if self._key_file:
-            self._key_file.save(self.group._keys)
+            self._key_file.save(self.keys)
         self.store.commit(*snapshot)
-        weights = self.group.eval_weights() or self.group.server.glob_dict
-        self.folder.write_model(self.group.broadcast.spec.state_dict(weights))
+        spec = self.group.broadcast.spec
+        self.folder.write_model(spec.state_dict(self.federation.saved_weights()))
+        if self.memo.get('best weights') is not None and self.memo['best round'] != self._best_written:
+            self.folder.write_model(spec.state_dict(self.memo['best weights']), BEST)
+            self._best_written = self.memo['best round']
         self.record_file_digests(wait=False)
         now = time.monotonic()
         self._next_checkpoint = now + (now - started) / _CHECKPOINT_SHARE

@@ -19,7 +19,7 @@ from fling.utils.folders import MODEL
 from fling.utils.trust import sign
 
 FORMAT = 3
-"""Format 2 has the table of format 1, with pickles that name more classes. Format 3 adds ``sums``."""
+"""Formats 1 and 2 have no ``sums``, and pickles that name fling's modules; ``migration.py`` reads those."""
 FILE = 'checkpoint/state.sqlite'
 RUN = -1
 """The key of everything that belongs to no client."""
@@ -88,6 +88,8 @@ class Store:
 
     def _open(self) -> None:
         (version,) = self._db.execute('PRAGMA user_version').fetchone()
+        self.format = version or FORMAT
+        """That of the file when it was opened."""
         if version > FORMAT:
             raise DataError(f'{self.path} has format {version}, and this fling reads up to {FORMAT}; upgrade fling')
         if version == 0:
@@ -116,7 +118,7 @@ class Store:
             return state
 
     def verify(self) -> None:
-        """Check the whole file before a run goes on. With the next checkpoint it is this user's, in format 3."""
+        """Check the whole file before a run goes on. With the next commit it is this user's."""
         if self._verified:
             return
         with self._reading():
@@ -197,7 +199,8 @@ class Store:
         """Make a checkpoint of the finished rounds. The run's state may come in pieces."""
         self._write(self._settled, run_state)
         self._db.execute(f'REPLACE INTO sums (key, mark) VALUES ({_SEAL}, ({_TOTAL}))')
-        self._db.execute(f'PRAGMA user_version = {FORMAT}')
+        if run_state:  # Only signing an older file leaves its pickles as they are.
+            self._db.execute(f'PRAGMA user_version = {FORMAT}')
         self._db.execute('COMMIT')
         self._held = 0
 
@@ -208,9 +211,9 @@ class Store:
     def run_state(self) -> bytes | None:
         return self.get(RUN)
 
-    def holds_clients(self) -> bool:
-        """Whether the file has the state of any client."""
-        return bool(self._db.execute('SELECT 1 FROM state WHERE key >= 0').fetchone())
+    def client_ids(self) -> list[int]:
+        """Those whose state is in the file."""
+        return [key for (key,) in self._db.execute('SELECT DISTINCT key FROM state WHERE key >= 0')]
 
     def close(self) -> None:
         """Anything since the last checkpoint is lost."""

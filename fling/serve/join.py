@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fling.component.client.client_template import synced
 from fling.config import with_overrides
 from fling.serve.bundle import save_tensors, write_bundle
 from fling.serve.participant import Participant, served_config
@@ -59,7 +60,7 @@ def take_part(
             update, metrics = participant.train(model)
             trained_on = model.digest
             if save:
-                _write(save, write_bundle(model.manifest, participant.client._weights))
+                _write(save, write_bundle(model.manifest, synced(participant.client).weights))
         samples = min(participant.samples, terms.max_samples)
         answer = remote.upload(save_tensors(update), samples, model.model_version, participant.update_id(model))
         yield Turn(model.model_version, answer, samples, metrics)

@@ -73,5 +73,5 @@ def _assembled(federation: Federation, folder: Path) -> Iterator[Store]:
     with contextlib.closing(Store(folder, 1 << 62, check_state)) as store, tempfile.TemporaryDirectory() as scratch:
         federation.assemble(Logger(scratch, quiet=True), store)
         clients = federation.clients
-        appoint_stand_in(federation.group.server, federation.roster.kind, len(clients), clients.copy_of)
+        appoint_stand_in(federation.group.server, federation.factory.kind, len(clients), clients.copy_of)
         yield store

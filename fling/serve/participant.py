@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fling.component.broadcast import Broadcast
 from fling.component.client import get_client
-from fling.component.exchange import diverged, first_non_finite
+from fling.component.client.client_template import synced
+from fling.component.client.uploads import diverged, fields_of
 from fling.component.group import ParameterServerGroup, get_group
 from fling.component.model_spec import ModelSpec, shared_names
 from fling.component.scoring import overrides
@@ -24,7 +25,7 @@ from fling.dataset.samples import peek
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of, dtype_of
 from fling.launcher import usable_cores
-from fling.runtime.local import run_task
+from fling.runtime.local import start_work
 from fling.serve.alignment import aligned_split, check_categories, lacks_columns, same_inputs
 from fling.serve.bundle import Manifest, check_fit
 from fling.serve.own_code import check_code
@@ -35,15 +36,15 @@ from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.scheduler import LRScheduler
 from fling.utils.selectors import check_selector
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, first_non_finite
 
 _GROUP_MAY_HAVE = {'Options', 'by_samples', 'check', 'eval_weights', 'plain_update'}
 """What a group may override without a part in the rounds. Any other member, also a future one, is refused."""
 _HONOURED = {
     'client': {'name', 'client_num', 'val_frac'},
-    'group': {'name', 'aggregation_parameters', 'include_non_param'},
+    'group': {'name', 'aggregation_parameters', 'include_non_param', 'include_frozen'},
     'learn': {'device', 'local_eps', 'batch_size', 'test_batch_size', 'optimizer', 'scheduler', 'loss', 'metrics'}
-    | {'global_eps', 'precision', 'threads'},
+    | {'global_eps', 'precision', 'threads', 'local_steps', 'keep_optimizer', 'max_grad_norm'},
 }
 _NOT_THE_CLIENTS = {
     'client': {'sample_rate', 'memory_mb'},
@@ -117,10 +118,10 @@ class Participant:
             if name in fed_keys and name not in terms.shared:
                 parameter.requires_grad_(False)
         spec = ModelSpec(model)
-        self._shared = Broadcast(spec, spec.initial, fed_keys)
+        self._broadcast = Broadcast(spec, spec.initial, fed_keys)
         self._uploaded = terms.shared
         dataset, client_id, self._identity = _open_data(args, data, first.manifest, only_transforms)
-        self.client = get_client(args, client_id, dataset, shared=self._shared)
+        self.client = get_client(args, client_id, dataset, broadcast=self._broadcast)
         self.samples = self.client.sample_num if group.by_samples else 1
 
     def update_id(self, model: Download) -> str:
@@ -128,14 +129,14 @@ class Participant:
         return hashlib.sha256(f'{self._identity}/{model.digest}'.encode()).hexdigest()
 
     def restore_private(self, weights: Weights) -> None:
-        initial = self._shared.spec.initial
+        initial = self._broadcast.spec.initial
         check_fit(weights, initial)
-        private = initial.only(name for name in initial if name not in self._shared.fed_keys)
-        self.client._weights = private.map(lambda own, saved: saved.to(own), weights)
+        private = initial.only(name for name in initial if name not in self._broadcast.fed_keys)
+        synced(self.client).weights = private.map(lambda own, saved: saved.to(own), weights)
 
     def train(self, model: Download) -> tuple[Weights, dict[str, float]]:
         """The new values of the shared tensors after one round of local training, and its metrics."""
-        shared, learn = self._shared, self.args.learn
+        shared, learn = self._broadcast, self.args.learn
         initial = shared.spec.initial
         check_fit(model.weights, initial)
         shared.weights = initial | initial.only(shared.fed_keys).map(lambda own, new: new.to(own), model.weights)
@@ -143,8 +144,8 @@ class Participant:
         # A server has no last round, but a schedule is only known to be valid up to the config's.
         lr = LRScheduler(learn.optimizer.lr, learn.scheduler).get_lr(min(model.step, learn.global_eps - 1))
         with Runtime(learn.threads or usable_cores()).applied(device_of(self.args)):
-            (metrics,) = run_task([self.client], 'train', {'lr': lr}, Plan('loop', 'one client', 1))
-            fields = {name: value for name, value in self.client._upload().items() if value is not None}
+            (read,) = start_work([self.client], 'train', {'lr': lr}, Plan('loop', 'one client', 1))
+            metrics, fields = read(), fields_of(self.client)
         update, buffers = Weights(fields.pop('update', {})), fields.pop('buffers', {})
         if fields or not set(self._uploaded) <= {*update, *buffers}:
             what = f'also uploads {some(fields)}' if fields else 'does not upload all the shared weights'

@@ -10,6 +10,7 @@ from fling.component.model_spec import model_spec_of
 from fling.config import resolve_config, schema
 from fling.config.dicts import merge
 from fling.dataset import get_dataset
+from fling.engine.modules import all_tensors
 from fling.pipeline import generic_model_pipeline
 from fling.serve.bundle import write_bundle
 from fling.serve.own_code import code_of, hooks_in, new_server, uses_hooks
@@ -61,7 +62,7 @@ def pretrain(
         run = generic_model_pipeline(_central(args, directory / RUN_FOLDER, epochs, samples, with_hooks), seed)
         manifest = manifest_of(args, run.provenance.data, with_hooks)
         trained = torch.load(run.path / folders.MODEL, weights_only=True)
-        archive = write_bundle(manifest, {name: trained[name] for name in model_spec_of(args).initial})
+        archive = write_bundle(manifest, {name: trained[name] for name in all_tensors(model_spec_of(args).model)})
         try:
             with replacing(path) as file:
                 file.write(archive)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fling.aggregation import Aggregator, Mean
+from fling.aggregation import Mean
+from fling.aggregation.chain import Upload, UploadChain
+from fling.aggregation.gathered import Gathered, PartialAggregate
 from fling.aggregation.robust import RobustRule
 from fling.serve.bundle import load_tensors, save_tensors
 from fling.serve.served import ServedModel, require_finite
@@ -14,6 +16,8 @@ from fling.utils.errors import ConfigError, DataError, DivergedError
 from fling.utils.options import build_named, check_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY
 from fling.utils.weights import Weights
+
+_FIELDS = ('parameters', 'buffers')
 
 
 class NoResult(Exception):
@@ -35,13 +39,13 @@ class Strategy:
         self.optimizer = None
         if optimizer and (settings.server_optimizer or {}).get('name', '').lower() != 'none':
             self.optimizer = check_named(SERVER_OPTIMIZER_REGISTRY, optimizer, 'server_optimizer')
-        example = self._aggregator()
+        self._chain = UploadChain(self._rule)
+        example = self._chain.aggregator()
         self.is_mean = type(example) is Mean
         self.holds_updates = isinstance(example, RobustRule)
         """Whether a close needs all of a round's updates in memory."""
-        self._check_count = getattr(example, 'check_count', lambda count: None)
         try:
-            self._check_count(settings.min_updates)
+            self._chain.check_count(settings.min_updates)
         except ConfigError as error:
             raise ConfigError(f'min_updates: {error}') from None
 
@@ -63,21 +67,22 @@ class Strategy:
     ) -> tuple[Weights, bytes | None]:
         """The new shared tensors, and the optimizer's state to follow the one at ``state_path``."""
         # Apart, as in the simulator: a rule that measures distances would let the buffers' scale decide.
-        kinds = [[name for name in model.shared if (name in model.buffers) == buffer] for buffer in (False, True)]
-        parts, count = [(names, self._aggregator()) for names in kinds if names], 0
-        for tensors, samples in updates:
-            for names, aggregator in parts:
-                aggregator.add(tensors.only(names), samples)
-            count += 1
+        fields = {kind: [x for x in model.shared if (x in model.buffers) == (kind == 'buffers')] for kind in _FIELDS}
+        gathered = Gathered(self._chain)
+        for number, (tensors, samples) in enumerate(updates):
+            partial = PartialAggregate(self._chain)
+            partial.add([Upload(number, samples, {kind: tensors.only(x) for kind, x in fields.items() if x}, {})])
+            gathered.add(partial)
+        count = len(gathered.client_ids)
         if count == 0:
             raise NoResult('no updates')
         try:
-            self._check_count(count)
+            self._chain.check_count(count)
         except ConfigError:
             # The mean would do, but would hand the model to exactly the update that the rule is there to stop.
             raise NoResult(f'too few updates for {self._rule["name"]}') from None
         try:
-            combined = Weights(item for _, aggregator in parts for item in aggregator.finish().items())
+            combined = Weights(item for tensors in gathered.values() for item in tensors.items())
         except DivergedError:  # Finite doubles can be too large for a robust rule.
             raise NoResult('the result overflowed') from None
         shared, state = self._optimize(model, combined, state_path)
@@ -95,8 +100,3 @@ class Strategy:
         before = model.shared.only(name for name in model.shared if name not in model.buffers)
         after = before + optimizer.step(combined.only(before) - before)
         return combined | after, {f'{self.optimizer["name"]}/{key}': x for key, x in optimizer.state_dict().items()}
-
-    def _aggregator(self) -> Aggregator:
-        aggregator = build_named(AGGREGATOR_REGISTRY, self._rule)
-        aggregator.begin()
-        return aggregator

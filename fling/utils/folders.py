@@ -21,6 +21,7 @@ Held = TypeVar('Held')
 CONFIG = 'config.json'
 METRICS = 'metrics.jsonl'
 MODEL = 'model.ckpt'
+BEST = 'best.ckpt'
 EVENTS = 'events.out.tfevents.*'
 LOCK = '.lock'
 FORMAT = 1

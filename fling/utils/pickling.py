@@ -23,7 +23,9 @@ import torch
 from torch import Tensor, nn
 
 from fling.utils import recipes
+from fling.utils.stored_names import PREFIX, find, stored_name
 
+_CODE = (type, FunctionType)
 ALIGNMENT = 64
 """torch's own alignment, in bytes. BLAS results can depend on it, so loaded tensors have it too."""
 
@@ -48,25 +50,21 @@ def _trains(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf
 
 
-class Deferred:
-    """Unpickles as ``function(*arguments)``."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._call = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
+def _elements(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: Any, names: Mapping[int, str], buffer_callback: Any) -> None:
+    def __init__(self, file: Any, known: Mapping[str, Any], buffer_callback: Any) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
-        self._names = names
-        self._seen: dict[tuple, Tensor] = {}
+        self._names = {id(value): name for name, value in known.items() if value is not None}
+        self._seen = {_elements(value): value for value in known.values() if type(value) is Tensor}
         self._cells: dict[int, tuple[CellType, CellType]] = {}
         self._views: recipes.Views | None = None
 
     def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, _CODE) and str(value.__module__).startswith('fling.') and id(value) not in self._names:
+            return stored_name(value)
         return self._names.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
@@ -110,7 +108,7 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_tensor(value.resolve_conj().resolve_neg()) if resolves else None
         if self._views and (view := self._views.recipe(value)):
             return view
-        first = self._seen.setdefault((value.data_ptr(), value.dtype, value.shape, value.stride()), value)
+        first = self._seen.setdefault(_elements(value), value)
         if first is not value and value.data_ptr():
             return _view, (first, type(value), _trains(value))
         return self._reduce_tensor(value)
@@ -126,12 +124,12 @@ class _Pickler(cloudpickle.Pickler):
 class _Copier(_Pickler):
     """Leaves tensors out of the pickle: it names copies of them, made on their own devices."""
 
-    def __init__(self, file: Any, names: Mapping[int, str]) -> None:
-        super().__init__(file, names, None)
+    def __init__(self, file: Any, known: Mapping[str, Any]) -> None:
+        super().__init__(file, known, None)
         self.copies: dict[int, Tensor] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        return id(value) if id(value) in self.copies else self._names.get(id(value))
+        return id(value) if id(value) in self.copies else super().persistent_id(value)
 
     def _reduce_tensor(self, value: Tensor) -> tuple[Any, ...]:
         copy = value.detach().clone()
@@ -142,8 +140,13 @@ class _Copier(_Pickler):
 class _Unpickler(pickle.Unpickler):
     known: Mapping[Any, Any]
 
-    def persistent_load(self, name: str) -> Any:
-        return self.known[name]
+    find_moved: Callable[[str, str], Any] | None = None
+
+    def persistent_load(self, name: Any) -> Any:
+        return self.known[name] if name in self.known or not name.startswith(PREFIX) else find(name)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return (self.find_moved and self.find_moved(module, name)) or super().find_class(module, name)
 
 
 class _KeepingClasses(_Unpickler):
@@ -166,27 +169,25 @@ class _KeepingClasses(_Unpickler):
 
 
 class Codec:
-    """Pickles with the objects in ``known`` replaced by their names."""
+    """Pickles with the objects in ``known`` replaced by their names. A known tensor's elements are never written."""
 
     def __init__(self, known: Mapping[str, Any] | None = None) -> None:
         self.known = dict(known or {})
-        self._names = {id(value): name for name, value in self.known.items() if value is not None}
+        self.find_class: Callable[[str, str], Any] | None = None
+        """For old pickles: from a module and a name to what is there now, if it has moved."""
 
     def knowing(self, more: Mapping[str, Any]) -> 'Codec':
         return Codec({**self.known, **more})
 
-    def knows(self, value: Any) -> bool:
-        return id(value) in self._names
-
     def dumps(self, value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
         file = io.BytesIO()
-        _Pickler(file, self._names, buffer_callback).dump(value)
+        _Pickler(file, self.known, buffer_callback).dump(value)
         return file.getvalue()
 
     def copy(self, value: Any, instead: Mapping[str, Any] | None = None) -> Any:
         """What ``loads`` would make of ``dumps``, but no tensor leaves its device. ``instead`` redefines some names."""
         file = io.BytesIO()
-        copier = _Copier(file, self._names)
+        copier = _Copier(file, self.known)
         copier.dump(value)
         file.seek(0)
         unpickler = _KeepingClasses(file)
@@ -196,11 +197,11 @@ class Codec:
     def pieces(self, value: Any) -> list[bytes]:
         """``dumps`` in parts, among which the large ``bytes`` of ``value`` stand uncopied."""
         parts: list[bytes] = []
-        _Pickler(SimpleNamespace(write=lambda part: parts.append(bytes(part))), self._names, None).dump(value)
+        _Pickler(SimpleNamespace(write=lambda part: parts.append(bytes(part))), self.known, None).dump(value)
         return parts
 
     def loads(self, data: bytes | bytearray, buffers: Iterable[Any] | None = None, renew: bool = False) -> Any:
         """With ``renew``, classes that were pickled by value replace this process's copies of them."""
         unpickler = (_Unpickler if renew else _KeepingClasses)(io.BytesIO(data), buffers=buffers)
-        unpickler.known = self.known
+        unpickler.known, unpickler.find_moved = self.known, self.find_class
         return unpickler.load()

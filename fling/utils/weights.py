@@ -27,6 +27,31 @@ def nbytes_of_tensor(tensor: Tensor) -> int:
     return tensor.indices().nbytes + tensor.values().nbytes
 
 
+def nbytes_of(value: Any) -> int:
+    """The size of the tensors and numbers in a message."""
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(nbytes_of, value.values() if isinstance(value, Mapping) else value))
+    return nbytes_of_tensor(value) if isinstance(value, Tensor) else 8 * isinstance(value, int | float)
+
+
+def first_non_finite(tensors: Mapping[str, Tensor], initial: Mapping[str, Tensor] | None = None) -> str | None:
+    """The name of a tensor that holds NaN or infinity. A sum is a cheap first look, with one wait for the device.
+
+    An entry that was the same infinity in ``initial``, as in an attention mask, does not count.
+    """
+    sums = [as_real(tensor).sum().double() for tensor in tensors.values() if is_inexact(tensor)]
+    if not sums or torch.stack(sums).isfinite().all():
+        return None
+    for name, tensor in tensors.items():
+        values, start = tensor.to_dense(), (initial or {}).get(name)
+        good = values.isfinite()
+        if start is not None and start.shape == values.shape:
+            good |= values == start.to_dense()
+        if not good.all():
+            return name
+    return None
+
+
 class Weights(Mapping[str, Tensor]):
     """A read-only mapping from names to tensors.
 

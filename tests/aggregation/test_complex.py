@@ -6,9 +6,8 @@ import torch
 from fling.aggregation import Mean
 from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.aggregation.privacy import add_noise, clip
-from fling.component.exchange import first_non_finite, nbytes_of
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, first_non_finite, nbytes_of
 
 
 def updates(count):

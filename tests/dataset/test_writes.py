@@ -47,7 +47,7 @@ def dataset_of(kind, writes=()):
 
 
 def guard(shard):
-    return read_only(dict, {}, types.SimpleNamespace(weights={}, message={}), [shard])
+    return read_only(dict, {}, [], [shard])
 
 
 @pytest.fixture(autouse=True)

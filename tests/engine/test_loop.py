@@ -5,6 +5,7 @@ import dataclasses
 import platform
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,8 +20,9 @@ from fling.engine import loop
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.kernels import FastKernels, fold_batch_norms
-from fling.engine.modules import instantiate, set_mode, weights_of
+from fling.engine.modules import instantiate, weights_of
 from fling.engine.optimizers import local_optimizer
+from fling.engine.plain import prepared
 from fling.model import FEATURE_MODE, features_and_logits, get_model
 
 SGD = {'lr': 0.01, 'momentum': 0.9, 'weight_decay': 0.01}
@@ -365,8 +367,8 @@ def test_a_step_hook_may_take_gradients():
 def test_a_scripted_layer_follows_the_mode():
     model, x = nn.Sequential(torch.jit.script(nn.Dropout(1.0))), torch.ones(1)
     for training in (False, True):
-        set_mode(model, training)
-        assert model(x).item() == (0 if training else 1)
+        with prepared(model, SimpleNamespace(train=training, trainable=())):
+            assert model(x).item() == (0 if training else 1)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != 'glibc', reason='the settings are those of glibc')

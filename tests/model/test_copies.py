@@ -16,9 +16,9 @@ from torch.utils.hooks import RemovableHandle
 
 import fling.pipeline.generic  # noqa: F401
 from fling.component.client import BaseClient
-from fling.component.client.lending import differs_in_weights_only
+from fling.component.client.state import differs_in_weights_only
 from fling.component.model_spec import ModelSpec
-from fling.engine.modules import instantiate, is_sealed, live_tensors, same_structure, set_mode, weights_of
+from fling.engine.modules import instantiate, is_sealed, live_tensors, same_structure, weights_of
 from fling.model.preparing import allow_modes
 from fling.utils.errors import FlingError
 from fling.utils.pickling import Codec
@@ -69,7 +69,7 @@ def test_a_copy_holds_the_given_weights_and_draws_nothing(name):
     template, trained = make(name), train(make(name))
     state = torch.get_rng_state()
     twin = instantiate(template, weights_of(trained))
-    set_mode(twin, True)
+    twin.train()
     assert torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(twin(X), trained(X))
 
@@ -153,7 +153,7 @@ def test_a_method_of_another_object_stays_bound_to_it():
 
 def test_a_client_in_a_closure_is_not_copied():
     client, model = BaseClient.__new__(BaseClient), Net()
-    client._model = model
+    client.kept = model
     model.owner = lambda: client
     assert copied(model).owner() is client
 

@@ -14,9 +14,19 @@ from fling.pipeline import Run, generic_model_pipeline, resume, trust
 from fling.runtime.pickle_check import check_state
 from fling.runtime.store import FILE, RUN, Store
 from fling.utils.errors import DataError
-from fling.utils.pickling import Codec, Deferred
+from fling.utils.pickling import Codec
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.trust import UntrustedError
+
+
+class Deferred:
+    """Unpickles as ``function(*arguments)``."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
 
 
 @pytest.fixture(scope='module')
@@ -84,8 +94,7 @@ def test_a_built_in_algorithm_stores_only_data(tmp_path, algorithm, become_anoth
     assert seen
 
 
-@pytest.mark.parametrize('key', [RUN, 1])
-@pytest.mark.parametrize('version', [2, 3])
+@pytest.mark.parametrize('key, version', [(RUN, 2), (RUN, 3), (1, 3)])
 def test_code_in_a_foreign_checkpoint_waits_for_trust(stored, tmp_path, become_another_user, key, version):
     copy, marker = shutil.copytree(stored, tmp_path / 'copy'), tmp_path / 'marker'
     become_another_user('sender')

@@ -9,10 +9,11 @@ from support import curves, saved_weights, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fling.component.exchange import Folder
+from fling.aggregation.gathered import PartialAggregate
 from fling.config import resolve
 from fling.engine import readings
-from fling.pipeline import Simulation, dispatch, generic_model_pipeline
+from fling.pipeline import Simulation, generic_model_pipeline
+from fling.runtime import dispatch
 from fling.utils import pickling
 from fling.utils.errors import DivergedError
 
@@ -53,11 +54,11 @@ def on_the_device(raw, dtype, shape, strides, *_):
 
 def waits_before_the_last_client(folder, monkeypatch, **sections):
     """In the second round, once the data is on the device and the step is recorded."""
-    events, add = [], Folder.add
+    events, add = [], PartialAggregate.add
     monkeypatch.setattr(resolve, '_resolve_device', lambda asked: 'meta')
     monkeypatch.setattr(torch.cuda, 'device', lambda device: contextlib.nullcontext())
     monkeypatch.setattr(pickling, '_tensor', on_the_device)
-    monkeypatch.setattr(Folder, 'add', lambda *args: add(*args) or events.append('trained'))
+    monkeypatch.setattr(PartialAggregate, 'add', lambda *args: (add(*args), events.append('trained'))[0])
     with Waits(events), contextlib.closing(Simulation(tiny(folder, **sections))) as run:
         run.play_round()
         events.clear()

@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fling.component.client import work
-from fling.component.client.client_template import ClientTemplate
+import fling.component.client.work as work
+from fling.component.client.client_template import ClientTemplate, finish_training, synced
+from fling.component.client.state import ClientState, state_of
 from fling.component.phase import Phase, Phases
 from fling.component.scoring import overrides
 from fling.engine.job import Batch, Context, Outcome, Step
 from fling.engine.readings import Reading
 from fling.engine.step import step_on
+from fling.task.scores import joined
 from fling.utils.monitor import VariableMonitor
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights
@@ -28,12 +30,27 @@ class BaseClient(ClientTemplate):
     ``test_step``, ``finetune``, ``finetune_step``, ``preprocess_data``), which may be any Python and are never
     stacked. The *step* hooks (``objective``, ``gradient``, ``predict``, ``score``) are stacked if they have no side
     effects and take whatever differs between clients from the context, as tensors.
+
+    Example:
+        A pull towards the global model::
+
+            @CLIENT_REGISTRY.register('pull_client')
+            class PullClient(BaseClient):
+                def context(self):
+                    return {'anchor': self.global_weights}
+
+                def gradient(self, step):
+                    return step.grad() + 0.1 * (step.weights - step.context['anchor'])
     """
 
     # Hooks around training: any Python, once for each client.
 
     def phases(self, lr: float) -> Phases:
-        """The round's local work, as a generator: ``outcome = yield Phase(...)``."""
+        """The round's local work, as a generator: ``outcome = yield Phase(...)``.
+
+        Args:
+            lr: The round's learning rate, which a phase takes unless it has its own.
+        """
         self.before_train()
         outcome = yield Phase(context=self.context())
         self.after_train(outcome)
@@ -42,11 +59,11 @@ class BaseClient(ClientTemplate):
         """Runs before the default phase."""
 
     def context(self) -> Context:
-        """This client's values for the step hooks: anchors, teachers, class counts."""
+        """This client's values for the step hooks, by name: tensors, ``Weights``, ``self.frozen`` teachers, numbers."""
         return {}
 
     def after_train(self, outcome: Outcome) -> None:
-        """Runs after the default phase, when ``self.weights`` are the trained ones."""
+        """Runs after the default phase, whose result is ``outcome``. ``self.weights`` are the trained ones."""
 
     def eval_weights(self) -> Mapping[str, Tensor] | None:
         """The weights that are scored and fine-tuned as this client's model; ``None`` for its own."""
@@ -65,97 +82,131 @@ class BaseClient(ClientTemplate):
 
     @work.is_plain
     def gradient(self, step: Step) -> Mapping[str, Tensor]:
-        """What the optimizer gets as the gradient."""
+        """Step hook: what the optimizer gets as the gradient, with a tensor shaped like each of ``step.weights``."""
         return step.grad()
 
     # The free level.
 
     def train(self, lr: float, device: str | None = None) -> dict[str, float]:
-        """One round of local training; returns the mean metrics. The launcher, not ``device``, decides the device."""
-        return work.finish(self._training(lr))()
+        """One round of local training.
+
+        Args:
+            lr: The round's learning rate.
+            device: Not used; the launcher decides the device.
+
+        Returns:
+            The metrics to log, such as ``{'train_loss': 0.4}``.
+        """
+        return work.finish(training(self, lr))()
 
     def test(self) -> dict[str, float]:
         """The metrics on the client's test data; none if it has no such data."""
-        return work.finish(self._testing())()
+        return work.finish(testing(self))()
 
     def finetune(self, lr: float, finetune_args: Mapping[str, Any] | None = None) -> list[dict[str, float]]:
-        """Train a copy of the client's model on the plain loss; returns each epoch's training and test metrics."""
-        return work.finish(self._finetuning(lr, finetune_args))()
+        """Train a copy of the client's model on the plain loss.
+
+        Args:
+            lr: The learning rate.
+            finetune_args: A selector of what to train; by default ``learn.finetune_parameters``.
+
+        Returns:
+            Each epoch's training and test metrics.
+        """
+        return work.finish(finetuning(self, lr, finetune_args))()
 
     def train_step(self, batch_data: Batch, criterion: Any, monitor: VariableMonitor, optimizer: Any) -> None:
-        """One step of ``optimizer`` on ``self.model``."""
+        """One step of ``optimizer`` on ``self.model``.
+
+        Args:
+            batch_data: What ``preprocess_data`` made of a batch: inputs ``x`` of shape ``[batch, ...]``, targets ``y``.
+            criterion: From (output, target) to the mean loss.
+            monitor: Takes the step's metrics: ``monitor.append({'train_loss': loss.item()}, weight=len(y))``.
+            optimizer: A torch optimizer over the parameters to train.
+        """
         with work.step_in_progress(self, criterion, train=True) as (job, second_batch):
             step_on(job, self.model, batch_data, second_batch, monitor, optimizer)
 
     finetune_step = train_step
 
     def test_step(self, batch_data: Batch, criterion: Any, monitor: VariableMonitor) -> None:
-        """Score ``self.model`` on one batch."""
+        """Score ``self.model`` on one batch. The arguments are those of ``train_step``."""
         with work.step_in_progress(self, criterion, train=False) as (job, _):
             step_on(job, self.model, batch_data, None, monitor)
 
-    # The same three tasks as generators of jobs, so that an engine can take many clients' jobs at once.
 
-    def _training(self, lr: float) -> work.Work[Reading]:
-        vars(self).pop('_outbox', None)
-        vars(self).pop('_spare', None)
-        read = yield from work.perform(self, lambda: self.phases(lr), lr, self._free_steps('train_step'))
-        self._mark_trained()
-        return read
+_METHODS = work.ROUND_HOOKS | {
+    'train',
+    'test',
+    'finetune',
+    'train_step',
+    'test_step',
+    'finetune_step',
+    'preprocess_data',
+}
 
-    def _testing(self, phases: Callable[[], Phases] | None = None) -> work.Work[Reading]:
-        if not self.test_dataset and vars(self).get('test_dataloader') is None:
-            return dict
-        lr, trainings = self.args.learn.optimizer.lr, vars(self).pop('_trainings', None)
-        try:  # a test's random streams follow the round alone, not how often the client has trained in it
-            return (yield from work.perform(self, phases or self.test_phases, lr, self._free_steps('train_step')))
-        finally:
-            if trainings is not None:
-                self._trainings = trainings
 
-    def _finetuning(
-        self, lr: float, finetune_args: Mapping[str, Any] | None = None
-    ) -> work.Work[Callable[[], list[dict]]]:
-        learn = self.args.learn
-        history: list[dict[str, float]] = []
+def own_methods(client: ClientTemplate) -> frozenset[str]:
+    """The round hooks and free methods in which a client differs from ``BaseClient``."""
+    if type(client) is BaseClient:
+        return _METHODS.intersection(vars(client))
+    kind, attributes = type(client), vars(client)
+    return frozenset(x for x in _METHODS if x in attributes or getattr(kind, x, None) is not getattr(BaseClient, x))
 
-        def record(outcome: Outcome) -> None:
-            history.append(outcome.metrics | self._test_weights(outcome.weights))
 
-        def phases() -> Phases:
-            yield Phase(
-                weights=(yield from self.find_weights()) or self._weights,
-                epochs=learn.local_eps if learn.finetune_eps is None else learn.finetune_eps,
-                trainable=self._shared.spec.select(finetune_args or learn.finetune_parameters),
-                objective=BaseClient.objective,
-                gradient=BaseClient.gradient,
-                after_epoch=record,
-            )
+# `train`, `test` and `finetune` as generators of jobs, so that an engine can take many clients' jobs at once.
 
-        yield from work.perform(self, phases, lr, self._free_steps('finetune_step'))
-        return history.copy
 
-    def _test_weights(self, weights: Weights) -> dict[str, float]:
-        if overrides(self, BaseClient, 'test'):
-            with work.wearing(self, weights):
-                return self.test() or {}
+def training(client: BaseClient, lr: float) -> work.Work[Reading]:
+    state_of(client).reset('outbox', 'scratch')
+    keep_optimizer = client.args.learn.keep_optimizer
+    read = yield from work.perform(
+        client, own_methods(client), lambda: client.phases(lr), lr, 'train_step', keep_optimizer
+    )
+    finish_training(client)
+    return read
 
-        def phases() -> Phases:
-            yield Phase(weights=weights, train=False)
 
-        return work.finish(self._testing(phases))()
+def testing(client: BaseClient, phases: Callable[[], Phases] | None = None) -> work.Work[Reading]:
+    if not client.test_dataset and vars(client).get('test_dataloader') is None:
+        return dict
+    state, lr = state_of(client), client.args.learn.optimizer.lr
+    trainings, state.trainings = state.trainings, ClientState.trainings
+    try:  # a test's random streams follow the round alone, not how often the client has trained in it
+        return (yield from work.perform(client, own_methods(client), phases or client.test_phases, lr, 'train_step'))
+    finally:
+        state.trainings = trainings
 
-    def _has_own_phases(self) -> bool:
-        """Whether going through the phases may run a subclass's code."""
-        hooks = 'phases', 'before_train', 'context', 'after_train', 'test_phases', 'find_weights', 'eval_weights'
-        return overrides(self, BaseClient, *hooks)
 
-    def _has_one_phase(self) -> bool:
-        return not overrides(self, BaseClient, 'phases', 'test_phases', 'find_weights')
+def finetuning(
+    client: BaseClient, lr: float, finetune_args: Mapping[str, Any] | None = None
+) -> work.Work[Callable[[], list[dict]]]:
+    learn = client.args.learn
+    history: list[dict[str, float]] = []
 
-    def _free_steps(self, train_step: str) -> dict[bool, str | None]:
-        """For training and for evaluation: the free method that each batch must go through, if any."""
-        return {
-            train: name if overrides(self, BaseClient, name, 'preprocess_data') else None
-            for train, name in ((True, train_step), (False, 'test_step'))
-        }
+    def record(outcome: Outcome) -> None:
+        history.append(joined(outcome.metrics, _test_weights(client, outcome.weights)))
+
+    def phases() -> Phases:
+        yield Phase(
+            weights=(yield from client.find_weights()) or synced(client).weights,
+            epochs=learn.local_eps if learn.finetune_eps is None else learn.finetune_eps,
+            trainable=state_of(client).broadcast.spec.select(finetune_args or learn.finetune_parameters),
+            objective=BaseClient.objective,
+            gradient=BaseClient.gradient,
+            after_epoch=record,
+        )
+
+    yield from work.perform(client, own_methods(client), phases, lr, 'finetune_step')
+    return history.copy
+
+
+def _test_weights(client: BaseClient, weights: Weights) -> dict[str, float]:
+    if overrides(client, BaseClient, 'test'):
+        with work.swapped_model(client, weights):
+            return client.test() or {}
+
+    def phases() -> Phases:
+        yield Phase(weights=weights, train=False)
+
+    return work.finish(testing(client, phases))()

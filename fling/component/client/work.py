@@ -1,34 +1,36 @@
-"""From the phases that clients describe to the jobs that engines run."""
+"""From the phases that a client describes to the jobs that engines run."""
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Generator, Iterator, Mapping, Set
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
+from fling.component.client.client_template import loader_of, own_randomness, synced
+from fling.component.client.state import ClientState, state_of
 from fling.component.client.unkept import Unkept
 from fling.component.phase import Phase, Phases
 from fling.engine import loop, oversight
-from fling.engine.job import Batch, Job, Outcome
+from fling.engine.job import Batch, Job, Outcome, Step
 from fling.engine.modules import instantiate, live_tensors
-from fling.engine.oversight import Demotion, Unsupported
 from fling.engine.readings import Reading, mean_of
 from fling.engine.trees import leaves_of
-from fling.utils.errors import ConfigError, FlingError, suggest
+from fling.task.scores import renamed
+from fling.utils.errors import FlingError, suggest
 from fling.utils.monitor import VariableMonitor
-from fling.utils.streams import derive, seeded
+from fling.utils.streams import derive
 from fling.utils.weights import Weights
-
-if TYPE_CHECKING:
-    from fling.component.client.base_client import BaseClient
-    from fling.component.client.client_template import ClientTemplate
 
 Result = TypeVar('Result')
 Hook = TypeVar('Hook', bound=Callable[..., Any])
 Work = Generator[Job, Outcome, Result]
-"""A client's task in progress: it yields jobs, is sent their outcomes, and returns the task's result."""
+"""A client's work in progress: it yields jobs, is sent their outcomes, and returns the result."""
+
+SEVERAL_PHASES = frozenset({'phases', 'test_phases', 'find_weights'})
+ROUND_HOOKS = SEVERAL_PHASES | {'before_train', 'context', 'after_train', 'eval_weights'}
 
 
 def is_plain(gradient: Hook) -> Hook:
@@ -38,38 +40,42 @@ def is_plain(gradient: Hook) -> Hook:
 
 
 def perform(
-    client: 'BaseClient', start: Callable[[], Phases], lr: float, free_steps: Mapping[bool, str | None]
+    client: Any, own: Set[str], start: Callable[[], Phases], lr: float, train_step: str, keep_optimizer: bool = False
 ) -> Work[Reading]:
-    """Go through a client's phases; returns their metrics. A phase that must call free methods is run right here."""
+    """Go through a client's phases; returns their metrics. ``own`` names the methods that its class overrides.
+
+    A phase that must call free methods is run right here, with ``train_step`` as the name of that for training.
+    """
     logged: list[tuple[Reading, float]] = []
-    own = client._has_own_phases()
+    state, own_phases = state_of(client), not ROUND_HOOKS.isdisjoint(own)
     trainings: list[Unkept] = []
     outcome: Any = None
     phases: Any = None
     for turn in itertools.count():
-        if own:
+        if own_phases:
             oversight.current().unchecked = True
         try:
-            with own_randomness(client, 'phases', *client._moment(), turn) if own else contextlib.nullcontext():
+            with own_randomness(client, 'phases', *state.rng_key, turn) if own_phases else contextlib.nullcontext():
                 phases = phases if turn else start()
                 phase = phases.send(outcome)
         except StopIteration:
             break
-        job = make_job(client, phase, lr)
+        job = make_job(client, phase, lr, not SEVERAL_PHASES.isdisjoint(own))
         if not (job.epochs and len(job.feed) and (job.trainable or not job.train)):
             outcome = Outcome(job.weights, job.context, 0, dict, 0)
             continue
         apart = job.train and job.rate and phase.weights is not None and not phase.after_epoch
         unkept = Unkept(phases, job.context) if apart else None
-        if phase.model is None and (free_steps[job.train] or _own_loader(client, phase) is not None):
-            step = free_steps[job.train] or ('train_step' if job.train else 'test_step')
-            outcome, oversight.current().unchecked = _run_free(client, phase, job, step), True
+        step, keeps = train_step if job.train else 'test_step', keep_optimizer and job.train
+        free = keeps or step in own or 'preprocess_data' in own or _own_loader(client, phase) is not None
+        if free and phase.model is None:
+            outcome, oversight.current().unchecked = _run_free(client, phase, job, step, step in own, keeps), True
         else:
             outcome = yield job
             if job.train and phase.weights is None:
-                if client._model is not None:  # which may be the module that the outcome's weights lie in
+                if state.module is not None:  # which may be the module that the outcome's weights lie in
                     outcome.weights = outcome.weights.clone()
-                client._weights = outcome.weights
+                state.weights = outcome.weights
         if phase.prefix is not None:
             read = functools.partial(_prefixed, phase.prefix, outcome.read) if phase.prefix else outcome.read
             logged.append((read, outcome.samples))
@@ -86,180 +92,169 @@ def perform(
 
 
 def _prefixed(prefix: str, read: Reading) -> dict[str, float]:
-    return {prefix + name: value for name, value in read().items()}
+    return renamed(read(), lambda name: prefix + name)
 
 
-def own_randomness(client: 'ClientTemplate', *purpose: int | str) -> contextlib.AbstractContextManager[None]:
-    """Seed the global generators for this client's code."""
-    return seeded(client.args.seed, *purpose, client.client_id)
-
-
-def make_job(client: 'BaseClient', phase: Phase, lr: float) -> Job:
-    """Fill in what a phase leaves to the config."""
-    args, spec = client.args, client._shared.spec
-    model = client._architecture() if phase.model is None else phase.model
-    weights = client._weights if phase.weights is None else phase.weights
+def make_job(client: Any, phase: Phase, lr: float, several: bool = False) -> Job:
+    """Fill in what a phase leaves to the config. ``several`` says that the client's other phases may follow."""
+    args, state = client.args, synced(client)
+    weights = state.weights if phase.weights is None else phase.weights
     default_data = client.train_dataset if phase.train else client.test_dataset
     data = default_data if phase.data is None else phase.data
-    own_loader = _own_loader(client, phase)
-    objective: Any = phase.objective or (client.objective if phase.train else client.score)
+    steps = args.learn.local_steps if phase.train and phase.epochs is None else None
+    loader = _own_loader(client, phase)
     job = Job(
-        model=model,
-        weights=weights if isinstance(weights, Weights) else Weights(weights),
-        feed=client._feed(data, phase.train, phase.batch_size, phase.stream) if own_loader is None else own_loader,
+        model=state.architecture if phase.model is None else phase.model,
+        weights=weights if isinstance(weights, Weights) else Weights(state.broadcast.spec.without_frozen(weights)),
+        feed=loader_of(client, data, phase.train, phase.batch_size, phase.stream, steps) if loader is None else loader,
         hooks=client,
-        objective=_unbound(objective, client),
+        objective=_unbound(phase.objective or (client.objective if phase.train else client.score), client),
         context=dict(phase.context),
-        seed=derive(args.seed, 'steps', client.client_id, *client._moment(), phase.stream),
+        seed=derive(args.seed, 'steps', client.client_id, *state.rng_key, phase.stream),
         train=phase.train,
         autocast=torch.bfloat16 if args.learn.precision == 'bfloat16' else None,
         plain=args.learn.engine == 'plain',
     )
     if phase.train:
+        if steps and loader is not None:
+            raise FlingError(f'learn.local_steps: {type(client).__name__} has its own train_dataloader; use local_eps')
         job.epochs = args.learn.local_eps if phase.epochs is None else phase.epochs
-        job.trainable = spec.trainable
-        if model is not spec.model:
-            job.trainable = tuple(name for name, tensor in model.named_parameters() if tensor.requires_grad)
-        if phase.trainable is not None:
-            wanted = {spec.first_name.get(x, x) if model is spec.model else x for x in phase.trainable}
-            for name in sorted(wanted.difference(weights))[:1]:
-                raise FlingError(f'Phase(trainable=...): the model has no tensor {name!r}; {suggest(name, weights)}')
-            job.trainable = tuple(name for name in job.trainable if name in wanted)
-        if client._shared.active:
-            resting = set(client.fed_keys).difference(client._shared.active)
-            job.trainable = tuple(name for name in job.trainable if name not in resting)
+        job.trainable = _trainable(state, phase, job)
         job.optimizer = {**(phase.optimizer or args.learn.optimizer), 'lr': lr if phase.lr is None else phase.lr}
-        gradient: Any = phase.gradient or client.gradient
-        job.gradient = None if hasattr(gradient, 'plain') else _unbound(gradient, client)
+        gradient: Any = phase.gradient or getattr(client, 'gradient', None)
+        job.gradient = None if gradient is None or hasattr(gradient, 'plain') else _unbound(gradient, client)
+        if args.learn.max_grad_norm:
+            job.gradient = _clipping(job.gradient, args.learn.max_grad_norm)
         job.after_epoch = phase.after_epoch
         if phase.second_batch:
-            job.second_feed = client._feed(data, True, phase.batch_size, f'second {phase.stream}')
+            job.second_feed = loader_of(client, data, True, phase.batch_size, f'second {phase.stream}', steps)
     if phase.weights is None and phase.model is None:
-        job.own_module = functools.partial(client._lent_module, job.weights)
-        job.module_is_seen = oversight.current().reads_module or not client._has_one_phase()
-    job.alone = _why_alone(client, phase, job)
+        job.own_module = functools.partial(state.module_for_steps, job.weights)
+        job.module_is_seen = several or oversight.current().reads_module
+    job.alone = _why_alone(type(client).__name__, state, phase, job)
     return job
 
 
-def _unbound(hook: Any, client: 'BaseClient') -> Any:
+def _trainable(state: ClientState, phase: Phase, job: Job) -> tuple[str, ...]:
+    spec, usual = state.broadcast.spec, job.model is state.broadcast.spec.model
+    names = spec.trainable if usual else tuple(name for name, x in job.model.named_parameters() if x.requires_grad)
+    if phase.trainable is not None:
+        wanted = set(spec.canonical(phase.trainable) if usual else phase.trainable)
+        for name in sorted(wanted.difference(job.weights, spec.frozen))[:1]:
+            raise FlingError(f'Phase(trainable=...): the model has no tensor {name!r}; {suggest(name, job.weights)}')
+        names = tuple(name for name in names if name in wanted)
+    if state.broadcast.active:
+        resting = set(state.fed_keys).difference(state.broadcast.active)
+        names = tuple(name for name in names if name not in resting)
+    for name in () if usual else (name for name in names if name in spec.frozen and name not in job.weights):
+        raise spec.changed_error(name)
+    return names
+
+
+@functools.lru_cache(maxsize=64)
+def _clipping(gradient: Any, max_norm: float) -> Callable[[Any, Step], Weights]:
+    """The same object for each client, so that they can be stacked."""
+    return functools.partial(_clipped_gradient, gradient, max_norm)
+
+
+def _clipped_gradient(gradient: Any, max_norm: float, client: Any, step: Step) -> Weights:
+    """By the formula of ``clip_grad_norm_``."""
+    raw = step.grad() if gradient is None else Weights(gradient(client, step))
+    return raw * (max_norm / (raw.norm() + 1e-6)).clamp(max=1.0)
+
+
+def _unbound(hook: Any, client: Any) -> Any:
     """A function that takes the client first. Another object's method ignores it."""
     owner = getattr(hook, '__self__', client)
     return getattr(hook, '__func__', hook) if owner is client else lambda _, *arguments: hook(*arguments)
 
 
-def _why_alone(client: 'BaseClient', phase: Phase, job: Job) -> str | None:
+def _why_alone(kind: str, state: ClientState, phase: Phase, job: Job) -> str | None:
     """Why the job needs the client's very module, or a copy of that and not of the run's, if it does."""
-    if phase.model is None and job.model is not client._shared.spec.model:
-        return f'{type(client).__name__} alters its own model'
+    if phase.model is None and job.model is not state.broadcast.spec.model:
+        return f'{kind} alters its own model'
     if job.own_module and phase.after_epoch and oversight.current().reads_module:
-        return f'{type(client).__name__} may use self.model between epochs'
-    if job.own_module and client._model is not None and job.context:
-        held = {tensor.untyped_storage().data_ptr() for tensor in live_tensors(client._model).values()}
+        return f'{kind} may use self.model between epochs'
+    if job.own_module and state.module is not None and job.context:
+        held = {tensor.untyped_storage().data_ptr() for tensor in live_tensors(state.module).values()}
         if any(x.untyped_storage().data_ptr() in held for x in leaves_of(job.context, ()).values() if not x.is_sparse):
             return 'the context holds a tensor of self.model, which changes as that trains; clone it if it should not'
     return None
 
 
-def _own_loader(client: 'BaseClient', phase: Phase) -> Any:
+def _own_loader(client: Any, phase: Phase) -> Any:
     """The loader that the user has put in the place of ours for this phase's data, if any."""
-    return (
-        None if phase.data is not None else vars(client).get('train_dataloader' if phase.train else 'test_dataloader')
-    )
+    name = 'train_dataloader' if phase.train else 'test_dataloader'
+    return vars(client).get(name) if phase.data is None else None
 
 
-def _run_free(client: 'BaseClient', phase: Phase, job: Job, step: str) -> Outcome:
-    """Run a job on ``client.model``, with each batch going through the client's free methods."""
+def _run_free(client: Any, phase: Phase, job: Job, step: str, clip_here: bool, keep_optimizer: bool) -> Outcome:
+    """Run a job on ``client.model``, with each batch going through the client's free methods.
+
+    ``clip_here`` is for a step method that may not call the job's gradient hook.
+    """
+    state, optimizers = state_of(client), list[Any]()
+    # A phase takes over from the earlier ones on the same weights, stream and kind of optimizer.
+    key = f'optimizer {(job.optimizer or {}).get("name", "sgd")} {phase.stream} {phase.weights is None}'
 
     def take_step(data: Any, second: Any, tally: VariableMonitor, optimizer: Any) -> None:
-        vars(client)['_step'] = job, second and client.preprocess_data(second)
+        if job.train and not optimizers:
+            optimizers.append(optimizer)
+            before = state.kept.get(key, {}) if keep_optimizer else {}
+            optimizer.state.update({model.get_parameter(x): before[x] for x in job.trainable if x in before})
+            if clip_here and (max_norm := client.args.learn.max_grad_norm):
+                optimizer.register_step_pre_hook(functools.partial(_clip_before_step, max_norm))
+        state.step = job, second and client.preprocess_data(second)
         rest = (optimizer,) if job.train else ()
         getattr(client, step)(client.preprocess_data(data), client.criterion, tally, *rest)
 
-    with contextlib.nullcontext() if phase.weights is None else wearing(client, phase.weights):
+    with contextlib.nullcontext() if phase.weights is None else swapped_model(client, phase.weights):
         try:
-            outcome = loop.run_epochs(job, client.model, take_step)
+            outcome = loop.run_epochs(job, model := client.model, take_step)
         finally:
-            vars(client).pop('_step', None)
+            state.reset('step')
+    for optimizer in optimizers if keep_optimizer else ():
+        after = {name: optimizer.state[x] for name, x in model.named_parameters() if x in optimizer.state}
+        state.kept = {**state.kept, key: state.kept.get(key, {}) | after}
     outcome.weights = outcome.weights.clone()
     return outcome
 
 
+def _clip_before_step(max_norm: float, optimizer: Any, *_: Any) -> None:
+    torch.nn.utils.clip_grad_norm_([x for group in optimizer.param_groups for x in group['params']], max_norm)
+
+
 @contextlib.contextmanager
-def wearing(client: 'BaseClient', weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
+def swapped_model(client: Any, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """For a while, ``client.model`` is a new module with these weights."""
-    client._catch_up()
-    own = client._model
-    client._model = instantiate(client._architecture(), weights)
+    state = synced(client)
+    own, state.module = state.module, instantiate(state.architecture, weights)
     try:
         yield
     finally:
-        client._model = own
+        state.module = own
 
 
 @contextlib.contextmanager
-def step_in_progress(client: 'BaseClient', criterion: Any, train: bool) -> Iterator[tuple[Job, Batch | None]]:
+def step_in_progress(client: Any, criterion: Any, train: bool) -> Iterator[tuple[Job, Batch | None]]:
     """The job behind a call of a default step method, which may also come from a user's own epoch loop."""
-    current = vars(client).get('_step')
+    current = state_of(client).step
     if current is None:
-        phase = Phase(weights=Weights(), context=client.context() if train else {}, train=train)
+        phase = Phase(weights=Weights(), context=client.context() if train else {}, train=train, epochs=1)
         current = make_job(client, phase, client.args.learn.optimizer.lr), None
-    usual, client.criterion = client.criterion, criterion
+    usual, client.criterion = vars(client).get('criterion'), criterion
     try:
         yield current
     finally:
         client.criterion = usual
+        if usual is None:
+            del client.criterion
 
 
 def finish(work: Work[Result], outcome: Any = None) -> Result:
-    """Do one client's task, or the rest of it, without stacking."""
+    """Do one client's work, or the rest of it, without stacking."""
     try:
         while True:
             outcome = loop.run(work.send(outcome))
     except StopIteration as stop:
         return stop.value
-
-
-def advance(work: Work[Result], outcome: Any) -> Job:
-    """The next job of a task that is run out of its turn.
-
-    If its round hooks have changed what other clients can see, the task is finished, so that they can undo that.
-    """
-    watch = oversight.current()
-    watch.unchecked = False
-    try:
-        job = work.send(outcome)
-    except StopIteration:
-        if watch.unchecked:
-            watch.check()
-        raise
-    try:
-        if watch.unchecked:
-            watch.check()
-    except Demotion:
-        finish(work, loop.run(job))
-        raise
-    return job
-
-
-def finish_together(works: Sequence[Work[Result]]) -> list[Result]:
-    """Do several clients' tasks on the cohort engine, phase by phase. A job that cannot be stacked runs alone."""
-    from fling.engine.cohort.engine import run
-
-    watch, results = oversight.current(), dict[int, Result]()
-    outcomes: dict[int, Any] = dict.fromkeys(range(len(works)))
-    while outcomes:
-        jobs: dict[int, Job] = {}
-        for index, outcome in outcomes.items():
-            try:
-                jobs[index] = advance(works[index], outcome)
-            except StopIteration as stop:
-                results[index] = stop.value
-        outcomes = dict(zip(jobs, run(list(jobs.values())), strict=True)) if jobs else {}
-        for index, outcome in outcomes.items():
-            if isinstance(outcome, Unsupported):
-                if watch.insist and jobs[index].train:
-                    raise ConfigError(f"learn.engine: 'cohort' cannot run this: {outcome}")
-                watch.note(f"Some clients' {'steps' if jobs[index].train else 'tests'} are not stacked: {outcome}")
-                outcomes[index] = loop.run(jobs[index])
-                watch.check()
-    return [results[index] for index in range(len(works))]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fling.component.exchange import Gathered, Upload
+from fling.aggregation.chain import Upload
+from fling.aggregation.gathered import Gathered
 from fling.component.group.base_group import ParameterServerGroup
 from fling.utils.registry_utils import GROUP_REGISTRY
 
@@ -10,6 +11,7 @@ __all__ = ['Gathered', 'ParameterServerGroup', 'Upload', 'get_group']
 
 
 def get_group(args: Any, logger: Any) -> ParameterServerGroup:
+    """A group of the class that ``group.name`` names in the resolved config ``args``, for a round loop of your own."""
     return GROUP_REGISTRY.get(args.group.name, 'group.name')(args, logger)
 
 

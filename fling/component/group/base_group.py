@@ -9,12 +9,17 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from fling.aggregation.privacy import add_secret_noise
-from fling.aggregation.round_keys import SecretKeys
+from fling.aggregation.chain import Compress, Privatize, UploadChain, UploadStep
+from fling.aggregation.gathered import Gathered, PartialAggregate
 from fling.component.broadcast import Broadcast
+from fling.component.client.client_template import synced
+from fling.component.client.state import state_of
 from fling.component.client.stored import apart
-from fling.component.exchange import Folder, Gathered, Rules, first_non_finite, nbytes_of
+from fling.component.client.uploads import collect
+from fling.component.faults import Attack
+from fling.component.global_weights import global_weights, set_global_weights
 from fling.component.model_spec import ModelSpec, model_spec_of, shared_names
+from fling.component.scoring import overrides
 from fling.component.server.client_scoring import appoint_stand_in
 from fling.engine.process import device_of
 from fling.engine.readings import Backlog
@@ -24,7 +29,7 @@ from fling.utils.options import BaseOptions, build_named
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY
 from fling.utils.sampling import client_sampling, cohort_size
 from fling.utils.streams import numpy_stream
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, first_non_finite, nbytes_of
 
 
 @GROUP_REGISTRY.register('fedrod_group')  # FedRoD's stored runs and sweeps go by this name
@@ -35,6 +40,22 @@ class ParameterServerGroup:
     An algorithm overrides the hooks ``setup``, ``message`` and ``combine``; anything picklable that it keeps on
     ``self`` is part of checkpoints. Overriding ``initialize``, ``aggregate`` or ``sync`` works too, with or without
     ``super()``. With the last two, the trained weights travel to the driver, where ``self.clients`` holds them.
+
+    Args:
+        args: The resolved config.
+        logger: The run's ``Logger``.
+
+    Attributes:
+        clients: A sequence of all clients.
+        server: The ``BaseServer``, whose ``glob_dict`` holds the shared tensors.
+
+    Example:
+        A server that takes half of each step::
+
+            @GROUP_REGISTRY.register('half_group')
+            class HalfGroup(ParameterServerGroup):
+                def combine(self, gathered):
+                    self.apply(gathered['update'] * 0.5, gathered.get('buffers', {}))
     """
 
     Options: ClassVar[type[BaseOptions]] = BaseOptions
@@ -46,10 +67,8 @@ class ParameterServerGroup:
     plain_update: ClassVar[bool] = True
     """Whether ``combine`` passes the combined ``update`` to ``apply`` and needs no other field. Only then do server
     optimizers, robust rules, compression and privacy go with it."""
-    asynchronous: ClassVar[bool] = False
-    """Whether clients run without a barrier; see ``FedBuffGroup``."""
-    _keys: SecretKeys
-    """Under ``group.privacy``, the pipeline sets these. They are no part of the group's stored state."""
+    round_strategy: ClassVar[type | None] = None
+    """A subclass of ``fling.runtime.rounds.Round`` that plays the rounds; by default they are synchronous."""
 
     def __init__(self, args: Any, logger: Any) -> None:
         self.args = args
@@ -61,7 +80,7 @@ class ParameterServerGroup:
 
     @classmethod
     def check(cls, args: Any) -> None:
-        """Raise a ``ConfigError`` if the resolved config makes no sense for this algorithm."""
+        """Raise a ``ConfigError`` if the resolved config ``args`` makes no sense for this algorithm."""
 
     # Hooks.
 
@@ -73,28 +92,30 @@ class ParameterServerGroup:
         return cohort_size(len(self.clients), self.args.client.sample_rate)
 
     def sample(self, train_round: int) -> list[int]:
-        """The clients that take part in a round of a built-in pipeline."""
-        if self.args.group.privacy is not None:  # each client joins on its own and in secret, as the accountant assumes
-            rng = self._keys.rng(train_round, 'cohort')
-            count = rng.binomial(len(self.clients), self.args.client.sample_rate)
-            return sorted(rng.choice(len(self.clients), count, replace=False).tolist())
+        """The ids of the clients that take part in a round of a built-in pipeline."""
+        if self.args.group.privacy is not None:
+            raise ConfigError('group.privacy: the built-in train_round draws the clients itself, in secret')
         rng = numpy_stream(self.args.seed, 'cohort', train_round)
         return client_sampling(range(len(self.clients)), self.args.client.sample_rate, rng)
 
     def active_parameters(self, train_round: int) -> tuple[str, ...] | None:
-        """The shared parameters that a round trains and uploads; ``None`` for all of them."""
+        """The names of the shared parameters that a round trains and uploads; ``None`` for all of them."""
         return None
 
     def message(self) -> dict[str, Any]:
-        """What every client gets along with the weights, as ``client.received``."""
+        """What every client gets along with the weights, as ``client.received``: tensors, ``Weights`` and numbers."""
         return {}
 
+    def message_for(self, client_id: int) -> dict[str, Any]:
+        """What one client gets instead, and is billed for. It is asked more than once, so it must change no state."""
+        return self.broadcast.message
+
     def message_to(self, client_ids: Sequence[int]) -> dict[str, Any]:
-        """As much of the message as a cohort needs to train. A built-in pipeline sends its workers only that."""
+        """As much of ``message`` as a cohort needs to train. A built-in pipeline sends its workers only that."""
         return self.broadcast.message
 
     def combine(self, gathered: Gathered) -> None:
-        """Move the server's state by a round's uploads."""
+        """Move the server's state by a round's uploads, which ``gathered`` holds combined, field by field."""
         self.apply(gathered.get('update', {}), gathered.get('buffers', {}))
 
     def eval_weights(self) -> Weights | None:
@@ -105,49 +126,77 @@ class ParameterServerGroup:
 
     def download_bytes(self, client_ids: list[int]) -> int:
         """What these clients receive before they train."""
-        return len(client_ids) * (nbytes_of(self.server.glob_dict) + nbytes_of(self.broadcast.message))
+        if overrides(self, ParameterServerGroup, 'message_for'):
+            messages = sum(nbytes_of(self.message_for(client_id)) for client_id in client_ids)
+        elif overrides(self, ParameterServerGroup, 'message_to'):
+            messages = sum(nbytes_of(self.message_to([client_id])) for client_id in client_ids)
+        else:
+            messages = len(client_ids) * nbytes_of(self.broadcast.message)
+        return len(client_ids) * nbytes_of(global_weights(self.server)) + messages
 
     def trained_samples(self, sizes: np.ndarray) -> np.ndarray:
         """How many samples each client trains on, for the simulated clock, if it holds ``sizes``."""
         return sizes
 
+    def upload_chain(self) -> UploadChain:
+        """What happens to the uploads: faults, compression and clipping, the rule, and then noise."""
+        args, privacy, rule = self.args, self.args.group.privacy, self.args.group.aggregation_method
+        steps: list[UploadStep] = [] if args.client.faults is None else [Attack(args)]
+        if args.group.compression is not None:
+            steps.append(Compress(args.group.compression, args.seed))
+        if privacy is not None:
+            steps.append(Privatize(privacy.clip, privacy.noise_multiplier, args.client.sample_rate * len(self.clients)))
+        rule = {'name': rule} if isinstance(rule, str) else dict(rule)
+        return UploadChain(rule, tuple(steps), self.by_samples and privacy is None, self.keep_uploads)
+
     # For use in hooks.
 
     @functools.cached_property
     def broadcast(self) -> Broadcast:
-        """The latest broadcast."""
-        return self._lend(model_spec_of(self.args))
+        """What was last sent to the clients."""
+        return self._start_broadcast(model_spec_of(self.args))
 
     @property
     def parameters(self) -> Weights:
-        """The shared parameters, without buffers."""
-        glob = self.server.glob_dict
-        return Weights((name, glob[name]) for name in self.broadcast.spec.parameters if name in glob)
+        """The shared parameters, without buffers. Do not write into them."""
+        weights = global_weights(self.server)
+        return Weights((name, weights[name]) for name in self.broadcast.spec.parameters if name in weights)
 
     def apply(self, update: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
-        """Add ``update`` to the shared parameters, through the server optimizer, and replace the shared buffers."""
+        """Move the global model.
+
+        Args:
+            update: Added to the shared parameters of these names, through the server optimizer if there is one.
+            buffers: The new values of shared buffers.
+        """
         if self.server_optimizer is not None:
             update = self.server_optimizer.step(update)
-        glob, sent = self.server.glob_dict, self.broadcast.weights
-        moved = {name: glob.get(name, sent[name]) + change for name, change in update.items()}
-        self.server.glob_dict = {**glob, **moved, **buffers}
+        sent, spec = self.broadcast.weights, self.broadcast.spec
+        before = spec.fitted(global_weights(self.server), 'server.glob_dict', copy='glob_dict' in vars(self.server))
+        moved = {name: before.get(name, sent[name]) + change for name, change in update.items()}
+        set_global_weights(
+            self.server, before | spec.fitted(moved, 'apply', copy=False) | spec.fitted(buffers, 'apply')
+        )
 
     # For pipelines.
 
     def append(self, client: Any) -> None:
+        """Add a client, in a round loop of your own."""
         self.clients.append(client)
-        client._join(self.broadcast)
+        state_of(client).join(self.broadcast)
 
     def initialize(self) -> None:
         """Decide which tensors are shared, and give all clients the first one's, or those of ``other.resume_path``."""
         if self.server is None:
             raise FlingError('set group.server before calling group.initialize()')
-        shared = self._lend(self.broadcast.spec)
-        start = self.clients[0]._weights if len(self.clients) and not self.args.other.resume_path else shared.weights
-        self.server.glob_dict = dict(start.only(shared.fed_keys).clone())
+        broadcast = self._start_broadcast(self.broadcast.spec)
+        from_client = len(self.clients) and not self.args.other.resume_path
+        start = synced(self.clients[0]).weights if from_client else broadcast.weights
+        set_global_weights(self.server, start.only(broadcast.fed_keys).clone())
         self.setup()
         with self.following():
             self.sync()
+        broadcast.spec.seal()
         if isinstance(self.clients, list) and self.clients:  # a built-in pipeline does this itself
             appoint_stand_in(self.server, type(self.clients[0]), len(self.clients), lambda i: apart(self.clients[i]))
 
@@ -156,35 +205,33 @@ class ParameterServerGroup:
         self._send()
 
     def aggregate(self, train_round: int, participant_ids: Iterable[int] | None = None) -> int:
-        """Combine the uploads of these clients, by default all that have trained since the last call, and broadcast.
+        """Combine the clients' uploads, and broadcast.
 
-        Returns the bytes uploaded.
+        Args:
+            train_round: The round, from 0.
+            participant_ids: Whose uploads; by default those of all that have trained since the last call.
+
+        Returns:
+            The bytes uploaded.
         """
         ids = sorted(self.broadcast.trained if participant_ids is None else participant_ids)
         if participant_ids is None and not ids:
             raise FlingError('no client has trained since the last aggregation; train some, or pass participant_ids')
         by_id = {x.client_id: x for x in self.clients} if isinstance(self.clients, list) else self.clients
-        gathered, backlog = Gathered(self.rules()), Backlog(device_of(self.args))
+        gathered, backlog = Gathered(self.upload_chain()), Backlog(device_of(self.args))
         for client_id in ids:
-            folder = Folder(gathered.rules, train_round, backlog)
-            folder.add([by_id[client_id]])
-            gathered.add(folder.finish())
+            collect([by_id[client_id]], partial := PartialAggregate(gathered.chain), train_round, backlog)
+            gathered.add(partial)
         backlog.clear()
         self.close_round(gathered, train_round)
         for client_id in ids:
-            by_id[client_id]._catch_up()
+            synced(by_id[client_id])
         return gathered.nbytes
 
-    def rules(self) -> Rules:
-        method = self.args.group.aggregation_method
-        method, private = {'name': method} if isinstance(method, str) else method, self.args.group.privacy is not None
-        return Rules(dict(method), self.by_samples and not private, self.keep_uploads, private)
-
-    def close_round(self, gathered: Gathered, train_round: int) -> None:
-        """Combine and broadcast. A round in which nobody reported changes nothing, but for privacy's noise."""
-        if self.args.group.privacy is not None:
-            gathered['update'] = self._noised_mean(gathered, train_round)
-        if gathered.client_ids or self.args.group.privacy is not None:
+    def close_round(self, gathered: Gathered, train_round: int, key: bytes = b'') -> None:
+        """Combine and broadcast. A round in which nobody reported changes nothing, but for the noise from ``key``."""
+        gathered.finish(self.broadcast.weights.only(self.broadcast.update_names), key)
+        if gathered.client_ids or gathered:
             self.combine(gathered)
         self.check_finite(train_round)
         self.broadcast.trained.clear()
@@ -193,21 +240,10 @@ class ParameterServerGroup:
             self.sync()
 
     def check_finite(self, train_round: int) -> None:
-        bad = first_non_finite(self.server.glob_dict, self.broadcast.spec.initial)
+        """Raise a ``DivergedError`` if the global model holds NaN or infinity."""
+        bad = first_non_finite(global_weights(self.server), self.broadcast.spec.initial)
         if bad is not None:
             raise DivergedError(f'round {train_round}: after aggregation the server has NaN or infinity in {bad}')
-
-    def _send(self) -> None:
-        """Send what ``server.glob_dict`` holds. If clients have trained since the last time, a new round begins."""
-        shared = self.broadcast
-        glob = shared.spec.fitted(self.server.glob_dict, 'server.glob_dict')
-        if glob and set(glob) != set(shared.fed_keys):
-            shared.fed_keys = tuple(name for name in shared.weights if name in glob)
-        shared.weights = shared.weights | glob
-        shared.version += 1
-        shared.round += bool(shared.trained)
-        shared.message, shared.active = self.message(), self.active_parameters(shared.round)
-        shared.trained.clear()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -218,29 +254,31 @@ class ParameterServerGroup:
         version = self.broadcast.version
         yield
         if self.broadcast.version == version:
-            clients = list(self.clients)
-            for client in clients:
-                client._weights = client._weights  # its own from now on, not lent
+            states = list(map(synced, self.clients))
+            for state in states:
+                state.weights = state.weights  # its own from now on
             self._send()
-            for client in clients:
-                client._version = self.broadcast.version
+            for state in states:
+                state.version = self.broadcast.version
 
-    def _noised_mean(self, gathered: Gathered, train_round: int) -> Weights:
-        """(sum of the clipped updates + noise) / (q N): the divisor must not depend on who took part."""
-        args, count = self.args, len(gathered.client_ids)
-        active = self.parameters.only(
-            name for name in self.broadcast.active or self.parameters if name in self.parameters
-        )
-        total = gathered['update'] * count if count else active.zeros()
-        std = args.group.privacy.noise_multiplier * args.group.privacy.clip
-        noised = add_secret_noise(total, std, self._keys.spend(train_round))
-        return noised / (args.client.sample_rate * args.client.client_num)
+    def _send(self) -> None:
+        """Update the broadcast. If clients have trained since the last time, a new round begins."""
+        broadcast, own_dict = self.broadcast, 'glob_dict' in vars(self.server)
+        weights = global_weights(self.server)
+        weights = broadcast.spec.fitted(weights, 'server.glob_dict') if own_dict else weights
+        if weights and set(weights) != set(broadcast.fed_keys):
+            broadcast.fed_keys = tuple(name for name in broadcast.weights if name in weights)
+        broadcast.weights = broadcast.weights | weights
+        broadcast.version += 1
+        broadcast.round += bool(broadcast.trained)
+        broadcast.message, broadcast.active = self.message(), self.active_parameters(broadcast.round)
+        broadcast.trained.clear()
 
     def _refuse_what_needs_our_loop(self) -> None:
         args = self.args
         settings = {
             'other.resume_path': args.other.resume_path and Path(args.other.resume_path).is_dir(),
-            'group.name': self.asynchronous,
+            'group.name': self.round_strategy or overrides(self, ParameterServerGroup, 'message_for'),
             'group.privacy': args.group.privacy is not None,
             'client.dropout_rate': args.client.dropout_rate,
             'client.timing.deadline': args.client.timing.deadline,
@@ -249,16 +287,16 @@ class ParameterServerGroup:
         for key in filter(settings.get, settings):
             raise ConfigError(f'{key}: this value works only in the built-in pipelines, not in a hand-written one')
 
-    def _lend(self, spec: ModelSpec) -> Broadcast:
-        """Start all clients on a new broadcast. If the first has altered its model, that is the architecture."""
-        first = self.clients[0] if len(self.clients) else None
-        if first is not None and first._architecture() is first._model:
-            spec = ModelSpec(copy_model(first._model))
+    def _start_broadcast(self, spec: ModelSpec) -> Broadcast:
+        """Have all clients follow a new broadcast. If the first has altered its model, that is the architecture."""
+        first = state_of(self.clients[0]) if len(self.clients) else None
+        if first is not None and first.architecture is first.module:
+            spec = ModelSpec(copy_model(first.architecture))
         self.broadcast = Broadcast(spec, spec.initial, shared_names(spec, self.args))
         if not isinstance(self.clients, list):
-            self.clients.lend(self.broadcast)
+            self.clients.follow(self.broadcast)
         elif self.clients:
             self._refuse_what_needs_our_loop()
             for client in self.clients:
-                client._join(self.broadcast)
+                state_of(client).join(self.broadcast)
         return self.broadcast

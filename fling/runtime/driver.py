@@ -1,0 +1,145 @@
+"""What rounds and pipelines are made of: having clients work, scoring the global model, and logging."""
+
+import copy
+import functools
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fling.aggregation.gathered import Gathered
+from fling.component.broadcast import Broadcast
+from fling.engine.oversight import Demotion
+from fling.runtime import scores
+from fling.runtime.chunks import Call, Reply, Row
+from fling.runtime.clients import Assignment
+from fling.runtime.clock import Clock
+from fling.runtime.global_test import score_global
+from fling.runtime.progress import Progress
+from fling.runtime.session import Session
+from fling.runtime.supervision import is_audited
+from fling.utils.scheduler import LRScheduler
+from fling.utils.weights import Weights
+
+
+class Driver(Session):
+    """An open run, as round strategies and subclasses of ``Simulation`` use it.
+
+    Attributes:
+        args: The resolved config.
+        round: The number of rounds played, which is the number of the next one.
+        group: The ``ParameterServerGroup``.
+        logger: The run's ``Logger``.
+        memo: The pipeline's own state, which checkpoints keep.
+        everyone: The ids of all clients.
+        latest: What was last logged under each prefix.
+        figures: What this round has logged, by tag.
+    """
+
+    def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
+        super().__init__(args, seed)
+        learn, sizes = self.args.learn, self.group.trained_samples(self.federation.factory.train_sets.sizes)
+        self.scheduler = LRScheduler(learn.optimizer.lr, learn.scheduler)
+        self.clock = Clock(
+            self.args, learn.local_steps * np.minimum(sizes, learn.batch_size) if learn.local_steps else sizes
+        )
+        self.everyone = range(self.args.client.client_num)
+        self.splits = ('test', 'val') if self.args.client.val_frac else ('test',)
+        self.latest: dict[str, dict[str, float]] = {}
+        self.figures: dict[str, float] = {}
+        self._disk_announced = self.private  # its moment would tell that somebody took part
+
+    @functools.cached_property
+    def progress(self) -> Progress:
+        progress = Progress(self.round, self.args.learn.global_eps, self.args.other.quiet)
+        self._exit.callback(progress.close)
+        return progress
+
+    def visit(
+        self,
+        client_ids: Sequence[int],
+        action: str | None = None,
+        keywords: Mapping[str, Any] | None = None,
+        splits: Sequence[str] = (),
+        gathered: Gathered | None = None,
+        broadcast: Broadcast | None = None,
+        own_broadcasts: Mapping[int, Broadcast] | None = None,
+    ) -> dict[str, list[Row]]:
+        """Have clients do something, and then evaluate them.
+
+        Args:
+            client_ids: Which clients.
+            action: ``train`` or ``finetune``; ``None`` to only evaluate.
+            keywords: That method's arguments, such as ``{'lr': 0.1}``.
+            splits: Where to evaluate afterwards: ``test``, ``val``, or both in that order.
+            gathered: Takes their uploads. Without it, the trained weights stay on the clients.
+            broadcast: What they start from; by default the group's latest.
+            own_broadcasts: For some clients, by id, another one.
+
+        Returns:
+            Under the action's name and each split's, rows of (id, samples, metrics) in the order of ids.
+        """
+        if not client_ids:
+            return {name: [] for name in (action, *splits) if name}
+        clients, chain = self.federation.clients, None if gathered is None else gathered.chain
+        clients.save()
+        broadcast, before = replace(broadcast or self.group.broadcast), copy.deepcopy(vars(gathered)) if chain else {}
+        sizes = dict(zip(client_ids, clients.factory.train_sets.sizes[list(client_ids)].tolist(), strict=True))
+        self.engine_log.round = self.round
+
+        def assignment_of(client_id: int) -> Assignment:
+            assignment = clients.assignment(client_id)
+            return assignment._replace(broadcast=own_broadcasts.get(client_id)) if own_broadcasts else assignment
+
+        def take(reply: Reply, done: float) -> None:
+            if gathered is not None and reply.partial is not None:
+                gathered.add(reply.partial)
+            if action == 'train':
+                self.progress.advance(self.round + done)
+
+        def attempt() -> dict[str, list[Row]]:
+            call = Call(clients.factory, broadcast, action, keywords or {}, splits, chain)
+            try:
+                with self.store.undone_by(Demotion):
+                    return self.dispatcher.visit(
+                        call, sizes, assignment_of, lambda _: self.runtime.threads, take, self._save
+                    )
+            except Demotion:
+                if gathered is not None:
+                    gathered.__dict__ = copy.deepcopy(before)
+                raise
+            finally:
+                clients.forget()  # those that the group's `message_for` has looked at
+
+        return self.dispatcher.until_sound(attempt)
+
+    def score_global(self, weights: Weights) -> dict[str, float]:
+        """The server's metrics for these weights, on the common test set."""
+        self.engine_log.round = self.round
+        return score_global(self.dispatcher, self.group.server, weights, self.runtime, is_audited(self.round))
+
+    def log(self, prefix: str, figures: Mapping[str, float], step: int | None = None) -> None:
+        """Log each figure under ``prefix/name``, by default at this round."""
+        self.latest[prefix] = {name: float(value) for name, value in figures.items()}
+        self.figures |= {f'{prefix}/{name}': value for name, value in self.latest[prefix].items()}
+        self.logger.add_scalars_dict(prefix, figures, self.round if step is None else step)
+
+    def log_clients(self, prefix: str, rows: Sequence[Row], step: int | None = None) -> None:
+        """Log the scores in rows from ``visit``: their summary, and each client's own."""
+        step = self.round if step is None else step
+        self.log(prefix, scores.summarize(rows), step)
+        self.logger.add_row(scores.client_table(prefix, step, rows))
+
+    def _save(self, client_id: int, stored: bytes) -> None:
+        """With the first client's state, say what all that will ever be sampled are going to take."""
+        if not self._disk_announced:
+            self._disk_announced, client = True, self.args.client
+            sampled = client.client_num * (1 - (1 - client.sample_rate) ** self.args.learn.global_eps)
+            need, free = len(stored) * max(sampled, 1), shutil.disk_usage(self.folder.path).free
+            self.logger.logging(
+                f'Each client keeps {len(stored) / 1e6:.3g} MB: about {need / 1e6:,.1f} MB on disk in the end, and up '
+                f'to twice that before then; {free / 1e6:,.0f} MB are free{"" if 2 * need < free else ", too few"}.'
+            )
+        self.store.put(client_id, stored)

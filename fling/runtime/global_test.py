@@ -1,0 +1,56 @@
+"""Scoring the global model on the common test set, in slices that the workers share."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from fling.component.client.stored import attributes_of
+from fling.component.global_weights import HELD
+from fling.component.scoring import overrides
+from fling.component.server import BaseServer
+from fling.dataset import subset
+from fling.engine.modules import instantiate
+from fling.engine.oversight import Oversight
+from fling.engine.plan import Plan
+from fling.engine.process import Runtime, device_of
+from fling.runtime.dispatch import Dispatcher
+from fling.runtime.scores import pooled
+from fling.runtime.supervision import supervised
+from fling.utils.pickling import Codec
+from fling.utils.weights import Weights
+
+_SLICES = 16  # at most
+_SLICE_BATCHES = 4  # in each, at least
+
+
+def score_global(dispatcher: Dispatcher, server: Any, weights: Weights, runtime: Runtime, audit: bool) -> Any:
+    """The server's metrics for these weights. A class with its own ``test`` is asked in this process."""
+    model = dispatcher.launcher.world.codec.known['architecture']
+    if overrides(server, BaseServer, 'test'):
+        with Oversight(plain=dispatcher.plan.engine == 'plain').applied():
+            return pooled([(0, 1, server.test(instantiate(model, weights)))])
+    size, batch = len(server.test_dataset), server.args.learn.test_batch_size
+    length = batch * max(_SLICE_BATCHES, math.ceil(size / batch / _SLICES))
+    bounds = [(start, min(start + length, size)) for start in range(0, size, length)]
+
+    def attempt() -> Any:
+        state = {name: x for name, x in attributes_of(server).items() if name not in ('glob_dict', HELD)}
+        state['_stackable'] = model if dispatcher.plan.scores_alone else None
+        common = type(server), state, weights, runtime, dispatcher.plan, audit
+        results = list(dispatcher.map(_score_slice, common, bounds, len(bounds), runtime.threads))
+        dispatcher.note(note for _, notes in results for note in notes)
+        return pooled([(0, stop - start, x) for (start, stop), (x, _) in zip(bounds, results, strict=True)])
+
+    return dispatcher.until_sound(attempt)
+
+
+def _score_slice(
+    codec: Codec, common: tuple[Any, dict, Weights, Runtime, Plan, bool], bounds: tuple[int, int]
+) -> tuple[dict[str, float], Iterable[str]]:
+    """The metrics on a part of the test set, and notes for the log."""
+    kind, state, weights, runtime, plan, audit = common
+    server, model = kind.__new__(kind), codec.known['architecture']
+    server.__dict__ = dict(state)
+    watch = supervised(codec.known['client factory'].kind, server.args, model, plan, audit and not bounds[0])
+    with runtime.applied(device_of(server.args)), watch as oversight:
+        return server.test_weights(model, weights, subset(server.test_dataset, range(*bounds))), oversight.notes
