@@ -12,6 +12,8 @@ EXTRAS = {
     'report': ['matplotlib>=3.10'],
     'table': ['pyarrow>=19', 'python-calamine>=0.12'],
     'svhn': ['scipy>=1.15'],
+    'wandb': ['wandb>=0.32'],
+    'mlflow': ['mlflow-skinny>=3.19', 'sqlalchemy>=2', 'alembic>=1.13'],  # the last two for its default, local store
     'hub': ['datasets>=3.2'],
     'privacy': ['dp-accounting>=0.5'],
 }

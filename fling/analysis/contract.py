@@ -118,7 +118,7 @@ class _Contract:
         self.config, self.trials, self.workers = config, trials, workers
         learn = {'global_eps': ROUNDS, 'local_eps': 1, 'batch_size': BATCH_SIZE, 'patience': None, 'device': 'cpu'}
         learn |= {'engine': 'loop', 'threads': 1}
-        other = {'test_freq': _LONG_ROUNDS, 'resume_path': None, 'quiet': True, 'print_config': False}
+        other = {'test_freq': _LONG_ROUNDS, 'resume_path': None, 'quiet': True, 'print_config': False, 'trackers': None}
         self.subject = merge(config, {'learn': learn, 'other': other, 'client': {'val_frac': 0.0}})
         self.subject |= {'launcher': {'name': 'serial'}}
         if (privacy := config['group']['privacy']) is not None:  # no two runs on secret keys have the same bits

@@ -50,6 +50,8 @@ def compile_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
     No other process's run goes to that folder for as long as the config is referenced.
     """
     config = resolve_config(*starting(args, seed))
+    if config.other.trackers:
+        raise ConfigError('other.trackers: only the built-in pipelines send to trackers; call yours from this one')
     config.other.logging_path = str(reserve_folder(config.other.logging_path, config))
     seed_everything(config.seed)
     return config

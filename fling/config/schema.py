@@ -170,6 +170,8 @@ class Other(BaseOptions):
     """`data`, `code` or both: continue a run although these have changed since. Its record then shows that."""
     inferred: Section = {}
     """Filled in when a run starts: the `task` and `output` that were found from the data and the model."""
+    trackers: Annotated[list[Literal['wandb', 'mlflow']] | None, BeforeValidator(_listed)] = None
+    """`wandb`, `mlflow` or both: also send the config and every logged figure there."""
     print_config: bool = False
     """Show the resolved config at the start."""
     quiet: bool = False

@@ -17,6 +17,7 @@ from fling.runtime.driver import Driver
 from fling.runtime.guard import check_config_kept
 from fling.runtime.progress import describe
 from fling.runtime.rounds import SynchronousRound
+from fling.runtime.trackers import trackers_for
 from fling.utils.errors import ConfigError
 from fling.utils.nested import flatten
 from fling.utils.streams import seeded
@@ -36,10 +37,14 @@ class Simulation(Driver):
 
     def __init__(self, args: Mapping[str, Any], seed: int | None = None, callbacks: Iterable[Any] = ()) -> None:
         given = list(map(as_callback, callbacks))
-        super().__init__(*starting(args, seed))
+        args, seed = starting(args, seed)
+        trackers = trackers_for(args)
+        super().__init__(args, seed)
+        for tracker in trackers:  # for a run whose rounds are played by hand
+            self._exit.callback(tracker.on_end, self, {})
         patience: list[Callback] = [EarlyStopping()] if self.args.learn.patience else []
         self._best = BestModel()
-        self.callbacks = [*patience, ShowProgress(), *given]
+        self.callbacks = [*patience, ShowProgress(), *trackers, *given]
         self.stopped_by = next((x for x in patience if x.on_round_end(self, {})), None)
         """The callback that has asked to end the run, if one has."""
         self._config = flatten(self.args)

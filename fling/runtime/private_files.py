@@ -7,15 +7,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
-
 from fling.aggregation.round_keys import SecretKeys
 from fling.runtime.store import FILE
-from fling.utils.console import notice
 from fling.utils.files import replacing
-from fling.utils.folders import CONFIG, METRICS, MODEL
+from fling.utils.folders import CONFIG, JOURNAL, METRICS, MODEL
 from fling.utils.logger import OVERVIEW, Logger
 from fling.utils.trust import sign
 
@@ -77,27 +72,12 @@ class TimelessLogger(Logger):
     """Dates everything by the run's start. How long a round took would tell who took part, and with how much data."""
 
     def __init__(self, path: Path, quiet: bool) -> None:
-        self._start = time.time()
+        self.fixed_time = time.time()
         super().__init__(path, quiet)
-
-    def logging(self, text: str) -> None:
-        if not self.quiet:
-            notice(text)
-        with (self.path / 'log.txt').open('a', encoding='utf-8', errors='backslashreplace') as file:
-            file.write(f'{time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._start))} {text}\n')
-
-    def replace_overview(self, summary: Summary) -> None:
-        with replacing(self.path / OVERVIEW) as file:
-            for event in (Event(file_version='brain.Event:2'), Event(summary=summary)):
-                event.wall_time = self._start
-                RecordWriter(file).write(event.SerializeToString())
-
-    def _write_event(self, event: Event) -> None:
-        event.wall_time = self._start
-        super()._write_event(event)
 
     def backdate_files(self) -> None:
         """The run's own files; its folder may hold others."""
-        for name in (CONFIG, METRICS, MODEL, OVERVIEW, FILE, KEY, 'checkpoint', 'log.txt', self.events_file.name, '.'):
+        logs = METRICS, OVERVIEW, JOURNAL, 'log.txt', self.events_file.name
+        for name in (CONFIG, MODEL, FILE, KEY, *logs, 'checkpoint', '.'):
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                os.utime(self.path / name, (self._start, self._start))
+                os.utime(self.path / name, (self.fixed_time, self.fixed_time))

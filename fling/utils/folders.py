@@ -22,6 +22,7 @@ CONFIG = 'config.json'
 METRICS = 'metrics.jsonl'
 MODEL = 'model.ckpt'
 BEST = 'best.ckpt'
+JOURNAL = 'trackers.jsonl'
 EVENTS = 'events.out.tfevents.*'
 LOCK = '.lock'
 FORMAT = 1

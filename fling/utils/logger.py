@@ -45,7 +45,7 @@ class Logger:
         >>> Logger('logging/mine').add_scalars_dict('train', {'loss': 0.5}, rnd=0)
     """
 
-    _start: float | None = None
+    fixed_time: float | None = None
     """If a subclass sets it, everything is dated at this time."""
     _writer: Any = None
 
@@ -62,7 +62,7 @@ class Logger:
         if not self.quiet:
             notice(text)
         with (self.path / 'log.txt').open('a', encoding='utf-8', errors='backslashreplace') as file:
-            file.write(f'{time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._start))} {text}\n')
+            file.write(f'{time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.fixed_time))} {text}\n')
 
     def add_scalar(self, tag: str, scalar_value: Any, global_step: int = 0) -> None:
         prefix, _, name = tag.rpartition('/')
@@ -87,12 +87,12 @@ class Logger:
         """Log what describes the run as a whole. Unlike the other events, it is replaced when the run goes on."""
         with replacing(self.path / OVERVIEW) as file:
             for event in (Event(file_version=_VERSION), Event(summary=summary)):
-                event.wall_time = self._start or time.time()
+                event.wall_time = self.fixed_time or time.time()
                 RecordWriter(file).write(event.SerializeToString())
 
     def _write_event(self, event: Event) -> None:
-        event.wall_time = self._start or time.time()
-        if self._start is None and 'torch.utils.tensorboard' in sys.modules:
+        event.wall_time = self.fixed_time or time.time()
+        if self.fixed_time is None and 'torch.utils.tensorboard' in sys.modules:
             self._open_writer().file_writer.add_event(event)
             self._writer.flush()
         else:
@@ -111,7 +111,7 @@ class Logger:
         return self._writer
 
     def _call_writer(self, name: str, *arguments: Any, **keywords: Any) -> None:
-        if self._start is None:
+        if self.fixed_time is None:
             getattr(self._open_writer(), name)(*arguments, **keywords)
             return self._writer.flush()
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
