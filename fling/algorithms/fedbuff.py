@@ -136,6 +136,7 @@ class FedBuffGroup(ParameterServerGroup):
         """The size of the server's step."""
 
     by_samples = False
+    plain_update = True
     round_strategy = BufferedRound
 
     @classmethod

@@ -76,6 +76,8 @@ class FedPartGroup(ParameterServerGroup):
         rounds_per_group: _Rounds = 2
         """Rounds on each group of layers."""
 
+    plain_update = True
+
     @classmethod
     def check(cls, args: Any) -> None:
         if not (args.learn.full_rounds or args.learn.rounds_per_group):

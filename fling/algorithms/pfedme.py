@@ -73,6 +73,7 @@ class PFedMeGroup(PairedGroup):
         beta: Positive = 1.0
         """The server's step along the combined update."""
 
+    plain_update = True
     for_algorithm = 'pfedme'
 
     def combine(self, gathered: Gathered) -> None:

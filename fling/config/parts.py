@@ -10,7 +10,7 @@ from fling.aggregation.privacy import Accountant
 from fling.component.group import ParameterServerGroup
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Count, Fraction, NonNegative, Positive, check, check_named
-from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY, is_builtin
+from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY
 from fling.utils.sampling import cohort_size
 
 
@@ -79,10 +79,9 @@ def check_parts(config: Any, group_class: type[ParameterServerGroup]) -> None:
 
 
 def _adds_plain_update(group_class: type[ParameterServerGroup]) -> bool:
-    """A user's own server rule is taken for something else, unless the class says ``plain_update = True``."""
-    own = [vars(base) for base in group_class.__mro__ if not is_builtin(base)]
-    silent = any('combine' in x or 'aggregate' in x for x in own) and not any('plain_update' in x for x in own)
-    return group_class.plain_update and not group_class.keep_uploads and not silent
+    """A class that brings a server rule is taken to do something else, unless it says ``plain_update = True``."""
+    rules = (vars(base) for base in group_class.__mro__ if vars(base).keys() & {'plain_update', 'combine', 'aggregate'})
+    return next(rules).get('plain_update', False) and not group_class.keep_uploads
 
 
 def _check_privacy(config: Any, group_class: type[ParameterServerGroup]) -> None:

@@ -13,6 +13,7 @@ from fling.config import resolve_config
 from fling.dataset import get_dataset, subset
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume
 from fling.utils.errors import ConfigError
+from fling.utils.registry_utils import GROUP_REGISTRY
 from fling.utils.weights import Weights
 
 FAR = [-1e6]  # under the absolute error, the gradient is then always 1
@@ -207,3 +208,18 @@ def test_algorithms_for_classes_refuse_regression(tmp_path, algorithm):
     model = dict(name='mlp', class_number=1, input_dim=1)
     with pytest.raises(ConfigError, match='needs class labels'):
         generic_model_pipeline(points(tmp_path, [[1], [2]], algorithm=algorithm) | {'model': model})
+
+
+@pytest.mark.parametrize('base', ['base', 'pfedme', 'copied'])
+def test_a_server_rule_takes_parts_only_if_its_own_class_says_so(tmp_path, monkeypatch, base):
+    def resolve(group):
+        monkeypatch.setitem(GROUP_REGISTRY.own, 'mine', group)
+        algorithm = 'pfedme' if base == 'pfedme' else 'fedavg'
+        return resolve_config(tiny(tmp_path, algorithm=algorithm, group=dict(name='mine', compression='topk')))
+
+    rule = {'combine': lambda self, gathered: None}
+    copied = type('Copied', (GROUP_REGISTRY['base_group'],), rule | {'plain_update': True})
+    parent = copied if base == 'copied' else GROUP_REGISTRY[f'{base}_group']
+    assert resolve(type('Same', (parent,), {})).group.compression.name == 'topk'
+    with pytest.raises(ConfigError, match='own server rule'):
+        resolve(type('Other', (parent,), rule))

@@ -191,7 +191,7 @@ def finetuning(
         yield Phase(
             weights=(yield from client.find_weights()) or synced(client).weights,
             epochs=learn.local_eps if learn.finetune_eps is None else learn.finetune_eps,
-            trainable=state_of(client).broadcast.spec.select(finetune_args or learn.finetune_parameters),
+            trainable=ClientTemplate.select(client, **finetune_args or learn.finetune_parameters),
             objective=BaseClient.objective,
             gradient=BaseClient.gradient,
             after_epoch=record,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fling.component.broadcast import Broadcast
 from fling.component.client.state import ATTRIBUTE, ClientState, state_of
 from fling.component.faults import fault_of, with_flipped_labels
+from fling.component.inference import check_head
 from fling.component.model_spec import model_spec_of
 from fling.component.scoring import Scoring, overrides
 from fling.dataset import subset
@@ -170,8 +171,19 @@ class ClientTemplate(Scoring):
         self.fed_keys = tuple(keys)
 
     def select(self, **selector: Any) -> tuple[str, ...]:
-        """The names that a selector picks, such as ``self.select(name='contain', roles=['head'])``."""
-        return self._fling.broadcast.spec.select(selector)
+        """The names of the weights that a selector picks. One that cannot do what it says is a ``ConfigError``.
+
+        Args:
+            **selector: ``name``, and for ``'contain'`` and ``'except'`` the lists ``keywords`` and ``roles``.
+
+        Example:
+            >>> yield Phase(trainable=self.select(name='contain', roles=['head']))
+        """
+        spec = self._fling.broadcast.spec
+        names = spec.select(selector)
+        if 'head' in selector.get('roles', ()):
+            check_head(self.args, spec.model, self.train_dataset)
+        return names
 
     def update_model(self, dic: Mapping[str, Tensor]) -> None:
         """Overwrite the tensors that ``dic`` names. If you override this, each broadcast arrives through it."""
