@@ -36,23 +36,29 @@ def infer_task(args: Any, model: nn.Module, dataset: Any) -> None:
 
     If the model cannot take the dataset's samples as they are, each step goes by the shapes that it sees.
     """
-    args.other.inferred = {}
+    args.other.inferred = {'task': args.data.task}
     dataset, scorer = dataset.dataset if type(dataset) is Shard else dataset, scorer_of(args)
     state = SharedState([], [*map(type, model.modules()), model, type(scorer.task), LOSS_REGISTRY.get(args.learn.loss)])
-    try:
-        with seeded(args.seed, 'task'):
-            inputs, target = _example(args, dataset)
-            output = _output(args, scorer, model, inputs, target)
-            if args.learn.output is None and len(parts := parts_of(output)) > 1:
-                args.other.inferred['output'] = _only_prediction(scorer, parts, target, dataset)
-            output = scorer_of(args).task.prediction(output)
-            args.other.inferred['task'] = name = scorer.task_name(output, target)
-    except Exception:  # whatever is really wrong comes up again in the first step, with its client and line
-        return
-    finally:
-        state.restore()
-    if is_builtin(CLIENT_REGISTRY.get(args.client.name).preprocess_data) and not is_earlier(args):
-        _check_values(args, name, inputs, output, target, dataset)
+    inputs = target = output = None
+    # Whatever is really wrong comes up again in the first step, with its client and its line.
+    with contextlib.suppress(Exception), seeded(args.seed, 'task'), torch.enable_grad():
+        inputs, target = _example(args, dataset)
+        returned = _output(args, scorer, model, inputs, target)
+        if args.learn.output is None and len(parts := parts_of(returned)) > 1:
+            args.other.inferred['output'] = _only_prediction(scorer, parts, target, dataset)
+        output = scorer_of(args).task.prediction(returned)
+        args.other.inferred['task'] = scorer.task_name(output, target)
+    state.restore()
+    client = CLIENT_REGISTRY.get(args.client.name)
+    if isinstance(target, Tensor) and is_builtin(client.preprocess_data) and not is_earlier(args):
+        try:
+            if args.data.task == 'auto':
+                _ask_if_unsure(args, inputs, target, dataset)
+            if output is not None and is_builtin(client.predict):
+                _check_classes(args, output, target, dataset)
+        except (ConfigError, DataError):
+            args.other.inferred = {}  # so that the next client of this config asks too
+            raise
 
 
 def check_head(args: Any, model: nn.Module, dataset: Any, key: str = 'model') -> None:
@@ -73,7 +79,7 @@ def check_head(args: Any, model: nn.Module, dataset: Any, key: str = 'model') ->
 
 def _example(args: Any, dataset: Any) -> tuple[Any, Tensor]:
     """The inputs and targets of a few samples."""
-    rows = np.unique(np.linspace(0, len(dataset) - 1, _TRIED_SAMPLES).astype(int))
+    rows = np.unique(np.linspace(0, len(dataset) - 1, min(args.learn.batch_size, _TRIED_SAMPLES)).astype(int))
     feed = Feed(subset(dataset, rows), len(rows), 0, train=False, device=device_of(args), dtype=dtype_of(args))
     batch = feed.first_batch()
     return batch['input'], batch['class_id']
@@ -81,7 +87,7 @@ def _example(args: Any, dataset: Any) -> tuple[Any, Tensor]:
 
 def _output(args: Any, scorer: Scorer, model: nn.Module, inputs: Any, target: Tensor) -> Any:
     """That of a copy. Some models return more while they train, or while they do not."""
-    if is_builtin(MODEL_REGISTRY.get(args.model.name)) and 'class_number' in args.model:
+    if is_builtin(MODEL_REGISTRY.get(args.model.name)) and 'class_number' in args.model and target[0].numel() == 1:
         return torch.zeros(len(target), args.model.class_number, device=target.device)
     model = instantiate(model, weights_of(model))
     with torch.autocast(target.device.type, torch.bfloat16, args.learn.precision == 'bfloat16'):
@@ -113,35 +119,58 @@ def _only_prediction(scorer: Scorer, parts: dict[Part, Tensor], target: Tensor, 
     return None if others and torch.autograd.grad(others, parts[0], allow_unused=True)[0] is not None else 0
 
 
-def _check_values(args: Any, name: str, inputs: Any, output: Tensor, target: Tensor, dataset: Any) -> None:
-    """Shapes do not tell labels that are stored as floats from values, nor shifted tokens from unshifted ones."""
-    learn, task = args.learn, scorer_of(args).tasks[name]
-    own_loss = not is_builtin(LOSS_REGISTRY.get(learn.loss))
-    unsure = args.data.task == 'auto' and (learn.loss == 'auto' or (own_loss and learn.metrics is None))
-    tokens = inputs.get('input_ids') if isinstance(inputs, dict) else inputs
-    of_tokens = output.dim() == 3 and getattr(tokens, 'shape', None) == target.shape and not target.is_floating_point()
-    if args.data.task == 'auto' and of_tokens and ((tokens == target) | (target == IGNORED)).all():
+def _some_values(dataset: Any, target: Tensor) -> np.ndarray:
+    small = target[0].numel() < 1000
+    values = some_targets(dataset, 256 if small else 16)
+    return labels_of(dataset) if small and not values.any() else values  # positives may be rare
+
+
+def _are_shares(values: np.ndarray) -> bool:
+    rows = values[(values != IGNORED).all(-1)] if values.ndim > 1 and values.shape[-1] > 1 else None
+    return rows is not None and bool((rows >= 0).all()) and np.allclose(rows.sum(-1), 1, atol=1e-3)
+
+
+def _ask_if_unsure(args: Any, inputs: Any, target: Tensor, dataset: Any) -> None:
+    """Shapes do not tell unshifted tokens from shifted ones, nor labels that are stored as floats from values."""
+    tokens, floats = inputs.get('input_ids') if isinstance(inputs, dict) else inputs, target.is_floating_point()
+    of_tokens = not floats and target.dim() == 2 and getattr(tokens, 'shape', None) == target.shape
+    if of_tokens and target.shape[1] > 1 and ((tokens == target) | (target == IGNORED)).all():
         raise ConfigError(
             "data.task: the targets repeat the input tokens; set this to 'causal_lm' to predict each next token, "
             "or to 'classification' to score each position against its own target"
         )
-    binary = scorer_of(args).needs_classes(task) and output.numel() == target.numel()
-    if not (binary or (unsure and name == 'regression')):
+    own_loss = not is_builtin(LOSS_REGISTRY.get(args.learn.loss))
+    matters = args.learn.metrics is None if own_loss else args.learn.loss == 'auto'
+    if matters and (floats or args.other.inferred.get('task') == 'multi_label'):
+        values = _some_values(dataset, target)
+        counted, shares = values[values != IGNORED], _are_shares(values)
+        if counted.size >= _EVIDENCE and (shares or (floats and np.array_equal(np.unique(counted), [0, 1]))):
+            raise ConfigError(
+                f'data.task: the targets, of shape {list(values.shape[1:])}, {"sum to 1" if shares else "are 0 or 1"}; '
+                "set this key to 'classification', 'multi_label', 'segmentation' or 'regression'"
+            )
+
+
+def _check_classes(args: Any, output: Tensor, target: Tensor, dataset: Any) -> None:
+    """Refuse what would pass through a loss and metrics for classes, and give figures without meaning."""
+    scorer, name = scorer_of(args), args.other.inferred['task']
+    task, alike = scorer.tasks[name], output.numel() == target.numel()
+    if not (scorer.needs_classes(task) and (alike or not is_builtin(LOSS_REGISTRY.get(args.learn.loss)))):
+        return  # torch's cross-entropy checks labels itself
+    try:
+        classes = task.rows(*task.align(output, target))[0].shape[1]  # type: ignore[attr-defined]
+    except ConfigError:  # the first step raises it, unless the client's code changes the shapes
         return
-    small = target[0].numel() < 1000
-    values = some_targets(dataset, 256 if small else 16)
-    values = labels_of(dataset) if small and not values.any() else values  # positives may be rare
-    counted = values[values != IGNORED]
-    inside = bool(((counted >= 0) & (counted <= 1)).all())
-    if binary and not inside:
+    values, node = _some_values(dataset, target), output.grad_fn
+    counted, largest = values[values != IGNORED], 1 if alike else classes - 1
+    if ((counted < 0) | (counted > largest)).any():
         raise DataError(
-            f'data.task: under {name!r}, a logit for each target takes targets of 0 or 1, but these go from '
-            f"{counted.min()} to {counted.max()}; relabel them, or set this key to 'regression'"
+            f'data.task: as {name!r}, this model takes targets from 0 to {largest}, or -100 to be ignored, but they go '
+            f'from {counted.min()} to {counted.max()}; relabel them, or set this key to another task'
         )
-    shares = values.ndim > 1 and values.shape[-1] > 1 and np.allclose(values.sum(-1), 1, atol=1e-3)
-    labels = name == 'regression' and np.array_equal(np.unique(counted), [0, 1])
-    if unsure and inside and counted.size >= _EVIDENCE and (shares or labels):
-        raise ConfigError(
-            f'data.task: the targets, of shape {list(values.shape[1:])}, {"sum to 1" if shares else "are 0 or 1"}; set '
-            "this key to say which they are for: 'classification', 'multi_label', 'segmentation' or 'regression'"
-        )
+    if alike and name == 'classification' and output[0].numel() > 1 < output.shape[-1] and not _are_shares(values):
+        raise DataError("data.task: rows of targets that do not sum to 1 are no class probabilities; try 'multi_label'")
+    while node and node.name().startswith(('View', 'Squeeze', 'Select')):
+        node = node.next_functions[0][0]
+    if alike and node and node.name().startswith('Sigmoid'):
+        raise ConfigError(f'data.task: {name!r} takes logits, but the model ends in a sigmoid; leave that to the loss')

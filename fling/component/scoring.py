@@ -113,12 +113,3 @@ class Scoring:
             return value.to(self.device, dtype if convert and value.is_floating_point() else None)
 
         return {key: placed(value, key in ('x', 'y')) for key, value in as_batch(data).items()}
-
-    def _drop_caches(self) -> None:
-        """Before pickling: forget what belongs to this process."""
-        state = vars(self)
-        state.pop('device', None)
-        if state.get('options') is self.args.learn:
-            del state['options']
-        if 'criterion' in state and state['criterion'] is self._scorer.criterion:
-            del state['criterion']

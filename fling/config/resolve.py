@@ -52,6 +52,7 @@ def compile_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
     config = resolve_config(*starting(args, seed))
     if config.other.trackers:
         raise ConfigError('other.trackers: only the built-in pipelines send to trackers; call yours from this one')
+    config.other.inferred = {}  # they may be an earlier run's
     config.other.logging_path = str(reserve_folder(config.other.logging_path, config))
     seed_everything(config.seed)
     return config

@@ -4,7 +4,7 @@ import html
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _WHOLE = re.compile(r'^([-+]?\d+)[.,]0+$')
 
 
 class LabelOptions(HoldOutOptions):
-    task: Literal['auto', 'classification', 'regression'] = 'auto'
+    task: str = 'auto'
     """``auto`` takes text and repeated whole numbers as classes, and fractions as regression targets."""
     not_missing: Names | None = None
     """Labels or client ids, such as ``NA`` or ``None``, that are meant as they stand."""
@@ -29,7 +29,7 @@ class LabelOptions(HoldOutOptions):
 
 def is_regression(values: np.ndarray, task: str, where: str) -> bool:
     """Whether the numeric labels ``[n]`` are values to predict. It refuses to guess where both readings are likely."""
-    if task != 'auto':
+    if task in ('classification', 'regression'):
         return task == 'regression'
     if values.dtype.kind == 'f' and (values != np.rint(values)).any():
         return True

@@ -24,7 +24,8 @@ def to_host(tensor: Tensor) -> np.ndarray:
 
 def mean_of(readings: Iterable[tuple[Reading, float]]) -> dict[str, float]:
     """Each metric, pooled over the readings that have it. A reading comes with its number of samples."""
-    return pool((read(), weight) for read, weight in readings)
+    parts = [(read(), weight) for read, weight in readings]
+    return dict(parts[0][0]) if len(parts) == 1 and parts[0][1] else pool(parts)
 
 
 class Tally(VariableMonitor):

@@ -14,10 +14,10 @@ from fling.engine.process import device_of, dtype_of
 from fling.model.landscape import MAX_RESOLUTION, loss_landscape
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
+from fling.task.scorer import scorer_of
 from fling.utils.errors import ConfigError, need
 from fling.utils.files import replacing
 from fling.utils.options import BaseOptions, Positive, PositiveInt, check
-from fling.utils.registry_utils import LOSS_REGISTRY
 from fling.utils.streams import numpy_stream
 from fling.utils.weights import Weights
 
@@ -70,12 +70,14 @@ class VisualizationSimulation(Simulation):
         )
         batches = [(batch['x'], batch['y']) for batch in map(self.group.server.preprocess_data, feed)]
         model = instantiate(self.group.broadcast.spec.model, self._global_weights())
+        scorer = scorer_of(args)
+        model.register_forward_hook(lambda module, inputs, output: scorer.task.prediction(output))
         landscape = loss_landscape(
             model.to(device_of(args)),
             batches,
             resolution=options.resolution,
             radius=options.radius,
-            loss=LOSS_REGISTRY[args.learn.loss],
+            loss=scorer.criterion,
             seed=args.seed,
             progress=not args.other.quiet,
         )

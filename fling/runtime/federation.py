@@ -6,6 +6,7 @@ from typing import Any
 from fling.component.client.stored import attributes_of, known_parts, naming_unpicklable, unpickling
 from fling.component.global_weights import HELD, global_weights, set_global_weights
 from fling.component.group import ParameterServerGroup, get_group
+from fling.component.inference import infer_task
 from fling.component.model_spec import ModelSpec, load_frozen, model_spec_of, shared_names
 from fling.component.scoring import overrides
 from fling.component.server import get_server
@@ -44,6 +45,7 @@ class Federation:
         try_on_data(spec.model, args)
         if spec.frozen and not spec.parameters:
             raise ConfigError('model: every parameter is frozen (requires_grad=False), so there is nothing to train')
+        infer_task(args, spec.model, self.train_set)
         spec.select(args.learn.finetune_parameters, 'learn.finetune_parameters')
         has_private = len(shared_names(spec, args)) < len(spec.initial)
         self.personalized = personalized or has_private or CLIENT_REGISTRY.get(args.client.name).personalized
@@ -107,7 +109,7 @@ class Federation:
     def snapshot(self, progress: dict[str, Any]) -> list[bytes]:
         """Everything but the clients, with the pipeline's own ``progress``, in pieces."""
         broadcast = self.group.broadcast
-        server = {name: x for name, x in attributes_of(self.group.server).items() if name not in (HELD, '_stand_in')}
+        server = {name: x for name, x in attributes_of(self.group.server).items() if name not in (HELD, 'stand_in')}
         dumped = {}
         for name, attributes in {'broadcast': vars(broadcast), 'group': vars(self.group), 'server': server}.items():
             with naming_unpicklable(self._codec.dumps, attributes, f'the {name}'):
@@ -120,7 +122,7 @@ class Federation:
         """Take up a snapshot from the store that ``assemble`` was given; returns its ``progress``."""
         self.clients.forget()
         now, checkpoint = as_json(self.args), f'{self.args.other.logging_path}: its checkpoint'
-        old, stand_in = self._store.format < FORMAT, vars(self.group.server).get('_stand_in')
+        old, stand_in = self._store.format < FORMAT, self.group.server.stand_in
         codec = migration.old_codec(self._codec) if old else self._codec
         with unpickling(checkpoint):
             dumped, progress = codec.loads(snapshot)
@@ -134,7 +136,7 @@ class Federation:
                 codec.known[name].__dict__ = migration.upgraded_part(name, attributes) if old else attributes
         server, broadcast = self.group.server, self.group.broadcast
         if stand_in:
-            vars(server)['_stand_in'] = stand_in
+            server.stand_in = stand_in
         if 'glob_dict' not in vars(server):
             set_global_weights(server, broadcast.weights.only(broadcast.fed_keys))
         load_frozen(broadcast.spec, progress.pop('frozen', {}), Path(self.args.other.logging_path, MODEL))

@@ -23,7 +23,7 @@ from fling.dataset.upgrade import LATER_KEYS
 from fling.runtime.provenance import Provenance
 from fling.utils import folders
 from fling.utils.console import notice
-from fling.utils.direction import higher_is_better
+from fling.utils.direction import BUILT_IN, own_directions
 from fling.utils.errors import ConfigError, FlingError
 from fling.utils.files import replacing
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
@@ -31,6 +31,8 @@ from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 __all__ = ['RunFolder', 'changes']
 _MAY_CHANGE = ('launcher.', 'other.', 'learn.global_eps.', 'learn.device.', 'client.memory_mb.')
 """What a continued run may set anew: these keys, all below them, and the paths in ``data``."""
+_ASKED_FOR = ('server.client_hooks', 'learn.output')
+"""A run may stop to ask for these, and go on once it has them."""
 
 
 class RunFolder:
@@ -75,7 +77,7 @@ class RunFolder:
             'provenance': Provenance(code=code.digests).as_json(),
             **facts,
             'title': _title(args),
-            'higher_is_better': {name: higher_is_better(f'test_{name}') for name in args['learn']['metrics'] or ()},
+            'higher_is_better': {x: BUILT_IN.get(x) for x in args['learn']['metrics'] or ()} | own_directions(),
             'versions': versions | {'numpy': np.__version__},
             'directory': os.getcwd(),
             'code': code.entries,
@@ -134,7 +136,7 @@ def changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[tu
         found = differences(_with_new_keys(earlier), later)
     for key, (before, now) in found.items():
         moved = key.startswith('data.') and key.endswith('_path') and None not in (before, now)
-        added = before is None and (key in LATER_KEYS or key == 'group.include_frozen')
+        added = before is None and (key in LATER_KEYS or key in ('group.include_frozen', *_ASKED_FOR))
         if not (f'{key}.'.startswith(_MAY_CHANGE) or moved or added or _same_class(key, before, now)):
             yield key, before, now
 

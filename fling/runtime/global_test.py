@@ -35,7 +35,6 @@ def score_global(dispatcher: Dispatcher, server: Any, weights: Weights, runtime:
 
     def attempt() -> Any:
         state = {name: x for name, x in attributes_of(server).items() if name not in ('glob_dict', HELD)}
-        state['_stackable'] = model if dispatcher.plan.scores_alone else None
         common = type(server), state, weights, runtime, dispatcher.plan, audit
         results = list(dispatcher.map(_score_slice, common, bounds, len(bounds), runtime.threads))
         dispatcher.note(note for _, notes in results for note in notes)
@@ -53,4 +52,5 @@ def _score_slice(
     server.__dict__ = dict(state)
     watch = supervised(codec.known['client factory'].kind, server.args, model, plan, audit and not bounds[0])
     with runtime.applied(device_of(server.args)), watch as oversight:
-        return server.test_weights(model, weights, subset(server.test_dataset, range(*bounds))), oversight.notes
+        data = subset(server.test_dataset, range(*bounds))
+        return server.test_weights(model, weights, data, plan.scores_alone), oversight.notes

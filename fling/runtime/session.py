@@ -156,7 +156,7 @@ class Session:
         self._choose_engine(record or {})
         clients = federation.clients
         with self.runtime.applied(device_of(args)):  # before `restore`, so that a continued run finds the same
-            self._unused = appoint_stand_in(self.group.server, federation.factory.kind, len(clients), clients.copy_of)
+            self._unused = appoint_stand_in(self.group.server, federation.factory.kind, lambda: clients.copy_of(0))
         snapshot = self.store.run_state()
         if snapshot is None:
             clients.save()

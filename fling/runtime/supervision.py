@@ -16,7 +16,7 @@ from fling.engine.plan import Plan
 from fling.engine.python.shared import SharedState
 from fling.utils import torch_internals
 from fling.utils.errors import ConfigError, FlingError
-from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY
+from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY, TASK_REGISTRY
 
 _HOOK_TABLES = (
     *(torch_internals.forward_pre_hooks, torch_internals.forward_hooks),
@@ -43,6 +43,7 @@ def has_own_code(kind: type) -> bool:
 def shared_state(kind: type, args: Any, model: nn.Module) -> SharedState:
     """What such clients can reach beyond themselves, as it is now. It is a new object only if that has changed."""
     scoring = LOSS_REGISTRY.get(args.learn.loss), *map(METRIC_REGISTRY.get, args.learn.metrics or ())
+    scoring += (TASK_REGISTRY.get(args.data.task),)
     states, key = _STATES.setdefault(model, {}), (kind, *map(id, scoring))
     if key not in states or states[key].change():
         states[key] = SharedState(

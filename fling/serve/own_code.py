@@ -46,8 +46,8 @@ def check_code(stored: Mapping[str, str], args: Mapping[str, Any], way_out: str 
 
 
 def uses_hooks(server: Any) -> bool:
-    """Whether its test has hooks of the user's: its own, or those on which all clients agree."""
-    return overrides(server, BaseServer, 'preprocess_data', 'predict') or bool(server._stand_in[1])
+    """Whether its test has hooks of the user's: its own, or the clients'."""
+    return overrides(server, BaseServer, 'preprocess_data', 'predict') or server.stand_in is not None
 
 
 def new_server(args: Any) -> Any:
@@ -72,6 +72,5 @@ def _assembled(federation: Federation, folder: Path) -> Iterator[Store]:
     """As at a run's start. Nothing is committed to the folder's store."""
     with contextlib.closing(Store(folder, 1 << 62, check_state)) as store, tempfile.TemporaryDirectory() as scratch:
         federation.assemble(Logger(scratch, quiet=True), store)
-        clients = federation.clients
-        appoint_stand_in(federation.group.server, federation.factory.kind, len(clients), clients.copy_of)
+        appoint_stand_in(federation.group.server, federation.factory.kind, lambda: federation.clients.copy_of(0))
         yield store

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fling.dataset.images import prepare_image
 from fling.dataset.prepare import label_values, prepare_rows
+from fling.model.outputs import logits_of, parts_of
 from fling.serve.portable import require_images
 from fling.serve.trained import open_trained
 from fling.utils.errors import ConfigError, DataError
@@ -37,7 +38,7 @@ class Predictor:
         record = trained.record or {}
         self.takes_tables = record.get('dataset') == 'table' and not trained.own_scale
         """Whether to call ``rows``, rather than the predictor itself."""
-        self.regression = bool(record.get('regression'))
+        self.regression = bool(record.get('regression')) and trained.task not in ('classification', 'multi_label')
         if not (self.takes_tables or trained.image_shape):
             raise ConfigError(
                 "this model was not trained to classify images, nor on data.dataset='table' by a fling after 0.3.0; "
@@ -73,9 +74,15 @@ class Predictor:
         if self.regression and trained.record:
             values = label_values(trained.record, output.double().view(len(batch), -1))
             return [list(zip(trained.class_names, row, strict=False)) for row in values.tolist()]
-        shares = output.softmax(1)
-        # A head may be wider than the dataset's list of classes.
-        names = [*trained.class_names, *map(str, range(len(trained.class_names), shares.shape[1]))]
+        output = output.view(-1, 1) if output.dim() == 1 else output
+        if output.dim() != 2 or trained.task == 'regression':
+            raise ConfigError('this model does not give one logit for each class; call it in Python')
+        if trained.task == 'multi_label':
+            shares, names = output.sigmoid(), trained.class_names * (len(trained.class_names) == output.shape[1])
+        else:
+            logits = output if output.shape[1] > 1 else torch.cat([torch.zeros_like(output), output], 1)
+            shares, names = logits.softmax(1), trained.class_names
+        names = [*names, *map(str, range(len(names), shares.shape[1]))]  # a head may be wider than the list of classes
         return [sorted(zip(names, row, strict=False), key=lambda pair: -pair[1]) for row in shares.tolist()]
 
     @torch.no_grad()
@@ -83,7 +90,12 @@ class Predictor:
         model, server = self._trained.model, self._trained.server
         batch = batch.to(next(model.parameters()))
         if server is None:
-            output = model(batch)
-            return output[0] if isinstance(output, tuple) else output
+            output, part = model(batch), self._trained.output
+            if part is None and not isinstance(output, Tensor):
+                widths = {key: x.shape[-1] for key, x in parts_of(output).items()}
+                fitting = [key for key in widths if widths[key] == len(self._trained.class_names)]
+                part = fitting[0] if len(fitting) == 1 else 0 if len(getattr(model, 'head_modules', ())) == 2 else None
+            return logits_of(output, part)
         unknown = batch.new_zeros(len(batch), 1) if self.regression else torch.zeros(len(batch), dtype=torch.int64)
-        return server.predict(model, server.preprocess_data({'input': batch, 'class_id': unknown})['x'], {})
+        inputs = server.preprocess_data({'input': batch, 'class_id': unknown})['x']
+        return logits_of(server.predict(model, inputs, {}), self._trained.output)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 
 from fling.component.client import ClientTemplate
+from fling.component.inference import infer_task
 from fling.component.scoring import overrides
 from fling.component.server import BaseServer, get_server
 from fling.config import load_config, resolve_config, with_overrides
@@ -58,9 +59,11 @@ class Scorer:
         self._server, self._dtype = get_server(args, data), dtype_of(args)
         self._template = build_model(manifest, self._weights, args.model)
         check_code(manifest.code, args, f'leave {key} out')
+        infer_task(args, self._template.to(self._dtype), data)
         client = CLIENT_REGISTRY.get(args.client.name)
         own_test = overrides(self._server, BaseServer, 'preprocess_data', 'predict', 'score', 'test_step', 'test')
-        for hook in () if own_test else ('preprocess_data', 'predict'):
+        chosen = args.server.client_hooks
+        for hook in chosen or () if own_test or chosen is not None else ('preprocess_data', 'predict'):
             if not is_builtin(getattr(client, hook, ClientTemplate)):
                 raise ConfigError(
                     f'{key}: {client.__name__} has its own {hook}, which the score would go without; '

@@ -36,6 +36,9 @@ class Trained:
     own_scale: bool
     server: Any
     """The one whose ``preprocess_data`` and ``predict`` it was tested with, if those are the user's."""
+    task: str | None
+    output: int | str | None
+    """The config's ``data.task`` and ``learn.output``, or what was inferred in their place."""
 
 
 def open_trained(source: Path, config: Mapping[str, Any] | None, check: bool) -> Trained:
@@ -54,8 +57,8 @@ def open_trained(source: Path, config: Mapping[str, Any] | None, check: bool) ->
         trained.table_options = {**trained.table_options, **(config or {})['data']}
     if trained.server is not None and not uses_hooks(trained.server):
         trained.server = None
-    elif trained.server is not None and trained.server._stand_in[1]:
-        trained.server._stand_in[0].model = trained.model
+    elif trained.server is not None:
+        trained.server.scored_model = trained.model
     return trained
 
 
@@ -83,6 +86,7 @@ def _from_zip(path: Path, config: Mapping[str, Any] | None, check: bool) -> Trai
         manifest.table_options,
         manifest.own_scale,
         new_server(args) if hooks else None,
+        *_task_and_output(config or {}),
     )
 
 
@@ -97,7 +101,7 @@ def _from_run(run: Run, check: bool) -> Trained:
     model, server = run.model(), None
     if hooks := may_have_hooks and hooks_in(code_of(config, True).digests):
         try:
-            server = SavedServer(run).load()
+            server = SavedServer(run.path, run.record).load()
         except UntrustedError:
             raise
         except (ConfigError, DataError) as error:
@@ -118,4 +122,12 @@ def _from_run(run: Run, check: bool) -> Trained:
         config['data'],
         has_own_scale(record, 'dataset' in own),
         server,
+        *_task_and_output(config),
     )
+
+
+def _task_and_output(config: Mapping[str, Any]) -> tuple[str | None, int | str | None]:
+    inferred, output = config.get('other', {}).get('inferred', {}), config.get('learn', {}).get('output')
+    return inferred.get('task', config.get('data', {}).get('task')), inferred.get(
+        'output'
+    ) if output is None else output

@@ -249,7 +249,8 @@ class TorchMetric(SetMetric):
 
     def __init__(self, metric: Any) -> None:
         self.metric = metric() if isinstance(metric, type) else metric
-        self.reducible = self.metric.full_state_update is False
+        keeps_lists = any(isinstance(state, list) for state in self.metric.metric_state.values())
+        self.reducible = self.metric.full_state_update is False and not keeps_lists
 
     def summary(self, task: Task, output: Tensor, target: Tensor) -> Any:
         metric = copy.deepcopy(self.metric).cpu()

@@ -191,7 +191,9 @@ def tasks_that_fit(shape: Sequence[int], target: Tensor, loss: str = 'auto') -> 
     second = len(shape) > 2 and same_shape((shape[0], *shape[2:]), target.shape)
     if last or second or not alike:
         return ['classification'] * last + ['segmentation'] * second
-    return ['classification'] if loss == 'cross_entropy' else ['multi_label'] + ['segmentation'] * (len(shape) == 3)
+    if loss == 'cross_entropy':
+        return ['classification'] * (len(shape) == 2)
+    return ['multi_label'] + ['segmentation'] * (len(shape) == 3)
 
 
 def shapes_of(output: Tensor, target: Tensor) -> str:

@@ -69,8 +69,8 @@ class Logger:
         self.add_scalars_dict(prefix, {name: scalar_value}, global_step)
 
     def add_scalars_dict(self, prefix: str, dic: Mapping[str, Any], rnd: int) -> None:
-        """Log each value under ``prefix/name`` at step ``rnd``."""
-        values = {name: float(value) for name, value in dic.items()}
+        """Log each value under ``prefix/name`` at step ``rnd``. An undefined metric is left out."""
+        values = {name: float(value) for name, value in dic.items() if getattr(value, 'defined', True)}
         tagged = [Summary.Value(tag=f'{prefix}/{name}'.lstrip('/'), simple_value=x) for name, x in values.items()]
         self.add_summary(Summary(value=tagged), rnd)
         self.add_row({'prefix': prefix, 'step': int(rnd), 'values': {name: finite(x) for name, x in values.items()}})

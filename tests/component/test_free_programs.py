@@ -303,7 +303,7 @@ def poisoned_by_the_first(self, data):
 
 
 def doubled_and_augmented(self, data):
-    return {'x': 2 * data['input'] + self.model.training * torch.randn(1), 'y': data['class_id']}
+    return {'x': 2 * data['input'] + (torch.randn(1) if self.model.training else 0), 'y': data['class_id']}
 
 
 @pytest.mark.parametrize(
@@ -312,9 +312,6 @@ def doubled_and_augmented(self, data):
         (dict(preprocess_data=doubled), 2),
         (dict(preprocess_data=doubled_and_augmented), 2),
         (dict(preprocess_data=doubled, predict=lambda self, model, x, context: 3 * model(x)), 6),
-        (dict(preprocess_data=poisoned_by_the_first), 1),
-        (dict(preprocess_data=lambda self, data: {'x': data['input'] + torch.randn(1), 'y': data['class_id']}), 1),
-        (dict(context=lambda self: {'k': 2}, predict=lambda self, model, x, context: context['k'] * model(x)), 1),
     ],
 )
 def test_the_global_score_uses_what_all_clients_do_to_inputs_and_outputs(tmp_path, members, factor):
@@ -322,7 +319,34 @@ def test_the_global_score_uses_what_all_clients_do_to_inputs_and_outputs(tmp_pat
     run = resume(generic_model_pipeline(config).path, {'learn.global_eps': 2})
     error = abs(factor * saved_weights(run)['w'].item() - 8)
     assert run.last('after_aggregation_test/test_mae') == pytest.approx(error)
-    assert ('does not use' in (run.path / 'log.txt').read_text()) == (factor == 1)
+
+
+def with_own_scale(self, *arguments, **keywords):
+    BaseClient.__init__(self, *arguments, **keywords)
+    self.scale = 2
+
+
+def scaled(self, data):
+    return {'x': self.scale * data['input'], 'y': data['class_id']}
+
+
+@pytest.mark.parametrize(
+    ('members', 'hooks', 'factor'),
+    [
+        (dict(preprocess_data=poisoned_by_the_first), [], 1),
+        (dict(preprocess_data=lambda self, data: {'x': data['input'] + torch.randn(1), 'y': data['class_id']}), [], 1),
+        (dict(context=lambda self: {'k': 2}, predict=lambda self, model, x, context: context['k'] * model(x)), [], 1),
+        (dict(__init__=with_own_scale, preprocess_data=scaled), ['preprocess_data'], 2),
+        (dict(__init__=with_own_scale, preprocess_data=scaled, scale=1), ['preprocess_data'], 2),
+    ],
+)
+def test_it_asks_about_hooks_that_may_differ_between_clients(tmp_path, members, hooks, factor):
+    config = points(tmp_path, [[8], [8]], algorithm=client(**members), learn=dict(optimizer=dict(lr=0.01)))
+    with pytest.raises(FlingError, match=r'server\.client_hooks: Free\.pre'):
+        generic_model_pipeline(config)
+    run = resume(tmp_path, {'server.client_hooks': hooks})
+    error = abs(factor * saved_weights(run)['w'].item() - 8)
+    assert run.last('after_aggregation_test/test_mae') == pytest.approx(error)
 
 
 def test_so_it_does_on_workers_and_in_a_hand_written_pipeline(tmp_path):

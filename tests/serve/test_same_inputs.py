@@ -211,6 +211,8 @@ def test_predict_has_the_hooks_of_the_global_test(side):
 
     (Own if side == 'server' else Mine).preprocess_data = preprocess_data
     config = with_overrides(config_of(), {'client.name': 'mine', 'server.name': 'mine', 'client_num': 2})
+    if side == 'poisoner':
+        config = with_overrides(config, {'server.client_hooks': []})
     x = torch.full([64], {'client': -0.9, 'server': -8.4, 'poisoner': 0.2}[side])
     generic_model_pipeline(config)
     pretrain(config, Path('model'), epochs=1, samples=20)

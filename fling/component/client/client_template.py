@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fling.component.broadcast import Broadcast
 from fling.component.client.state import ATTRIBUTE, ClientState, state_of
 from fling.component.faults import fault_of, with_flipped_labels
-from fling.component.inference import check_head
+from fling.component.inference import check_head, infer_task
 from fling.component.model_spec import model_spec_of
 from fling.component.scoring import Scoring, overrides
 from fling.dataset import subset
@@ -87,6 +87,8 @@ class ClientTemplate(Scoring):
         self.sample_num = len(self.train_dataset)
         if ATTRIBUTE not in vars(self):
             self._fling = ClientState(Broadcast.at_start(model_spec_of(args, train_dataset)))
+            if not args.other.inferred:
+                infer_task(args, self._fling.broadcast.spec.model, train_dataset)
 
     def __copy__(self) -> 'ClientTemplate':
         twin = type(self).__new__(type(self))

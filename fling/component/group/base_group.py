@@ -198,7 +198,7 @@ class ParameterServerGroup:
             self.sync()
         broadcast.spec.seal()
         if isinstance(self.clients, list) and self.clients:  # a built-in pipeline does this itself
-            appoint_stand_in(self.server, type(self.clients[0]), len(self.clients), lambda i: apart(self.clients[i]))
+            appoint_stand_in(self.server, type(self.clients[0]), lambda: apart(self.clients[0]))
 
     def sync(self) -> None:
         """Broadcast ``server.glob_dict``. No client is visited: each catches up when it is next used."""

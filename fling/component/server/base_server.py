@@ -1,8 +1,7 @@
 """The server: the global weights and the common test set."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from fling.component.global_weights import GlobDict
 from fling.component.scoring import Scoring, overrides
+from fling.component.server.client_scoring import StandIn
 from fling.dataset.batches import Feed
 from fling.engine import loop, oversight
 from fling.engine.job import Batch, Context, Job, Outcome
@@ -25,7 +25,21 @@ from fling.utils.weights import Weights
 
 @SERVER_REGISTRY.register('base_server')
 class BaseServer(Scoring):
-    """Holds ``glob_dict``, the shared tensors by name, and scores a model on the common test set."""
+    """Holds ``glob_dict``, the shared tensors by name, and scores a model on the common test set.
+
+    A subclass may override ``preprocess_data``, ``predict``, ``score``, ``test_step`` or ``test``. One that overrides
+    none of them uses the clients' ``preprocess_data`` and ``predict``; see ``server.client_hooks``.
+
+    Args:
+        args: The resolved config.
+        test_dataset: The common test set.
+
+    Example:
+        >>> @SERVER_REGISTRY.register('flipping_server')
+        ... class FlippingServer(BaseServer):
+        ...     def predict(self, model, x, context):
+        ...         return model(x) + model(x.flip(-1))
+    """
 
     Options: ClassVar[type[BaseOptions]] = BaseOptions
     """The class's own keys in ``learn``."""
@@ -33,8 +47,10 @@ class BaseServer(Scoring):
     glob_dict = GlobDict()
     """The shared tensors by name. A group may change them; its next ``sync`` sends them to the clients."""
 
-    _stand_in: tuple[Any, Sequence[str]] = None, ()  # a client, and the methods that it lends; see stand_in.py
-    _stackable: nn.Module | None = None  # the run's architecture, if the cohort engine scores it faster
+    stand_in: StandIn | None = None
+    """The clients' hooks that the test uses, if any."""
+    scored_model = nn.Module().eval()
+    """What those hooks find as ``self.model``."""
 
     def __init__(self, args: Any, test_dataset: Any) -> None:
         self.args = args
@@ -45,44 +61,44 @@ class BaseServer(Scoring):
         return self.test_weights(model, weights_of(model), self.test_dataset)
 
     def test_step(self, model: nn.Module, batch_data: Batch, criterion: Any, monitor: VariableMonitor) -> None:
-        """Score one batch."""
+        """Score ``model`` on one batch from ``preprocess_data``, and append the metrics to ``monitor``."""
         monitor.append(self.score(model, batch_data, {})[1], len(batch_data['y']))
 
     def preprocess_data(self, data: Mapping[str, Any]) -> Batch:
-        """A loader's batch as ``{'x', 'y'}`` on the device, prepared as all clients would."""
-        client, lent = self._stand_in
-        return client.preprocess_data(data) if 'preprocess_data' in lent else super().preprocess_data(data)
+        """A loader's ``{'input', 'class_id', ...}`` as ``{'x', 'y', ...}`` on the device, as the clients prepare it."""
+        if self.stand_in and 'preprocess_data' in self.stand_in.hooks:
+            return self.stand_in.call('preprocess_data', self.args, self.scored_model, data)
+        return super().preprocess_data(data)
 
-    def predict(self, model: Any, x: Tensor, context: Context) -> Tensor:
-        """The output that is scored, as all clients would compute it."""
-        client, lent = self._stand_in
-        return client.predict(model, x, context) if 'predict' in lent else super().predict(model, x, context)
+    def predict(self, model: Any, x: Any, context: Context) -> Tensor:
+        """The output that is scored, as the clients compute it."""
+        if self.stand_in and 'predict' in self.stand_in.hooks:
+            return self.stand_in.call('predict', self.args, model, model, x, context)
+        return super().predict(model, x, context)
 
-    def test_weights(self, model: nn.Module, weights: Weights, dataset: Any) -> dict[str, float]:
-        """The metrics of an architecture with these weights on a dataset."""
-        feed, (client, lent) = self._feed(dataset), self._stand_in
+    def test_weights(self, model: nn.Module, weights: Weights, dataset: Any, stacked: bool = False) -> dict[str, float]:
+        """The metrics of an architecture with these weights on a dataset. ``stacked`` tries the cohort engine first."""
+        feed = self._feed(dataset)
         autocast = torch.bfloat16 if self.args.learn.precision == 'bfloat16' else None
         job = Job(model, weights, feed, self, type(self).score, {}, feed.seed, train=False, autocast=autocast)
         job.plain = self.args.learn.engine == 'plain'
-        if not lent and not overrides(self, BaseServer, 'test_step', 'preprocess_data'):
-            return self._by_engine(job).metrics
+        if not self.stand_in and not overrides(self, BaseServer, 'test_step', 'preprocess_data'):
+            return self._by_engine(job, stacked).metrics
         module, server = instantiate(model, weights), self
-        if lent:  # on copies, since an evaluation leaves nothing behind
-            server, client = copy.copy(self), copy.copy(client)
-            client._drop_caches()
-            server._stand_in, client.model = (client, lent), module
+        if self.stand_in:
+            server = job.hooks = copy.copy(self)
+            server.scored_model = module
 
         def take_step(data: Any, second: None, tally: VariableMonitor, optimizer: None) -> None:
-            batch = server.preprocess_data(data)
-            if lent:
-                step_on(replace(job, hooks=server), module, batch, None, tally)
+            if overrides(self, BaseServer, 'test_step'):
+                server.test_step(module, server.preprocess_data(data), self.criterion, tally)
             else:
-                self.test_step(module, batch, self.criterion, tally)
+                step_on(job, module, server.preprocess_data(data), None, tally)
 
         return loop.run_epochs(job, module, take_step).metrics
 
-    def _by_engine(self, job: Job) -> Outcome:
-        if job.model is self._stackable:
+    def _by_engine(self, job: Job, stacked: bool) -> Outcome:
+        if stacked:
             from fling.engine.cohort.engine import run
 
             (outcome,) = run([job])

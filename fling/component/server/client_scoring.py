@@ -1,65 +1,80 @@
-"""A client that prepares the inputs and reads the outputs when the server scores the global model.
+"""The clients' ``preprocess_data`` and ``predict``, for a server that scores the global model and has none of its own.
 
-If all clients normalise in ``preprocess_data``, the global model means nothing on raw inputs. But that method is also
-where some clients poison or augment their data, which must not reach the common test set. A trial tells the two apart.
+If clients normalise their inputs, the global model means nothing on raw ones. But the same hooks are where a client
+poisons or augments its data, which must not reach the common test set. So the server runs them without any client's
+attributes and allows no random preprocessing. Hooks that need either are used only if ``server.client_hooks`` says so.
 """
 
-import itertools
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
+from torch import nn
 
-from fling.component.client import ClientTemplate
-from fling.component.scoring import overrides
-from fling.component.server import BaseServer
-from fling.dataset import subset
-from fling.dataset.samples import content, own_copy
+from fling.dataset.checksums import checksum
+from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import is_builtin
-from fling.utils.streams import seeded
+from fling.utils.streams import get_generators
 
-_SCORING = ('preprocess_data', 'predict', 'score', 'test_step', 'test')
-_TRIALS = 16
-_PREDICTED = 2  # samples; inputs are cheap to compare on a whole batch, outputs are not
+SCORING = ('preprocess_data', 'predict', 'score', 'test_step', 'test')
 
 
-def appoint_stand_in(
-    server: Any, kind: type[ClientTemplate], clients: int, copy_of: Callable[[int], ClientTemplate]
-) -> list[str]:
-    """Give a server without scoring of its own the clients' ``preprocess_data`` and ``predict``, if all agree on them.
+@dataclass(frozen=True)
+class StandIn:
+    """Runs the ``hooks`` of a class of clients: as ``client``, or else without the ``attributes`` that clients have."""
 
-    ``copy_of`` gives a client to spoil. Returns the scoring methods of ``kind`` that the server goes without.
-    """
-    if not isinstance(server, BaseServer) or overrides(server, BaseServer, *_SCORING, 'test_weights'):
-        return []
-    vars(server).pop('_stand_in', None)
-    own = [name for name in _SCORING if not is_builtin(getattr(kind, name, ClientTemplate))]
-    # With `beside_global_model`, the client's prediction reads tensors that the global model lacks.
-    lent = [name for name in own if name in _SCORING[: 1 if kind.beside_global_model else 2]]
-    if lent and server.test_dataset:
-        spread = np.unique(np.linspace(0, clients - 1, _TRIALS).astype(int)).tolist()
-        if _agree(server, lent, list(map(copy_of, spread))):
-            return [name for name in own if name not in lent]
-        del server._stand_in
-    return own
+    kind: type
+    hooks: tuple[str, ...]
+    attributes: tuple[str, ...]
+    client: Any = None
 
+    def call(self, hook: str, args: Any, model: nn.Module, *arguments: Any) -> Any:
+        """``model`` is what the hook finds as ``self.model``."""
 
-def _agree(server: BaseServer, lent: list[str], clients: list[ClientTemplate]) -> bool:
-    """Whether these methods give one result, whichever client has them and whatever is drawn."""
-    model, expected = clients[0].build(clients[0].initial_weights).eval(), None
-    data = server._feed(server.test_dataset).first_batch()
-    few = server._feed(subset(server.test_dataset, range(min(_PREDICTED, len(server.test_dataset))))).first_batch()
-    for trial, client in zip(range(_TRIALS), itertools.cycle(clients), strict=False):
-        client.model = model
-        server._stand_in = client, lent
+        def refuse(name: str, _: Any) -> Any:
+            raise self._question(hook, f'reads {"its state" if name.startswith("_") else f"self.{name}"}')
+
+        names = () if self.client else set(self.attributes) - {'args'}
+        hidden = {name: property(functools.partial(refuse, name)) for name in names}
+        client: Any = object.__new__(type(self.kind.__name__, (self.kind,), {**hidden, 'model': model}))
+        vars(client).update(vars(self.client) if self.client else {'args': args})
+        if self.client:
+            return getattr(client, hook)(*arguments)
+        generators = checksum(get_generators())
         try:
-            with seeded(server.args.seed, 'stand-in', trial), torch.no_grad():
-                batch = server.preprocess_data(own_copy(data))
-                result = content([batch, server.score(model, server.preprocess_data(own_copy(few)), {})])
-                same_task = (batch['y'].shape, batch['y'].dtype) == (data['class_id'].shape, data['class_id'].dtype)
-        except Exception:  # code written for training alone, such as a prediction that needs the context
-            return False
-        if not same_task or result != (expected := expected or result):
-            return False
-    return True
+            result = getattr(client, hook)(*arguments)
+        except (AttributeError, KeyError) as error:
+            raise self._question(hook, f'needs what only a client has ({error!r})') from error
+        if hook == 'preprocess_data' and checksum(get_generators()) != generators:
+            raise self._question(hook, 'draws random numbers')
+        return result
+
+    def _question(self, hook: str, cause: str) -> ConfigError:
+        return ConfigError(
+            f'server.client_hooks: {self.kind.__name__}.{hook} {cause}, so say whether the global test uses it; '
+            f"set this key to {list(self.hooks)} for client 0's, or to {[x for x in self.hooks if x != hook]}"
+        )
+
+
+def appoint_stand_in(server: Any, kind: Any, first_client: Callable[[], Any]) -> list[str]:
+    """Give the server the hooks that it is to use. Returns the scoring methods of ``kind`` that it goes without.
+
+    ``first_client`` gives a copy of client 0.
+    """
+
+    def own(of: type, names: tuple[str, ...]) -> list[str]:
+        return [name for name in names if hasattr(of, name) and not is_builtin(getattr(of, name))]
+
+    chosen, theirs = server.args.server.get('client_hooks'), own(kind, SCORING)
+    if chosen is None and (
+        own(type(server), (*SCORING, 'test_weights')) or not vars(server).keys().isdisjoint(SCORING)
+    ):
+        return []
+    # With `beside_global_model`, the client's prediction reads tensors that the global model lacks.
+    wanted = SCORING[: 1 if kind.beside_global_model else 2] if chosen is None else chosen
+    vars(server).pop('stand_in', None)
+    if hooks := tuple(name for name in theirs if name in wanted):
+        client = first_client()
+        server.stand_in = StandIn(kind, hooks, tuple(vars(client)), client if chosen else None)
+    return [name for name in theirs if name not in hooks and (chosen is None or name in SCORING[2:])]

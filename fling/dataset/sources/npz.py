@@ -146,12 +146,12 @@ class Npz(SplitSource):
             y = y.astype(np.uint8) if y.dtype == bool else y
             if not is_regression(y[:, 0], task, f'{self.path}, y_train'):
                 return number_classes(y[:, 0])
-        elif task != 'regression' and _is_one_hot(y):
+        elif task in ('auto', 'classification') and _is_one_hot(y):
             return y.argmax(1), np.arange(y.shape[1]).astype(str)
         elif task == 'classification' or (task == 'auto' and y.dtype.kind != 'f'):
             raise DataError(
                 f'{self.path}: y_train has {y.shape[1]} values a sample and is not one-hot; '
-                "set data.task='regression', or give one class for each sample"
+                "set data.task='regression' or 'multi_label', or give one class for each sample"
             )
         return y.astype(np.float64), None
 
