@@ -71,6 +71,8 @@ class KeyFile:
 class TimelessLogger(Logger):
     """Dates everything by the run's start. How long a round took would tell who took part, and with how much data."""
 
+    fixed_time: float
+
     def __init__(self, path: Path, quiet: bool) -> None:
         self.fixed_time = time.time()
         super().__init__(path, quiet)
