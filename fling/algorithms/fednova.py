@@ -42,6 +42,8 @@ class FedNovaClient(FedProxClient):
         require_sgd(args, 'the local work is defined for plain SGD and for momentum only', 'nesterov', 'dampening')
         if args.learn.mu and args.learn.optimizer.get('momentum'):
             raise ConfigError('learn.mu: FedNova takes a proximal term or momentum, not both')
+        if args.learn.keep_optimizer and args.learn.optimizer.get('momentum'):
+            raise ConfigError("learn.keep_optimizer: FedNova's measure of local work has the momentum start at 0")
 
     def phases(self, lr: float) -> Phases:
         mu = self.options.mu

@@ -36,6 +36,12 @@ def check_model(model: Mapping[str, Any]) -> dict[str, Any]:
     schema = signature_options(factory)
     if is_builtin(factory) and 'input_channel' not in schema.model_fields:
         given.pop('input_channel', None)  # Valid for every built-in model, so that a config can swap one for another.
+    if (
+        given.get('fedrod_head')
+        and 'fedrod_head' not in schema.model_fields
+        and schema.model_config['extra'] != 'allow'
+    ):
+        raise ConfigError(f"model.fedrod_head: {name} does not offer FedRoD's two heads; see fling.model.Classifier")
     missing = _left_to_dataset(schema, given)
     options = check(_without_need_for(schema, missing), given, 'model', also=['name'])
     if not is_builtin(factory):

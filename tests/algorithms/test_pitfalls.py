@@ -182,6 +182,7 @@ def test_the_final_fine_tuning_starts_from_the_model_that_ifca_chose(tmp_path):
         ('fednova', dict(learn=dict(optimizer=dict(name='adam'))), "needs 'sgd'"),
         ('fednova', dict(learn=dict(optimizer=dict(momentum=0.9, nesterov=True))), 'nesterov'),
         ('fednova', dict(learn=dict(mu=0.1, optimizer=dict(momentum=0.9))), 'not both'),
+        ('fednova', dict(learn=dict(keep_optimizer=True, optimizer=dict(momentum=0.9))), 'keep_optimizer'),
         ('qfedavg', dict(learn=dict(optimizer=dict(momentum=0.9))), 'momentum'),
         ('feddyn', dict(learn=dict(alpha=0)), 'learn.alpha'),
         ('pfedme', dict(learn=dict(lamda=20, personal_lr=0.1)), 'diverges'),

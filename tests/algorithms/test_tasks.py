@@ -12,7 +12,7 @@ from torch.nn import functional
 from fling.component.client import BaseClient, Phase, get_client
 from fling.config import resolve_config
 from fling.config.dicts import merge
-from fling.pipeline import generic_model_pipeline
+from fling.pipeline import Simulation, generic_model_pipeline
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, MODEL_REGISTRY, is_builtin
 
@@ -159,6 +159,21 @@ def test_fedproto_passes_over_samples_without_a_label():
     torch.testing.assert_close(metrics['fedproto_loss'], functional.mse_loss(features, prototypes[y]))
     torch.testing.assert_close(context['sums'], torch.stack([features[y == c].sum(0) for c in range(3)]))
     assert context['counts'].tolist() == y.bincount().tolist()
+
+
+def test_fedproto_s_means_do_not_depend_on_how_often_a_sample_is_seen(tmp_path):
+    def prototypes(name, **learn):
+        simulation = Simulation(config(tmp_path / name, 'fedproto', learn=dict(optimizer=dict(lr=0), **learn)))
+        simulation.run()
+        return dict(simulation.group.prototypes)
+
+    torch.testing.assert_close(prototypes('steps', local_steps=3), prototypes('epoch'))  # twice through 6 samples
+
+
+def test_fedrod_refuses_a_model_without_its_heads(tmp_path, monkeypatch):
+    monkeypatch.setitem(MODEL_REGISTRY.own, 'any_task', lambda: nn.Linear(3, 3))
+    with pytest.raises(ConfigError, match="does not offer FedRoD's two heads"):
+        resolve_config(config(tmp_path, 'fedrod') | {'model': dict(name='any_task')})
 
 
 def test_moon_refuses_features_that_could_hold_padding(tmp_path):
