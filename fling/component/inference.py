@@ -35,6 +35,7 @@ def infer_task(args: Any, model: nn.Module, dataset: Any) -> None:
     """Write the findings to ``args.other.inferred``, or ask for ``data.task`` where the targets' values leave doubt.
 
     If the model cannot take the dataset's samples as they are, each step goes by the shapes that it sees.
+    The head is checked too, if a selector of the config names it.
     """
     args.other.inferred = {'task': args.data.task}
     dataset, scorer = dataset.dataset if type(dataset) is Shard else dataset, scorer_of(args)
@@ -50,15 +51,18 @@ def infer_task(args: Any, model: nn.Module, dataset: Any) -> None:
         args.other.inferred['task'] = scorer.task_name(output, target)
     state.restore()
     client = CLIENT_REGISTRY.get(args.client.name)
-    if isinstance(target, Tensor) and is_builtin(client.preprocess_data) and not is_earlier(args):
-        try:
+    try:
+        if isinstance(target, Tensor) and is_builtin(client.preprocess_data) and not is_earlier(args):
             if args.data.task == 'auto':
                 _ask_if_unsure(args, inputs, target, dataset)
             if output is not None and is_builtin(client.predict):
                 _check_classes(args, output, target, dataset)
-        except (ConfigError, DataError):
-            args.other.inferred = {}  # so that the next client of this config asks too
-            raise
+        for section, key in (('group', 'aggregation_parameters'), ('learn', 'finetune_parameters')):
+            if 'head' in args[section][key].get('roles', ()):
+                check_head(args, model, dataset, f'{section}.{key}')
+    except (ConfigError, DataError):
+        args.other.inferred = {}  # so that the next client of this config asks too
+        raise
 
 
 def check_head(args: Any, model: nn.Module, dataset: Any, key: str = 'model') -> None:

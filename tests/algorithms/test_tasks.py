@@ -226,7 +226,7 @@ class SelectsHead(BaseClient):
 @pytest.mark.parametrize(
     'kind, fault', [('hidden', 'passes through out.weight'), ('auxiliary', 'does not depend on it')]
 )
-@pytest.mark.parametrize('algorithm', ['fedmoon', 'fedlc', 'selects_head'])
+@pytest.mark.parametrize('algorithm', ['fedper', 'fedmoon', 'fedlc', 'selects_head', 'fedavg'])
 def test_a_last_linear_layer_that_is_not_the_head_is_refused(tmp_path, monkeypatch, algorithm, kind, fault):
     monkeypatch.setitem(MODEL_REGISTRY.own, 'any_task', Misleading)
     monkeypatch.setitem(CLIENT_REGISTRY.own, 'selects_head', SelectsHead)
