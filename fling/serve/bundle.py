@@ -35,6 +35,8 @@ class Recipe(pydantic.BaseModel):
     learn: dict[str, Any]
     client: dict[str, Any]
     group: dict[str, Any]
+    inferred: dict[str, int | str | None] = {}
+    """The ``task`` and ``output`` of pretraining."""
 
 
 class _Numbers(pydantic.BaseModel):

@@ -78,6 +78,8 @@ def served_config(manifest: Manifest) -> dict[str, Any]:
     """The config that came with the model, for training on a folder of images."""
     recipe = manifest.recipe
     sections = recipe.model_dump(include={'model', 'learn', 'client'})
+    if sections['learn'].get('output') is None:  # which a participant with few classes could not tell from its data
+        sections['learn']['output'] = recipe.inferred.get('output')
     # Spelt out, these defaults would silently beat those of an algorithm that an override chooses.
     plain = {'name': 'base_group', 'aggregation_parameters': check_selector({}, 'selector')}
     sections['group'] = {key: value for key, value in recipe.group.items() if (key, value) not in plain.items()}

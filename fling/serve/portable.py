@@ -30,6 +30,7 @@ def manifest_of(args: Any, record: Mapping[str, Any], with_hooks: bool) -> Manif
         'learn': {key: value for key, value in args.learn.items() if key not in ('device', 'threads')},
         'client': args.client,
         'group': args.group,
+        'inferred': args.other.inferred,
     }
     return Manifest(
         format=2,

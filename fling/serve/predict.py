@@ -91,11 +91,9 @@ class Predictor:
         batch = batch.to(next(model.parameters()))
         if server is None:
             output, part = model(batch), self._trained.output
-            if part is None and not isinstance(output, Tensor):
-                widths = {key: x.shape[-1] for key, x in parts_of(output).items()}
-                fitting = [key for key in widths if widths[key] == len(self._trained.class_names)]
-                part = fitting[0] if len(fitting) == 1 else 0 if len(getattr(model, 'head_modules', ())) == 2 else None
-            return logits_of(output, part)
+            # Of FedRoD's heads, and up to fling 0.3.0 of any tuple, it is the first that was trained.
+            first = part is None and isinstance(output, tuple) and len(parts_of(output)) > 1
+            return logits_of(output, 0 if first else part)
         unknown = batch.new_zeros(len(batch), 1) if self.regression else torch.zeros(len(batch), dtype=torch.int64)
         inputs = server.preprocess_data({'input': batch, 'class_id': unknown})['x']
         return logits_of(server.predict(model, inputs, {}), self._trained.output)

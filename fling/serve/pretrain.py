@@ -60,6 +60,7 @@ def pretrain(
             new_server(resolve_config(config, seed))
         )
         run = generic_model_pipeline(_central(args, directory / RUN_FOLDER, epochs, samples, with_hooks), seed)
+        args.other.inferred = run.config.other.inferred
         manifest = manifest_of(args, run.provenance.data, with_hooks)
         trained = torch.load(run.path / folders.MODEL, weights_only=True)
         archive = write_bundle(manifest, {name: trained[name] for name in all_tensors(model_spec_of(args).model)})

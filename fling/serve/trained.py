@@ -86,7 +86,7 @@ def _from_zip(path: Path, config: Mapping[str, Any] | None, check: bool) -> Trai
         manifest.table_options,
         manifest.own_scale,
         new_server(args) if hooks else None,
-        *_task_and_output(config or {}),
+        *_task_and_output(manifest.recipe.learn, manifest.recipe.inferred),
     )
 
 
@@ -122,12 +122,9 @@ def _from_run(run: Run, check: bool) -> Trained:
         config['data'],
         has_own_scale(record, 'dataset' in own),
         server,
-        *_task_and_output(config),
+        *_task_and_output(config['learn'], config['other'].get('inferred', {})),
     )
 
 
-def _task_and_output(config: Mapping[str, Any]) -> tuple[str | None, int | str | None]:
-    inferred, output = config.get('other', {}).get('inferred', {}), config.get('learn', {}).get('output')
-    return inferred.get('task', config.get('data', {}).get('task')), inferred.get(
-        'output'
-    ) if output is None else output
+def _task_and_output(learn: Mapping[str, Any], inferred: Mapping[str, Any]) -> tuple[str | None, int | str | None]:
+    return inferred.get('task'), inferred.get('output') if learn.get('output') is None else learn['output']
