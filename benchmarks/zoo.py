@@ -19,7 +19,7 @@ from fling.dataset import data_sampling, get_dataset
 from fling.engine.modules import weights_of
 from fling.pipeline import Run, resume
 from fling.pipeline.start import pipeline_of
-from fling.runtime.scores import pooled
+from fling.task.scores import pooled
 from fling.utils.errors import DivergedError
 from fling.utils.folders import CONFIG
 

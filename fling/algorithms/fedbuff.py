@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from fling.aggregation.gathered import Gathered, PartialAggregate, Term
+from fling.aggregation.uploads import Gathered, PartialAggregate, Term
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup
-from fling.runtime.chunks import Row
 from fling.runtime.rounds import Round
+from fling.task.scores import Row
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, NonNegative, Positive, PositiveInt
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
-from fling.utils.sampling import cohort_size
-from fling.utils.streams import numpy_stream
+from fling.utils.streams import cohort_size, numpy_stream
 
 MAX_RUNNING = 1_000_000
 _NO_TRAFFIC = {
@@ -91,7 +90,7 @@ class BufferedRound(Round):
 
     def _arrivals(self, traffic: dict[str, Any]) -> list[tuple[int, int]]:
         """Run the clock until the buffer is full. Simultaneous arrivals are all taken before anybody starts again."""
-        args, clock, running = self.driver.args, self.driver.clock, traffic['running']
+        args, clock, running = self.driver.args, self.clock, traffic['running']
         size = self.group.download_bytes([0])
         upload = clock.uploading(size if traffic['upload_bytes'] is None else traffic['upload_bytes'])
         idle = np.ones(len(self.group.clients), bool)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fling.aggregation.chain import Sender, Upload, UploadStep
 from fling.aggregation.privacy import add_noise
+from fling.aggregation.uploads import Sender, Upload, UploadStep
 from fling.dataset import Shard, Source, labels_of, subset
 from fling.dataset.base import reads_in_blocks
 from fling.dataset.loading import description_of

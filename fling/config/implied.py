@@ -9,7 +9,7 @@ from fling.config.parts import Faults
 from fling.utils.errors import ConfigError
 from fling.utils.options import check, signature_options
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
-from fling.utils.sampling import cohort_size
+from fling.utils.streams import cohort_size
 
 RISK = 1e-3
 """The share of rounds that may draw more faulty clients than a robust rule is set for."""

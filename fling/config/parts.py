@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fling.aggregation.chain import UploadChain
 from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.aggregation.privacy import Accountant
+from fling.aggregation.uploads import UploadChain
 from fling.component.group import ParameterServerGroup
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Count, Fraction, NonNegative, Positive, check, check_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY
-from fling.utils.sampling import cohort_size
+from fling.utils.streams import cohort_size
 
 
 class Faults(BaseOptions):

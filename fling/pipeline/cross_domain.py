@@ -6,8 +6,8 @@ from typing import Any
 from fling.config.calls import catchable
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
-from fling.runtime import scores
-from fling.runtime.chunks import Row
+from fling.task import scores
+from fling.task.scores import Row
 from fling.utils.errors import ConfigError
 
 

@@ -11,15 +11,13 @@ from fling.aggregation.privacy import epsilon
 from fling.config.resolve import starting
 from fling.engine.process import device_of
 from fling.pipeline.run import Run
-from fling.runtime import scores
-from fling.runtime.callbacks import BestModel, Callback, EarlyStopping, ShowProgress, as_callback
+from fling.runtime.callbacks import BestModel, Callback, EarlyStopping, as_callback, describe
 from fling.runtime.driver import Driver
-from fling.runtime.guard import check_config_kept
-from fling.runtime.progress import describe
 from fling.runtime.rounds import SynchronousRound
 from fling.runtime.trackers import trackers_for
+from fling.task import scores
 from fling.utils.errors import ConfigError
-from fling.utils.nested import flatten
+from fling.utils.nested import check_config_kept, flatten
 from fling.utils.streams import seeded
 
 
@@ -44,7 +42,7 @@ class Simulation(Driver):
             self._exit.callback(tracker.on_end, self, {})
         patience: list[Callback] = [EarlyStopping()] if self.args.learn.patience else []
         self._best = BestModel()
-        self.callbacks = [*patience, ShowProgress(), *trackers, *given]
+        self.callbacks = [*patience, self.progress, *trackers, *given]
         self.stopped_by = next((x for x in patience if x.on_round_end(self, {})), None)
         """The callback that has asked to end the run, if one has."""
         self._config = flatten(self.args)

@@ -2,10 +2,14 @@
 
 import itertools
 import math
+import sys
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fling.runtime.driver import Driver
+from tqdm import tqdm
+
+from fling.utils.console import notice
 from fling.utils.direction import higher_is_better, required_direction
 from fling.utils.errors import ConfigError
 
@@ -61,7 +65,7 @@ def as_callback(given: Any) -> Callback:
 class BestModel(Callback):
     """Keeps the global model of the round with the best validation score, and counts the tests since then."""
 
-    def on_round_end(self, simulation: Driver, figures: Mapping[str, float]) -> None:
+    def on_round_end(self, simulation: Any, figures: Mapping[str, float]) -> None:
         memo, patience = simulation.memo, simulation.args.learn.patience
         tags = [
             tag for when in ('after', 'before') for tag in figures if tag.startswith(f'{when}_aggregation_val/val_')
@@ -81,17 +85,65 @@ class BestModel(Callback):
 class EarlyStopping(Callback):
     """``learn.patience``. It comes after ``BestModel``."""
 
-    def on_round_end(self, simulation: Driver, figures: Mapping[str, float]) -> bool:
+    def on_round_end(self, simulation: Any, figures: Mapping[str, float]) -> bool:
         return simulation.memo.get('stale', 0) >= simulation.args.learn.patience
 
 
-class ShowProgress(Callback):
-    """The bar or lines on the terminal."""
+_SILENCE = 10.0  # seconds after which a round without a test gets a plain line too
 
-    def on_round_end(self, simulation: Driver, figures: Mapping[str, float]) -> None:
-        train, tested = simulation.latest['train'], [tag for tag in figures if '_aggregation_test/' in tag]
-        first = sorted(tested, key=lambda tag: tag.startswith('before'))[:1]
-        loss = {name: x for name, x in train.items() if name == 'train_loss'} or dict(list(train.items())[:1])
-        simulation.progress.round_done(
-            simulation.round, loss | {x.partition('/')[2]: figures[x] for x in first}, bool(first)
-        )
+
+def describe(figures: Mapping[str, float]) -> str:
+    """Such as ``test_acc 91.20%, test_loss 0.3012``."""
+    return ', '.join(f'{name} {x:.2%}' if '_acc' in name else f'{name} {x:.4g}' for name, x in figures.items())
+
+
+class Progress(Callback):
+    """What the terminal shows: one bar, or plain lines if it is not a terminal.
+
+    Rounds are numbered from 0, as in the logs. The bar names the one being played, and a line the one that ended.
+    """
+
+    def __init__(self, first: int, total: int, quiet: bool) -> None:
+        self._first, self._total, self._quiet = first, total, quiet
+        self._started = self._last_line = time.monotonic()
+        self._latest: dict[str, float] = {}
+        self._bar: tqdm | None = None
+        if not quiet and sys.stderr.isatty():
+            layout = '{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}'
+            self._bar = tqdm(
+                desc=f'Round {first}/{total}', total=total, initial=first, bar_format=layout, smoothing=0, miniters=0,
+                dynamic_ncols=True, leave=False,
+            )  # fmt: skip
+
+    def advance(self, rounds: float) -> None:
+        """Move the bar to a number of rounds done, which may be a fraction."""
+        if self._bar is not None:
+            self._bar.update(min(rounds, self._total) - self._bar.n)
+
+    def show(self, activity: str) -> None:
+        if self._bar is not None:
+            self._bar.set_description_str(activity.capitalize())
+
+    def on_round_end(self, simulation: Any, figures: Mapping[str, float]) -> None:
+        """Show the training loss, and the first test score if there is one."""
+        done, train = simulation.round, simulation.latest.get('train', {})
+        tested = [tag for when in ('after', 'before') for tag in figures if tag.startswith(f'{when}_aggregation_test/')]
+        shown = {name: train[name] for name in (['train_loss'] if 'train_loss' in train else list(train)[:1])}
+        self._latest |= (shown := shown | {tag.partition('/')[2]: figures[tag] for tag in tested[:1]})
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_description_str(f'Round {done}/{self._total}', refresh=False)
+            self._bar.set_postfix_str(describe(self._latest), refresh=False)
+            self.advance(done)
+        elif not self._quiet and (tested or now - self._last_line > _SILENCE):
+            left = (now - self._started) / (done - self._first) * (self._total - done)
+            notice(f'Round {done - 1}: {describe(shown)}; {done}/{self._total} done, {tqdm.format_interval(left)} left')
+            self._last_line = now
+
+    def elapsed(self) -> str:
+        return tqdm.format_interval(time.monotonic() - self._started)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

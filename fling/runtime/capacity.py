@@ -12,7 +12,7 @@ import psutil
 from torch import nn
 
 from fling.utils.errors import ConfigError
-from fling.utils.sampling import cohort_size
+from fling.utils.streams import cohort_size
 
 _CLIENT_BYTES = 400  # a client's id, size and metrics, as Python's objects
 _COPIES = 6  # of a trained tensor: the template's, the initial, the server's, the broadcast, a client's, its gradient

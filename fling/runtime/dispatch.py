@@ -12,10 +12,11 @@ from fling.engine.plan import Plan, cut
 from fling.engine.process import Runtime, device_of
 from fling.engine.readings import Backlog
 from fling.launcher import Launcher
-from fling.runtime.chunks import Call, Reply, Row, run_chunk
 from fling.runtime.clients import Assignment
+from fling.runtime.local import Call, Reply, run_chunk
 from fling.runtime.planning import choose_plan, choose_test_plan
 from fling.runtime.supervision import demoted, is_audited, localised, shared_state
+from fling.task.scores import Row
 
 Result = TypeVar('Result')
 

@@ -7,19 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from fling.aggregation.gathered import Gathered
+from fling.aggregation.uploads import Gathered
 from fling.component.broadcast import Broadcast
 from fling.engine.oversight import Demotion
-from fling.runtime import scores
-from fling.runtime.chunks import Call, Reply, Row
+from fling.runtime.callbacks import Progress
 from fling.runtime.clients import Assignment
-from fling.runtime.clock import Clock
 from fling.runtime.global_test import score_global
-from fling.runtime.progress import Progress
+from fling.runtime.local import Call, Reply
 from fling.runtime.session import Session
 from fling.runtime.supervision import is_audited
+from fling.task import scores
+from fling.task.scores import Row
 from fling.utils.scheduler import LRScheduler
 from fling.utils.weights import Weights
 
@@ -40,11 +38,7 @@ class Driver(Session):
 
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         super().__init__(args, seed)
-        learn, sizes = self.args.learn, self.group.trained_samples(self.federation.factory.train_sets.sizes)
-        self.scheduler = LRScheduler(learn.optimizer.lr, learn.scheduler)
-        self.clock = Clock(
-            self.args, learn.local_steps * np.minimum(sizes, learn.batch_size) if learn.local_steps else sizes
-        )
+        self.scheduler = LRScheduler(self.args.learn.optimizer.lr, self.args.learn.scheduler)
         self.everyone = range(self.args.client.client_num)
         self.splits = ('test', 'val') if self.args.client.val_frac else ('test',)
         self.latest: dict[str, dict[str, float]] = {}

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from fling.component.broadcast import HELD, global_weights, set_global_weights
 from fling.component.client.stored import attributes_of, known_parts, naming_unpicklable, unpickling
-from fling.component.global_weights import HELD, global_weights, set_global_weights
 from fling.component.group import ParameterServerGroup, get_group
 from fling.component.inference import infer_task
 from fling.component.model_spec import ModelSpec, load_frozen, model_spec_of, shared_names
@@ -110,8 +110,9 @@ class Federation:
         """Everything but the clients, with the pipeline's own ``progress``, in pieces."""
         broadcast = self.group.broadcast
         server = {name: x for name, x in attributes_of(self.group.server).items() if name not in (HELD, 'stand_in')}
+        group = {name: x for name, x in vars(self.group).items() if name != 'round_keys'}
         dumped = {}
-        for name, attributes in {'broadcast': vars(broadcast), 'group': vars(self.group), 'server': server}.items():
+        for name, attributes in {'broadcast': vars(broadcast), 'group': group, 'server': server}.items():
             with naming_unpicklable(self._codec.dumps, attributes, f'the {name}'):
                 dumped[name] = self._codec.dumps(attributes)
         return self._codec.pieces(

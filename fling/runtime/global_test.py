@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from fling.component.broadcast import HELD
 from fling.component.client.stored import attributes_of
-from fling.component.global_weights import HELD
 from fling.component.scoring import overrides
 from fling.component.server import BaseServer
 from fling.dataset import subset
@@ -14,8 +14,8 @@ from fling.engine.oversight import Oversight
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of
 from fling.runtime.dispatch import Dispatcher
-from fling.runtime.scores import pooled
 from fling.runtime.supervision import supervised
+from fling.task.scores import pooled
 from fling.utils.pickling import Codec
 from fling.utils.weights import Weights
 

@@ -13,22 +13,11 @@ from fling.component.broadcast import Broadcast
 from fling.dataset.base import ArraySource, reads_in_blocks
 from fling.dataset.shard import Shard
 from fling.dataset.stores import watched
-from fling.utils.errors import ConfigError, FlingError
-from fling.utils.nested import flatten
+from fling.utils.errors import FlingError
+from fling.utils.nested import check_config_kept, flatten
 from fling.utils.torch_internals import version_of
 
 _LABELS = ('targets', 'labels', 'y')
-
-
-def check_config_kept(before: Mapping[str, Any], args: Mapping[str, Any], culprit: str) -> None:
-    """``before`` is what ``flatten`` made of ``args`` earlier."""
-    now = flatten(args)
-    for key in now.keys() | before.keys():
-        if now.get(key) is not before.get(key) and repr(now.get(key)) != repr(before.get(key)):
-            raise ConfigError(
-                f'{key}: {culprit} changed this during the run, which neither workers nor checkpoints would see; '
-                "keep such a value on self, and send it to clients with the group's message hook"
-            )
 
 
 def _writes(broadcasts: Iterable[Broadcast]) -> dict[str, int]:

@@ -1,20 +1,178 @@
-"""Training, testing or fine-tuning some clients in this process: stacked if they can be, and else one by one."""
+"""What a worker does with a chunk of clients: load them, have them work, and send back results and their state."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
+from fling.aggregation.uploads import PartialAggregate, UploadChain
+from fling.component.broadcast import Broadcast
 from fling.component.client import BaseClient, Phase, work
 from fling.component.client.base_client import finetuning, testing, training
 from fling.component.client.client_template import finish_training, own_randomness, synced
 from fling.component.client.state import state_of
+from fling.component.client.stored import copy_of, release_shared
+from fling.component.client.uploads import collect, diverged
 from fling.component.scoring import overrides
+from fling.dataset.base import reads_in_blocks
 from fling.engine import kernels, loop, oversight
 from fling.engine.job import Job
+from fling.engine.modules import weights_of
 from fling.engine.oversight import Demotion, Unsupported
 from fling.engine.plan import Plan
+from fling.engine.process import Runtime, device_of
+from fling.engine.readings import Backlog
+from fling.runtime.clients import Assignment, Loaded
+from fling.runtime.guard import read_only
+from fling.runtime.supervision import has_own_code, supervised
+from fling.task.scores import Row, renamed
 from fling.utils.errors import ConfigError
+from fling.utils.pickling import Codec
+from fling.utils.streams import generators_kept
+from fling.utils.weights import first_non_finite
+
+_TEST = re.compile('(?<![a-z])test_')  # but not in `latest_loss`
+
+
+class Source(Protocol):
+    """Where a chunk's clients come from: a ``ClientFactory``, or the caller of a hand-written pipeline."""
+
+    args: Any
+
+    @property
+    def kind(self) -> type[BaseClient]: ...
+
+    def datasets(self, codec: Codec, chunk: Sequence[Assignment], train: bool, test: bool) -> list[Any]: ...
+
+    def load(self, codec: Codec, assignment: Assignment, own_code: bool) -> Loaded: ...
+
+    def save(self, codec: Codec, loaded: Loaded) -> bytes | None: ...
+
+
+@dataclass
+class Call:
+    """What all chunks of one pass over some clients are asked to do."""
+
+    source: Source
+    broadcast: Broadcast
+    action: str | None
+    """``train``, ``test`` or ``finetune``; ``None`` to do only what ``splits`` says."""
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    splits: Sequence[str] = ()
+    """Where to evaluate afterwards: on ``test`` data, ``val`` data, or both."""
+    chain: UploadChain | None = None
+    """What to do with the uploads. Without one, the trained weights stay on the clients."""
+    plan: Plan = Plan('plain', '', 1)
+    runtime: Runtime = field(default_factory=lambda: Runtime(1))
+    backlog: Backlog | None = None
+    """The driver's. A worker has none, and finishes each chunk before it replies."""
+    audited: int | None = None
+    """The first client of the chunk that is audited, if one is."""
+
+
+@dataclass
+class Reply:
+    rows: dict[str, list[Row]] = field(default_factory=dict)
+    """Under the action's name and under each split's."""
+    states: dict[int, bytes] = field(default_factory=dict)
+    partial: PartialAggregate | None = None
+    notes: Iterable[str] = ()
+    """For the log: the fast paths that were not taken."""
+
+
+def run_chunk(codec: Codec, call: Call, chunk: Sequence[Assignment]) -> Reply:
+    """In the driver, the reply's rows and states are complete once the call's backlog has been cleared."""
+    source, device = call.source, device_of(call.source.args)
+    codec = codec.knowing({'broadcast': replace(call.broadcast, trained=set())})
+    reply, backlog = (
+        Reply(partial=PartialAggregate(call.chain) if call.chain else None),
+        call.backlog or Backlog(device),
+    )
+
+    def report(name: str, rows: list[Row]) -> None:
+        reply.rows.setdefault(name, []).extend((client_id, samples, read()) for client_id, samples, read in rows)
+
+    def save(loaded: list[Loaded], readings: list[Callable[[], Any]]) -> None:
+        for each, read in zip(loaded, readings, strict=True):
+            if reply.partial:
+                release_shared(each.client)
+                if not reply.partial.tolerates_bad_values:
+                    _check_finite(each.client, read())
+            if (stored := source.save(codec, each)) is not None:
+                reply.states[each.client.client_id] = stored
+
+    own_code, model = has_own_code(source.kind), call.broadcast.spec.model
+    watch = supervised(source.kind, source.args, model, call.plan, chunk[0].client_id == call.audited)
+    guard = _guard(codec, call, chunk, own_code)
+    with call.runtime.applied(device), watch as oversight, guard, generators_kept(spare=True):
+        reply.notes = oversight.notes
+        for together in [chunk] if call.plan.engine == 'cohort' else ([each] for each in chunk):
+            loaded = [source.load(codec, assignment, own_code) for assignment in together]
+            clients = [each.client for each in loaded]
+            if call.action:
+                readings = start_work(clients, call.action, call.keywords, call.plan)
+                rows = [(x.client_id, x.sample_num, read) for x, read in zip(clients, readings, strict=True)]
+                backlog.add(functools.partial(report, call.action, rows))
+            if call.action == 'train':
+                # Evaluation gets copies, so that it cannot change what is stored.
+                copies = [copy_of(codec, client) for client in clients] if call.splits else []
+                if reply.partial:
+                    collect(clients, reply.partial, call.broadcast.round, backlog)
+                backlog.add(functools.partial(save, loaded, readings), len(loaded) * call.broadcast.weights.nbytes)
+                clients = copies
+            for split in call.splits:
+                backlog.add(functools.partial(report, split, _evaluate(clients, split, call.plan)))
+        if reply.partial:
+            reply.partial.finish()
+        if call.backlog is None:
+            backlog.clear()
+        call.broadcast.spec.check_frozen()
+    return reply
+
+
+def _guard(codec: Codec, call: Call, chunk: Sequence[Assignment], own_code: bool) -> Any:
+    """Against writes into what all clients share. Without a user's client or dataset there can be none."""
+    source = call.source
+    if not own_code and all(map(reads_in_blocks, source.datasets(codec, (), False, False))):
+        return contextlib.nullcontext()
+    datasets = source.datasets(
+        codec, chunk, call.action not in (None, 'test'), call.action == 'test' or bool(call.splits)
+    )
+    return read_only(source.kind, source.args, [call.broadcast, *(x.broadcast for x in chunk if x.broadcast)], datasets)
+
+
+def _check_finite(client: BaseClient, metrics: Any) -> None:
+    """Uploads are checked as they are collected; this catches what stays on the client."""
+    state = state_of(client)
+    kept = state.own if state.module is None else weights_of(state.module)
+    bad = first_non_finite(kept, state.broadcast.spec.initial) if kept else None
+    if bad is None and isinstance(metrics, Mapping):
+        bad = next((name for name, x in metrics.items() if name.endswith('loss') and not math.isfinite(x)), None)
+    if bad is not None:
+        raise diverged(state.broadcast.round, client.client_id, bad)
+
+
+def _evaluate(clients: Sequence[BaseClient], split: str, plan: Plan) -> list[Row]:
+    """Validation is a test with the validation data in the test data's place, so it must be the last split."""
+    if split == 'val':
+        for client in clients:
+            client.test_dataset = client.val_dataset
+            state_of(client).reset('loaders', 'scratch')
+            vars(client)['test_dataloader'] = vars(client).get('val_dataloader')
+            if vars(client)['test_dataloader'] is None:
+                del client.test_dataloader
+    scored = [client for client in clients if client.test_dataset]
+    readings = dict(zip(map(id, scored), start_work(scored, 'test', {}, plan), strict=True))
+
+    def for_split(read: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: renamed(read(), lambda name: _TEST.sub(f'{split}_', name))
+
+    return [(x.client_id, len(x.test_dataset or ()), for_split(readings.get(id(x), dict))) for x in clients]
+
 
 FREE_TRAINING = 'train', 'train_step', 'preprocess_data'
 """A class with its own version of one of these is not stacked."""

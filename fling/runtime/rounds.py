@@ -1,17 +1,64 @@
-"""Round strategies: who trains from which model, and when the server moves."""
+"""Round strategies: who trains from which model, how long that takes, and when the server moves."""
 
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from fling.aggregation.gathered import Gathered
+import numpy as np
+
+from fling.aggregation.uploads import Gathered
 from fling.component.group import ParameterServerGroup
 from fling.component.scoring import overrides
-from fling.runtime.chunks import Row
 from fling.runtime.driver import Driver
+from fling.task.scores import Row
 from fling.utils.errors import ConfigError
-from fling.utils.streams import get_generators, set_generators
+from fling.utils.registry_utils import CLIENT_REGISTRY
+from fling.utils.streams import get_generators, numpy_stream, set_generators
+
+_SPEEDS = 4093  # distinct speeds, dealt round the population so that none is stored for each client
+
+
+class Clock:
+    """The time that clients would take on the devices and links that ``client.timing`` describes."""
+
+    def __init__(self, args: Any, sizes: np.ndarray) -> None:
+        self._args, self._timing, self._sizes = args, args.client.timing, sizes
+        self._epochs = CLIENT_REGISTRY.get(args.client.name).epochs_of_work(args)
+        self.can_drop = bool(args.client.dropout_rate or self._timing.deadline)
+        self._slowness = numpy_stream(args.seed, 'slowness').lognormal(0, self._timing.spread, _SPEEDS)
+
+    def training(self, client_ids: Sequence[int], download: float, moment: int, seed: int | None = None) -> np.ndarray:
+        """Seconds until each client has downloaded that many bytes and trained.
+
+        ``moment`` and ``seed``, by default the run's, decide who straggles.
+        """
+        timing, ids = self._timing, np.asarray(client_ids, dtype=np.int64)
+        sizes, learn = self._sizes[ids], self._args.learn
+        sizes = learn.local_steps * np.minimum(sizes, learn.batch_size) if learn.local_steps else sizes
+        seconds = sizes * self._epochs * timing.sample_seconds * self._slowness[ids % _SPEEDS]
+        if timing.straggler_rate:
+            rng = numpy_stream(self._args.seed if seed is None else seed, 'stragglers', moment)
+            straggles = rng.random(len(ids)) < timing.straggler_rate
+            seconds = seconds * np.where(straggles, timing.straggler_slowdown, 1)
+        return seconds + download * 8e-6 / timing.download_mbps
+
+    def uploading(self, nbytes: float) -> float:
+        return nbytes * 8e-6 / self._timing.upload_mbps
+
+    def reporting(self, cohort: Sequence[int], download: float, train_round: int, seed: int) -> tuple[list[int], float]:
+        """Those of a cohort who report, and how long the server waits before their uploads start.
+
+        ``download`` is the whole cohort's. Without a deadline, the server is taken to notice a drop-out at once.
+        """
+        seconds = self.training(cohort, download / max(len(cohort), 1), train_round, seed)
+        deadline, dropout_rate = self._timing.deadline, self._args.client.dropout_rate
+        reports = seconds <= (deadline or np.inf)
+        if dropout_rate:
+            reports &= numpy_stream(seed, 'dropouts', train_round).random(len(cohort)) >= dropout_rate
+        waited = deadline if deadline and not reports.all() else seconds[reports].max(initial=0)
+        return np.asarray(cohort, dtype=np.int64)[reports].tolist(), float(waited)
 
 
 class Round(ABC):
@@ -22,6 +69,7 @@ class Round(ABC):
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.group, self.number = driver, driver.group, driver.round
+        self.clock = Clock(driver.args, self.group.trained_samples(driver.federation.factory.train_sets.sizes))
 
     @abstractmethod
     def play(self, lr: float, test_before: bool) -> tuple[list[Row], dict[str, float]]:
@@ -40,7 +88,7 @@ class SynchronousRound(Round):
     """A cohort starts from the latest model, and the server waits for all of it, or until the deadline."""
 
     def play(self, lr: float, test_before: bool) -> tuple[list[Row], dict[str, float]]:
-        driver, group, clock = self.driver, self.group, self.driver.clock
+        driver, group, clock = self.driver, self.group, self.clock
         visits_clients = overrides(group, ParameterServerGroup, 'aggregate', 'sync')
         gathered, splits = None if visits_clients else Gathered(group.upload_chain()), driver.splits * test_before
         with driver.undoable():
@@ -69,16 +117,14 @@ class SynchronousRound(Round):
 
     def _luck(self) -> int:
         """The seed of stragglers and drop-outs. If it were known, one client's joining would decide who else drops."""
-        driver = self.driver
-        return int(driver.keys.rng(self.number, 'clock').integers(2**63)) if driver.private else driver.args.seed
+        return (
+            int(self.group.round_keys.rng(self.number, 'clock').integers(2**63))
+            if self.driver.private
+            else self.driver.args.seed
+        )
 
     def _sample(self) -> list[int]:
-        driver, count = self.driver, len(self.driver.everyone)
-        if driver.private:  # each client joins on its own and in secret, as the accountant assumes
-            rng = driver.keys.rng(self.number, 'cohort')
-            return sorted(
-                rng.choice(count, rng.binomial(count, driver.args.client.sample_rate), replace=False).tolist()
-            )
+        driver = self.driver
         if not overrides(self.group, ParameterServerGroup, 'sample'):
             return self.group.sample(self.number)
         with driver.stops.held():  # its own may change the group, so a round that is played again does not ask again
@@ -92,14 +138,14 @@ class SynchronousRound(Round):
 
     def _close(self, cohort: list[int], gathered: Gathered | None) -> int:
         """Aggregate and broadcast; returns the bytes uploaded. Without ``gathered``, the group visits its clients."""
-        driver, group = self.driver, self.group
-        enough = bool(cohort) and not (driver.clock.can_drop and self._too_few(cohort))
+        group = self.group
+        enough = bool(cohort) and not (self.clock.can_drop and self._too_few(cohort))
         if enough and gathered is None:
             return self._aggregate_by_own_rule(cohort)
         if cohort or not overrides(group, ParameterServerGroup, 'aggregate'):
-            key = driver.keys.spend(self.number) if driver.private else b''
-            taken = gathered if enough and gathered is not None else Gathered(group.upload_chain())
-            group.close_round(taken, self.number, key)
+            group.close_round(
+                gathered if enough and gathered is not None else Gathered(group.upload_chain()), self.number
+            )
         return 0 if gathered is None else gathered.nbytes
 
     def _too_few(self, cohort: Sequence[int]) -> bool:

@@ -52,8 +52,6 @@ class Session:
     pipeline = 'generic_model_pipeline'
     personalized = False
     defaults: ClassVar[dict[str, Any]] = {}
-    keys: Any
-    """In a private run, the rounds' secret keys."""
 
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         self.args = self.configure(args, seed)
@@ -170,7 +168,7 @@ class Session:
         if self.private:
             self.memo.pop('time', None)  # which 0.3.0 kept
             file, played = self._key_file, self.round + ('untested' in self.memo)
-            self.keys = file.open(played) if file else SeededKeys(args.group.privacy.seed, args.seed)
+            self.group.round_keys = file.open(played) if file else SeededKeys(args.group.privacy.seed, args.seed)
         if record:
             self.folder.cut_logs(progress['logs'], spare=self.logger.events_file)
         self.dispatcher.launcher.world.put(federation.objects)
@@ -234,7 +232,7 @@ class Session:
         progress = {'round': self.round, 'memo': self.memo, 'logs': self.folder.log_sizes()}
         snapshot = self.federation.snapshot(progress)
         if self._key_file:
-            self._key_file.save(self.keys)
+            self._key_file.save(self.group.round_keys)
         self.store.commit(*snapshot)
         spec = self.group.broadcast.spec
         self.folder.write_model(spec.state_dict(self.federation.saved_weights()))

@@ -6,9 +6,8 @@ from pathlib import Path
 from torch import Tensor
 
 from fling.aggregation import Mean
-from fling.aggregation.chain import Upload, UploadChain
-from fling.aggregation.gathered import Gathered, PartialAggregate
 from fling.aggregation.robust import RobustRule
+from fling.aggregation.uploads import Gathered, PartialAggregate, Upload, UploadChain
 from fling.serve.bundle import load_tensors, save_tensors
 from fling.serve.served import ServedModel, require_finite
 from fling.serve.settings import Settings

@@ -8,7 +8,7 @@ _HOMES = {
     'BaseOptions': 'fling.utils.options',
     'VariableMonitor': 'fling.utils.monitor',
     'Weights': 'fling.utils.weights',
-    'client_sampling': 'fling.utils.sampling',
+    'client_sampling': 'fling.utils.streams',
     'compile_config': 'fling.config',
     'get_data_transform': 'fling.dataset',
     'get_launcher': 'fling.runtime.launch',

@@ -20,7 +20,7 @@ PLACES = {
     'Score: purpose': 'fling.task.statistics:OutputsFor',
     'Shard': 'fling.dataset.shard:Shard',
     'Teacher': 'fling.engine.frozen:Frozen',
-    'Upload': 'fling.aggregation.chain:Upload',
+    'Upload': 'fling.aggregation.uploads:Upload',
     'VariableMonitor': 'fling.utils.monitor:VariableMonitor',
     'flipped labels': 'fling.component.faults:_flipped',
     'tensor': 'fling.utils.pickling:_tensor',

@@ -175,7 +175,7 @@ def test_privacy_clips_and_divides_by_the_expected_cohort(tmp_path):
     sizes = set()
     for seed in range(5):
         simulation = Simulation(points(tmp_path, [[9], [50, 50], [7], [3], [4]], **sections), seed)
-        sizes.add(joined := simulation.keys.rng(0, 'cohort').binomial(5, 0.5))
+        sizes.add(joined := len(simulation.group.sample(0)))
         assert saved_weights(simulation.run())['w'].item() == pytest.approx(2 * joined / 2.5)
     assert len(sizes) > 1
 

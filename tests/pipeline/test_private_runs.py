@@ -83,7 +83,7 @@ def test_a_seed_repeats_a_run_and_the_runs_seed_still_counts(tmp_path):
 
 def test_only_the_next_key_is_stored_and_it_is_stored_before_any_score(tmp_path, monkeypatch):
     simulation = Simulation(private(tmp_path, learn=dict(global_eps=3), other=dict(test_freq=1)))
-    chain, commit, score = [simulation.keys.key], Store.commit, simulation.score_global
+    chain, commit, score = [simulation.group.round_keys.key], Store.commit, simulation.score_global
     for _ in range(3):
         chain.append(hmac.digest(chain[-1], b'next round', hashlib.sha256))
     looks = []
@@ -196,7 +196,7 @@ def test_a_tensor_that_a_client_leaves_out_counts_as_zero(tmp_path, monkeypatch)
 
 def test_neither_the_engines_findings_nor_an_errors_cause_are_written(tmp_path):
     simulation = Simulation(private(tmp_path))
-    simulation._note(['a kernel met 37 rows'])
+    simulation.dispatcher.note(['a kernel met 37 rows'])
     simulation.dispatcher.change_plan(type(simulation.plan)('plain', 'an audit of 37 rows', 1))
     simulation.play_round()
     simulation.visit = lambda *given: {}['37 rows']

@@ -9,7 +9,7 @@ from support import curves, saved_weights, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fling.aggregation.gathered import PartialAggregate
+from fling.aggregation.uploads import PartialAggregate
 from fling.config import resolve
 from fling.engine import readings
 from fling.pipeline import Simulation, generic_model_pipeline

@@ -7,7 +7,7 @@ import torch
 from support import saved_weights
 from toy import points
 
-from fling.aggregation.gathered import Gathered
+from fling.aggregation.uploads import Gathered
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup
 from fling.pipeline import Simulation, generic_model_pipeline

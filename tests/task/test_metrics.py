@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from fling.component.client import get_client
 from fling.pipeline import personalized_model_pipeline
-from fling.runtime.scores import summarize
 from fling.task import statistics
+from fling.task.scores import summarize
 from fling.utils import VariableMonitor, compile_config
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import LOSS_REGISTRY, METRIC_REGISTRY

@@ -80,7 +80,7 @@ class ClientTemplate(Scoring):
     def __init__(self, args: Any, client_id: int, train_dataset: Any, test_dataset: Any = None) -> None:
         self.args = args
         self.client_id = client_id
-        if fault_of(args, client_id) == 'label_flip':
+        if args.client.faults and fault_of(args, client_id) == 'label_flip':
             train_dataset = with_flipped_labels(train_dataset)
         self.train_dataset, self.val_dataset = hold_out(train_dataset, args, client_id)
         self.test_dataset = test_dataset

@@ -5,8 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from fling.aggregation.chain import Sender, Upload, UploadChain, wrap
-from fling.aggregation.gathered import PartialAggregate, Term
+from fling.aggregation.uploads import PartialAggregate, Sender, Term, Upload, UploadChain, wrap
 from fling.component.client.client_template import ClientTemplate, own_randomness
 from fling.component.client.state import state_of, tensors_named
 from fling.component.scoring import overrides

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from fling.aggregation.chain import Upload
-from fling.aggregation.gathered import Gathered
+from fling.aggregation.uploads import Gathered, Upload
 from fling.component.group.base_group import ParameterServerGroup
 from fling.utils.registry_utils import GROUP_REGISTRY
 

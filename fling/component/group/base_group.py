@@ -9,15 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from fling.aggregation.chain import Compress, Privatize, UploadChain, UploadStep
-from fling.aggregation.gathered import Gathered, PartialAggregate
-from fling.component.broadcast import Broadcast
+from fling.aggregation.uploads import Compress, Gathered, PartialAggregate, Privatize, UploadChain, UploadStep
+from fling.component.broadcast import Broadcast, global_weights, set_global_weights
 from fling.component.client.client_template import synced
 from fling.component.client.state import state_of
 from fling.component.client.stored import apart
 from fling.component.client.uploads import collect
 from fling.component.faults import Attack
-from fling.component.global_weights import global_weights, set_global_weights
 from fling.component.model_spec import ModelSpec, model_spec_of, shared_names
 from fling.component.scoring import overrides
 from fling.component.server.client_scoring import appoint_stand_in
@@ -27,8 +25,7 @@ from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY
-from fling.utils.sampling import client_sampling, cohort_size
-from fling.utils.streams import numpy_stream
+from fling.utils.streams import client_sampling, cohort_size, numpy_stream
 from fling.utils.weights import Weights, first_non_finite, nbytes_of
 
 
@@ -69,6 +66,8 @@ class ParameterServerGroup:
     optimizers, robust rules, compression and privacy go with it."""
     round_strategy: ClassVar[type | None] = None
     """A subclass of ``fling.runtime.rounds.Round`` that plays the rounds; by default they are synchronous."""
+    round_keys: Any
+    """In a private run, the secret keys of the rounds. The pipeline sets them; they are not stored with it."""
 
     def __init__(self, args: Any, logger: Any) -> None:
         self.args = args
@@ -93,8 +92,10 @@ class ParameterServerGroup:
 
     def sample(self, train_round: int) -> list[int]:
         """The ids of the clients that take part in a round of a built-in pipeline."""
-        if self.args.group.privacy is not None:
-            raise ConfigError('group.privacy: the built-in train_round draws the clients itself, in secret')
+        if self.args.group.privacy is not None:  # each client joins on its own and in secret, as the accountant assumes
+            rng = self.round_keys.rng(train_round, 'cohort')
+            count = rng.binomial(len(self.clients), self.args.client.sample_rate)
+            return sorted(rng.choice(len(self.clients), count, replace=False).tolist())
         rng = numpy_stream(self.args.seed, 'cohort', train_round)
         return client_sampling(range(len(self.clients)), self.args.client.sample_rate, rng)
 
@@ -228,8 +229,9 @@ class ParameterServerGroup:
             synced(by_id[client_id])
         return gathered.nbytes
 
-    def close_round(self, gathered: Gathered, train_round: int, key: bytes = b'') -> None:
-        """Combine and broadcast. A round in which nobody reported changes nothing, but for the noise from ``key``."""
+    def close_round(self, gathered: Gathered, train_round: int) -> None:
+        """Combine and broadcast. A round in which nobody reported changes nothing, but for privacy's noise."""
+        key = b'' if self.args.group.privacy is None else self.round_keys.spend(train_round)
         gathered.finish(self.broadcast.weights.only(self.broadcast.update_names), key)
         if gathered.client_ids or gathered:
             self.combine(gathered)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fling.component.global_weights import GlobDict
+from fling.component.broadcast import GlobDict
 from fling.component.scoring import Scoring, overrides
 from fling.component.server.client_scoring import StandIn
 from fling.dataset.batches import Feed
