@@ -17,7 +17,7 @@ from fling.config.calls import Call, as_directed
 from fling.config.dicts import merge
 from fling.config.implied import fill_implied
 from fling.config.parts import check_parts
-from fling.config.upgrade import earlier_options, is_earlier_record
+from fling.config.upgrade import earlier_options, is_record
 from fling.dataset import check_data
 from fling.engine.optimizers import local_optimizer
 from fling.model import check_model
@@ -80,8 +80,9 @@ def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
     _check_is_dict(args)
     top = check(schema.Top, {**merge({}, args), 'seed': Call(args, seed).effective_seed}, '')
     client_class = _client_class(top)
-    earlier = is_earlier_record(top)
-    top['learn'] = (earlier_options(client_class) if earlier else {}) | top['learn']
+    recorded = is_record(top)
+    if recorded and 'finetune_lr' not in top['learn']:
+        top['learn'] = earlier_options(client_class) | top['learn']
     top = _apply_algorithm(top, client_class)
 
     group_class = GROUP_REGISTRY.get(str(top['group'].get('name', 'base_group')), 'group.name')
@@ -97,14 +98,14 @@ def resolve_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict
 
     config = EasyDict(
         seed=top['seed'],
-        data=check_data(_section('data', top, schema.Data, [dataset_class], [dataset_class], earlier)),
+        data=check_data(_section('data', top, schema.Data, [dataset_class], [dataset_class], recorded)),
         model=check_model(top['model']),
-        learn=_check_learn(_section('learn', top, schema.Learn, algorithm, algorithm, earlier)),
-        client=_section('client', top, schema.Client, [], algorithm, earlier),
-        server=_section('server', top, schema.Server, [], algorithm, earlier),
-        group=_check_group(_section('group', top, schema.Group, [], algorithm, earlier)),
+        learn=_check_learn(_section('learn', top, schema.Learn, algorithm, algorithm, recorded)),
+        client=_section('client', top, schema.Client, [], algorithm, recorded),
+        server=_section('server', top, schema.Server, [], algorithm, recorded),
+        group=_check_group(_section('group', top, schema.Group, [], algorithm, recorded)),
         launcher=check_named(LAUNCHER_REGISTRY, {'name': 'auto', **top['launcher']}, 'launcher'),
-        other=_section('other', top, schema.Other, [], algorithm, earlier),
+        other=_section('other', top, schema.Other, [], algorithm, recorded),
         extra=top['extra'],
     )
     if config.other.logging_path is None:
@@ -172,12 +173,12 @@ def _section(
     common: type[BaseOptions],
     declarers: list[Any],
     readers: list[Any],
-    earlier: bool,
+    recorded: bool,
 ) -> dict[str, Any]:
     """Check one section against its common keys and the ``Options`` of ``declarers``.
 
     A user's class among ``readers`` that has no ``Options`` may read keys that nobody declares. Such a key passes,
-    unless it resembles a declared one. An ``earlier`` release has checked its own records.
+    unless it resembles a declared one. A ``recorded`` config was checked by the release that wrote it.
     """
     given = top[where]
     schemas = [common, *(component.Options for component in declarers if hasattr(component, 'Options'))]
@@ -185,7 +186,7 @@ def _section(
     own = [component for component in readers if not is_builtin(component)]
     section = {key: value for key, value in given.items() if key not in declared}
     takes_any = any('Options' not in vars(component) for component in own)
-    for key in () if own and earlier else section:
+    for key in () if own and recorded else section:
         if not takes_any or difflib.get_close_matches(str(key), declared, cutoff=0.75):
             way = 'declare it in Options' if declarers else 'put it under extra'
             raise ConfigError(

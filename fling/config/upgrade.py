@@ -21,8 +21,8 @@ _EARLIER: dict[str, dict[str, Any]] = {
 """The options that an algorithm has gained since, with the values that give its rule of then."""
 
 
-def is_earlier_record(config: Mapping[str, Any]) -> bool:
-    return 'finetune_lr' not in config['learn'] and all(keys <= config[name].keys() for name, keys in _RECORDED.items())
+def is_record(config: Mapping[str, Any]) -> bool:
+    return all(keys <= config[name].keys() for name, keys in _RECORDED.items())
 
 
 def earlier_options(client_class: type) -> dict[str, Any]:

@@ -19,12 +19,7 @@ import fling
 from fling.utils import torch_internals as internals
 
 ROOT = Path(fling.__file__).parent
-OUR_OWN = {
-    'component/group/base_group.py': '_version',
-    'component/population.py': '_version',
-    'core/structs.py': '_values',
-    'dataset/batches.py': '_indices',
-}
+OUR_OWN = {'runtime/migration.py': '_version'}
 """Attributes of fling's objects that have the name of one of torch's."""
 
 
