@@ -10,6 +10,8 @@ class FedAvgFTClient(BaseClient):
 
     Every test tunes ``learn.finetune_parameters`` anew, for ``learn.finetune_eps`` epochs at ``learn.finetune_lr``,
     which is by default the initial rate.
+
+    Wang et al., Federated Evaluation of On-device Personalization, arXiv 1910.10252.
     """
 
     defaults = {'learn': {'finetune_eps': 5}}
