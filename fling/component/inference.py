@@ -31,11 +31,11 @@ _EVIDENCE = 20
 """So many targets must look like labels before that is a reason to ask."""
 
 
-def infer_task(args: Any, model: nn.Module, dataset: Any) -> None:
+def infer_task(args: Any, model: nn.Module, dataset: Any, strict: bool = True) -> None:
     """Write the findings to ``args.other.inferred``, or ask for ``data.task`` where the targets' values leave doubt.
 
     If the model cannot take the dataset's samples as they are, each step goes by the shapes that it sees.
-    The head is checked too, if a selector of the config names it.
+    With ``strict``, the head is checked too if a selector of the config names it.
     """
     args.other.inferred = {'task': args.data.task}
     dataset, scorer = dataset.dataset if type(dataset) is Shard else dataset, scorer_of(args)
@@ -58,7 +58,7 @@ def infer_task(args: Any, model: nn.Module, dataset: Any) -> None:
             if output is not None and is_builtin(client.predict):
                 _check_classes(args, output, target, dataset)
         for section, key in (('group', 'aggregation_parameters'), ('learn', 'finetune_parameters')):
-            if 'head' in args[section][key].get('roles', ()):
+            if strict and 'head' in args[section][key].get('roles', ()):
                 check_head(args, model, dataset, f'{section}.{key}')
     except (ConfigError, DataError):
         args.other.inferred = {}  # so that the next client of this config asks too

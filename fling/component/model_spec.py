@@ -36,6 +36,9 @@ class ModelSpec:
     *private*. ``Weights`` hold the shared and the private ones.
     """
 
+    strict = True
+    """False for a run that fling 0.3.0 or earlier began, whose selectors are checked only as they were then."""
+
     def __init__(self, model: nn.Module) -> None:
         refuse_lazy(model, 'no sample has passed through it')
         heed_state_dict_hooks(model)
@@ -63,7 +66,7 @@ class ModelSpec:
 
     def select(self, selector: Mapping[str, Any], where: str = 'selector') -> tuple[str, ...]:
         """The names of the weights that a selector picks."""
-        picked = [name for name in select(self.model, selector, where) if name in self.first_name]
+        picked = [name for name in select(self.model, selector, where, self.strict) if name in self.first_name]
         names = self.canonical(picked)
         if self.frozen and picked and selector.get('name', 'all') != 'all':
             chosen = set(names).intersection(self.parameters)

@@ -41,11 +41,12 @@ class Federation:
         if earlier and model_spec_of(args).frozen:
             args.group.include_frozen = True
         spec = model_spec_of(args)
+        spec.strict = not earlier
         check_model_fits(spec.model)
         try_on_data(spec.model, args)
         if spec.frozen and not spec.parameters:
             raise ConfigError('model: every parameter is frozen (requires_grad=False), so there is nothing to train')
-        infer_task(args, spec.model, self.train_set)
+        infer_task(args, spec.model, self.train_set, spec.strict)
         spec.select(args.learn.finetune_parameters, 'learn.finetune_parameters')
         has_private = len(shared_names(spec, args)) < len(spec.initial)
         self.personalized = personalized or has_private or CLIENT_REGISTRY.get(args.client.name).personalized

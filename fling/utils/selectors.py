@@ -81,13 +81,16 @@ def modules_in_role(model: nn.Module, role: str) -> tuple[str, ...]:
     return tuple(name for name, module in model.named_modules() if is_layer(module, role))
 
 
-def select(model: nn.Module, selector: Mapping[str, Any], where: str = 'selector') -> tuple[str, ...]:
+def select(
+    model: nn.Module, selector: Mapping[str, Any], where: str = 'selector', strict: bool = True
+) -> tuple[str, ...]:
     """The names in the model's state dict that a selector picks.
 
     Args:
         model: Any module.
         selector: The keys of ``Selector``: a ``name``, and for ``contain`` and ``except``, ``keywords`` or ``roles``.
         where: The config key that errors name.
+        strict: If false, only matching nothing at all, or everything, is an error, as it was in fling 0.3.0.
 
     Raises:
         ConfigError: If a keyword or role matches nothing, they match everything or just one name of a tied tensor, or
@@ -106,13 +109,17 @@ def select(model: nn.Module, selector: Mapping[str, Any], where: str = 'selector
         raise ConfigError(f'{where}: {fault} in this model, whose layers are {layers}')
 
     matches = [(word, {name for name in tensors if word in name}) for word in selector['keywords']]
-    matches += [(role, _tensors_in_role(model, role, where) & tensors.keys()) for role in selector['roles']]
-    for term, names in matches:
-        if not names:
-            refuse(f'{term!r} matches nothing')
+    matches += [(role, _tensors_in_role(model, role) & tensors.keys()) for role in selector['roles']]
     terms, matched = [term for term, _ in matches], {name for _, names in matches for name in names}
+    for term, names in matches:
+        if not names and (strict or not matched):
+            advice = f' (with no linear layer, {NAME_THE_HEAD})' if term == 'head' and not head_modules(model) else ''
+            refuse(f'{term!r} matches nothing{advice}')
     if len(matched) == len(tensors):
         refuse(f'{terms} matches every tensor')
+    picked = tuple(name for name in tensors if (name in matched) == (selector['name'] == 'contain'))
+    if not strict:
+        return picked
     first_names: dict[int, str] = {}
     for name, tensor in tensors.items():
         frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
@@ -122,18 +129,15 @@ def select(model: nn.Module, selector: Mapping[str, Any], where: str = 'selector
                 f'{where}: {name} and {first} are one tied tensor, and {terms} matches only one of those names; '
                 'untie them, or have the keywords match both'
             )
-    picked = tuple(name for name in tensors if (name in matched) == (selector['name'] == 'contain'))
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     if selector['name'] == 'except' and parameters & matched and parameters.isdisjoint(picked):
         refuse(f'{terms} matches every parameter')
     return picked
 
 
-def _tensors_in_role(model: nn.Module, role: str, where: str) -> set[str]:
+def _tensors_in_role(model: nn.Module, role: str) -> set[str]:
     """A layer that the model holds under several names has the role under each of them."""
     modules, names = dict(model.named_modules(remove_duplicate=False)), modules_in_role(model, role)
-    if role == 'head' and not names:
-        raise ConfigError(f"{where}: 'head' matches nothing, as the model has no linear layer; {NAME_THE_HEAD}")
     layers = {id(modules[name]) for name in names if name in modules}
     prefixes = tuple(f'{name}.' if name else '' for name, module in modules.items() if id(module) in layers)
     return {name for name in model.state_dict() if name.startswith(prefixes)}

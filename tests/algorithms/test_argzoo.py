@@ -78,7 +78,7 @@ def test_configs_that_spell_out_their_parts(tmp_path, pipeline, client, learn, g
         server=dict(name='base_server'),
         group=spelled | group,
         learn=learn,
-        model=dict(name='resnet4', **model),
+        model=dict(name='resnet6' if 'downsample.1' in str(group) else 'resnet4', **model),
     )
     run = get_pipeline(pipeline)(args)
     assert run.status == 'finished' and run.record['personalized'] == (pipeline == 'personalized')

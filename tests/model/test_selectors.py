@@ -1,6 +1,10 @@
 import pytest
+from support import tiny
 from torch import nn
 
+from fling.component.model_spec import model_spec_of, shared_names
+from fling.config import resolve_config
+from fling.runtime.federation import Federation
 from fling.utils.errors import ConfigError
 from fling.utils.selectors import select
 
@@ -51,3 +55,11 @@ def test_a_layer_has_its_role_under_each_of_its_names():
     model = nn.ModuleDict({'net': nn.Sequential(nn.Linear(4, 3, bias=False), nn.Linear(3, 2, bias=False))})
     model['last'] = model['net'][1]
     assert select(model, dict(name='except', roles=['head'])) == ('net.0.weight',)
+
+
+def test_a_run_that_an_earlier_release_began_keeps_its_selection(tmp_path):
+    args = resolve_config(tiny(tmp_path, group=dict(aggregation_parameters=dict(name='except', keywords=['fc', 'bn']))))
+    with pytest.raises(ConfigError, match="'bn' matches nothing"):
+        Federation(args, personalized=True)
+    Federation(args, personalized=True, earlier=True)
+    assert shared_names(model_spec_of(args), args) == ('layers.0.weight', 'layers.0.bias')
