@@ -241,7 +241,7 @@ class Decoder:
         inputs = attribute.captures if op == 'function' else [self._earlier(index) for index in entry['inputs']]
         is_constant = op == 'literal' or (op == 'function' and not inputs)
         _must(scope is None if is_constant else scope not in self._closed, 'a node lies outside its function')
-        self._parts += sum(source.type._size for source in inputs if op != 'select' or type(attribute) is tuple)
+        self._parts += sum(source.type.total_parts for source in inputs if op != 'select' or type(attribute) is tuple)
         _must(self._parts <= MAX_TYPE_PARTS, f'the types to check have more than {MAX_TYPE_PARTS} parts')
         return Node(op, inputs, attribute, infer(op, inputs, attribute), scope, _text(entry['where']))
 

@@ -10,7 +10,7 @@ from fling.core.convert import infer_type
 from fling.core.errors import CoreTypeError, user_line
 from fling.core.executor import execute
 from fling.core.printing import render
-from fling.core.program import Function, Node
+from fling.core.program import Function, Node, node_of
 from fling.core.tracing import Scope, current_scope, holds_only_data, is_live, live
 from fling.core.types import FunctionType, StructType, Type, to_type
 from fling.core.value import Value, embed_call, pack_arguments
@@ -37,7 +37,7 @@ class Computation:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         node = self._node
-        if node.inputs and captures_tensors(live(node)) and self._body is not None:
+        if node.inputs and _captures_tensors(live(node)) and self._body is not None:
             return self._body(*args, **kwargs)
         return _call(node, pack_arguments(node, args, kwargs))
 
@@ -48,7 +48,7 @@ class Computation:
         return render(self._node)
 
 
-def captures_tensors(function: Node) -> bool:
+def _captures_tensors(function: Node) -> bool:
     """Whether it reads tensors of an enclosing local body. Only its Python body can pass gradients back to those."""
     return any(source.scope.local for source in function.inputs)
 
@@ -100,7 +100,7 @@ class Polymorphic:
         types = [infer_type(value) if scope is None else scope.capture(value)[0] for value in values]
         names = [*_parameters(self._body)[0][: len(args)], *kwargs]
         node = self._traced(names, types, (*[None] * len(args), *kwargs), None)
-        if captures_tensors(node):
+        if _captures_tensors(node):
             return self._body(*args, **kwargs)
         return _call(node, values[0] if len(values) == 1 else values or None)
 
@@ -157,15 +157,14 @@ def trace(
     types: Sequence[Type],
     keywords: Keywords,
     expected: Type | None = None,
-    name: str | None = None,
 ) -> Node:
     """Run the body once, on placeholders of these types."""
-    name = name or _name_of(body)
+    name = _name_of(body)
     scope: Any
     if local:
         from fling.core.local import LocalScope  # Fake tensors take seconds to import, and a loaded program needs none.
 
-        scope = LocalScope()
+        scope = LocalScope(_step_for)
         for type_ in types:
             _check_local('parameter', type_)
     elif getattr(current_scope(), 'local', False):
@@ -246,13 +245,16 @@ def function_for(what: str, function: Any, argument: Type | None, result: Type |
     ``result`` is given for the step of a fold, which takes two arguments.
     """
     if isinstance(function, Value | Computation):
-        return live(function._node)
+        return live(node_of(function)) if isinstance(function, Value) else function.node_for()
     if not callable(function):
         raise mismatch(what, 'a computation', repr(function))
     polymorphic = function if isinstance(function, Polymorphic) else Polymorphic(function, local=True)
     return polymorphic.node_for(argument, result, spread=result is not None)
 
 
-def declared_type(function: Any) -> FunctionType | None:
-    type_ = function.type_signature if isinstance(function, Value | Computation) else None
-    return type_ if isinstance(type_, FunctionType) else None
+def _step_for(function: Any, argument: Type, state: Type | None) -> Node:
+    """``function_for`` a sequence's ``map`` or ``reduce`` in a local body."""
+    if isinstance(function, Computation) and _captures_tensors(function.node_for()):
+        known = function.type_signature.parameter
+        function, argument = function._body, known if known and known.is_assignable_from(argument) else argument
+    return function_for('a sequence', function, argument, state)

@@ -1,8 +1,7 @@
 """Python values in and out: checking arguments against their types, and handing results back."""
 
+import contextlib
 import copy
-import operator
-import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from fling.core.checks import expect, mismatch
 from fling.core.errors import CoreTypeError, CoreValueError, brief
-from fling.core.lanes import Closure, Rows, Stacked, below_autograd, unpack
+from fling.core.lanes import Closure, Rows, Stacked, unpack
 from fling.core.program import Placeholder
 from fling.core.structs import Struct, build, fields_of, in_order
 from fling.core.types import (
@@ -29,13 +28,6 @@ from fling.core.types import (
 
 _NUMBER_KINDS = {'bool': 'b', 'integer': 'iu', 'floating': 'iuf', 'complex': 'iufc'}
 _BUILT_IN = {bool: torch.bool, float: torch.float32, complex: torch.complex64, str: str}
-_SMALL_BYTES = 512
-"""A tensor of up to this size takes about as much memory for itself as for its entries, so a copy does no harm."""
-_CACHED = 512
-"""So many small tensors stay in the processor's cache, between one walk over them and the next."""
-_PACKED = {(int, torch.int32): 'i', (int, torch.int64): 'q', (float, torch.float32): 'f', (float, torch.float64): 'd'}
-"""The codes of the ``struct`` module, for the Python numbers and dtypes that usually meet."""
-_dtype_of = operator.attrgetter('dtype')
 ESCAPED = 'a placeholder is used after its trace has ended; return it from the body, or pass it as an argument'
 
 
@@ -93,24 +85,8 @@ def _from_numbers(type_: TensorType, value: Any, path: str, column: bool = False
     return torch.tensor(array, dtype=type_.dtype, device='cpu')
 
 
-def _packed(numbers: Sequence[Any], dtype: torch.dtype) -> bytes | None:
-    """The bytes of one or more Python numbers of the same class, if they plainly fit the dtype."""
-    kind = type(numbers[0])
-    if (kind, dtype) not in _PACKED or operator.countOf(map(type, numbers), kind) < len(numbers):
-        return None
-    try:
-        return struct.Struct(f'={len(numbers)}{_PACKED[kind, dtype]}').pack(*numbers)
-    except (struct.error, OverflowError):
-        return None
-
-
 def read_tensor(type_: TensorType, value: Any, path: str) -> Any:
     """A CPU tensor of this type, which may share the caller's memory; for ``str``, Python strings."""
-    is_plain = type(value) is Tensor and value.is_cpu and not value.requires_grad
-    if is_plain and value.dtype is type_.dtype and type_.takes_shape(value.shape):
-        return value
-    if not type_.shape and _packed([value], type_.dtype):
-        return torch.tensor(value, dtype=type_.dtype, device='cpu')
     is_array = isinstance(value, np.ndarray | np.generic) and not isinstance(value, float) and type_.dtype is not str
     if is_array and value.dtype.name in DTYPES:
         value = torch.from_numpy(np.require(value, value.dtype.newbyteorder('='), ['C', 'W']))
@@ -125,35 +101,7 @@ def read_tensor(type_: TensorType, value: Any, path: str) -> Any:
     return value.detach().cpu()
 
 
-def _read_column(type_: TensorType, values: Sequence[Any], path: str) -> Tensor | None:
-    """Python numbers, or small tensors of a fixed shape, as one tensor."""
-    first = values[0]
-    if type(first) is Tensor:
-        return _stacked(type_, values) if first.shape == type_.shape and first.nbytes <= _SMALL_BYTES else None
-    if type_.shape:
-        return None
-    if raw := _packed(values, type_.dtype):  # Copied, because BLAS rounds by alignment, which torch keeps fixed.
-        return torch.frombuffer(bytearray(raw), dtype=type_.dtype).clone()
-    return _from_numbers(type_, values, path, column=True) if set(map(type, values)) <= {int, float} else None
-
-
-def _stacked(type_: TensorType, tensors: Sequence[Any]) -> Tensor | None:
-    """``torch.stack`` refuses what is not a tensor or has another shape, but it would promote another dtype."""
-    stacks = []
-    for start in range(0, len(tensors), _CACHED):
-        some: Any = tensors[start : start + _CACHED]
-        with below_autograd():
-            stacks.append(torch.stack(some))
-        if type(stacks[-1]) is not Tensor or operator.countOf(map(_dtype_of, some), type_.dtype) < len(some):
-            return None
-    return (stacks[0] if len(stacks) == 1 else torch.cat(stacks)).cpu()
-
-
 def _read_fields(type_: StructType, value: Any, path: str) -> Sequence[Any]:
-    if type(value) is tuple and len(value) == len(type_.parts):
-        return value
-    if type(value) is dict and tuple(value) == type_.names and None not in value:
-        return list(value.values())
     fields = fields_of(value)
     values = fields and in_order(fields[0], fields[1], type_)
     if values is None:
@@ -178,7 +126,6 @@ class Reader:
     """Turns Python values into run-time values, and notes how many clients they speak of."""
 
     num_clients: int | None = None
-    has_streams = False
     _counted_at = ''
 
     def read(self, type_: Type, value: Any, path: str) -> Any:
@@ -211,71 +158,49 @@ class Reader:
 
     def _read_sequence(self, type_: SequenceType, value: Any, path: str) -> Any:
         element = type_.element
-        read: Callable[..., Any] = read_tensor if isinstance(element, TensorType) else self.read
         if isinstance(value, list | tuple):
-            return [read(element, item, f'{path}[{index}]') for index, item in enumerate(value)]
+            return [self.read(element, item, f'{path}[{index}]') for index, item in enumerate(value)]
         if isinstance(value, Iterator):
             raise _refuse(path, type_, value, 'an iterator can be read only once, so pass a list or a DataLoader')
         readable = hasattr(value, '__iter__') or (hasattr(value, '__getitem__') and hasattr(value, '__len__'))
         if not readable or isinstance(value, str | bytes | Mapping | Placeholder) or getattr(value, 'ndim', 1) == 0:
             raise _refuse(path, type_, value, 'pass a list or another iterable of elements')
-        self.has_streams = True
-        return Stream(value, lambda item, index: read(element, item, f'{path}[{index}]'))
+        return Stream(value, lambda item, index: self.read(element, item, f'{path}[{index}]'))
 
     def _read_clients(self, type_: Type, values: Sequence[Any], path: str) -> Any:
-        """Field by field, so that a column of small values becomes a tensor in one step."""
+        """Field by field, so that a column of Python numbers becomes a tensor in one step."""
         if isinstance(type_, StructType):
             rows = [_read_fields(type_, value, f'{path} of client {client}') for client, value in enumerate(values)]
             return tuple(
                 self._read_clients(part, [row[index] for row in rows], path + type_.paths[index])
                 for index, part in enumerate(type_.parts)
             )
-        if isinstance(type_, TensorType) and type_.dtype is not str and len(values) > 1:
-            # If this fails, reading them one by one tells which client is at fault, or gives rows of unequal shapes.
-            try:
-                column = _read_column(type_, values, path)
-            except (TypeError, RuntimeError):
-                column = None
-            if column is not None:
-                return Stacked(column)
+        is_scalar = isinstance(type_, TensorType) and type_.dtype is not str and not type_.shape
+        if is_scalar and len(values) > 1 and set(map(type, values)) <= {int, float}:
+            with contextlib.suppress(TypeError, RuntimeError):  # Reading them one by one tells which is at fault.
+                return Stacked(_from_numbers(type_, values, path, column=True))  # type: ignore[arg-type]
         return Rows([self.read(type_, value, f'{path} of client {client}') for client, value in enumerate(values)])
 
 
-def to_python(
-    type_: Type, value: Any, num_clients: int | None = None, for_body: bool = False, fresh: bool = False
-) -> Any:
-    """A copy of a run-time value for the caller or, with lazy sequences and ``Struct``, for an eager body.
-
-    A ``fresh`` value shares its memory with nothing, so it need not be copied.
-    """
+def to_python(type_: Type, value: Any, num_clients: int | None = None, for_body: bool = False) -> Any:
+    """A copy of a run-time value for the caller or, with lazy sequences and ``Struct``, for an eager body."""
     if isinstance(type_, TensorType):
         if type_.dtype is str:
             return copy.deepcopy(value)
-        return value.contiguous() if fresh else value.clone(memory_format=torch.contiguous_format)
+        return value.clone(memory_format=torch.contiguous_format)
     if isinstance(type_, StructType):
         fields = zip(type_.parts, value, strict=True)
-        parts = [to_python(part, item, num_clients, for_body, fresh) for part, item in fields]
+        parts = [to_python(part, item, num_clients, for_body) for part, item in fields]
         return Struct(parts, type_.names) if for_body else build(type_, parts)
     if isinstance(type_, SequenceType):
         if for_body:
             return Stream(value, lambda element, _: to_python(type_.element, element, for_body=True))
-        if isinstance(type_.element, TensorType) and type_.element.dtype is not str:
-            return [tensor.clone(memory_format=torch.contiguous_format) for tensor in value]
         return [to_python(type_.element, element) for element in value]
     if isinstance(type_, FederatedType):
         if type_.per_client:
-            return _for_each_client(type_.member, value, known(num_clients))
-        return to_python(type_.member, value, fresh=fresh)
+            return [to_python(type_.member, row) for row in unpack(value, known(num_clients))]
+        return to_python(type_.member, value)
     return value.function.name if isinstance(value, Closure) else value
-
-
-def _for_each_client(member: Type, value: Any, count: int) -> list[Any]:
-    if type(value) is Stacked:
-        return list(torch.unbind_copy(value.tensor))  # type: ignore[call-overload, func-returns-value]
-    if isinstance(member, StructType) and member.parts and type(value) is tuple:
-        columns = [_for_each_client(part, item, count) for part, item in zip(member.parts, value, strict=True)]
-        return [build(member, row) for row in zip(*columns, strict=True)]
-    return [to_python(member, row) for row in unpack(value, count)]
 
 
 def known(num_clients: int | None) -> int:

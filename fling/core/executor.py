@@ -8,9 +8,9 @@ import torch
 from fling.core import interpreter
 from fling.core.convert import Reader, known, to_python
 from fling.core.errors import CoreTypeError
-from fling.core.lanes import Closure, Rows, Stacked, below_autograd, leaves_of, map_leaves, take, unpack
+from fling.core.lanes import Closure, Rows, Stacked, leaves_of, map_leaves, take, unpack
 from fling.core.program import Function
-from fling.core.schedule import ARGUMENT, Pass, Schedule, reader
+from fling.core.schedule import Pass, Schedule, read
 from fling.core.settings import Event, Settings, current_settings, execution
 from fling.core.types import FunctionType
 
@@ -32,9 +32,9 @@ def _pass_over_clients(
             block[place] = take(block[place], clients, stack)
         for task in work.tasks:
             if task.fold:
-                folds[task].add(task.read(block), clients)
+                folds[task].add(read(task.inputs, block), clients)
             else:
-                block[task.place] = interpreter.evaluate(task.node, task.read(block), clients, task.streamed)
+                block[task.place] = interpreter.evaluate(task.node, read(task.inputs, block), clients, task.streamed)
         for task in work.kept:
             if size >= count:
                 values[task.place] = map_leaves(_compact, block[task.place])
@@ -43,7 +43,7 @@ def _pass_over_clients(
     for task, fold in folds.items():
         if report:
             report()
-        values[task.place] = fold.finish(task.read(values))
+        values[task.place] = fold.finish(read(task.inputs, values))
 
 
 def _reporter(
@@ -56,23 +56,18 @@ def _reporter(
         for number, (node, trees) in list(waiting.items()):
             if all(values[place] is not None for place in leaves_of(trees)):
                 del waiting[number]
-                pairs = zip((*node.inputs, node), reader(trees)(values), strict=True)
+                pairs = zip((*node.inputs, node), read(trees, values), strict=True)
                 *inputs, output = (to_python(source.type, value, count) for source, value in pairs)
                 observer(Event(node.op, tuple(inputs), output, node.where))
 
     return report
 
 
-def _run(function: Function, argument: Any, count: int | None, settings: Settings) -> tuple[Any, bool]:
-    """The result, and whether it is fresh."""
+def _run(function: Function, argument: Any, count: int | None, settings: Settings) -> Any:
     if function.local:
-        return interpreter.call(Closure(function), argument), function.fresh
-    if settings.observer is not None or function.takes_functions:
-        schedule = Schedule(function, argument, settings.observer is not None)
-    elif (schedule := function.prepared.get(Schedule)) is None:  # type: ignore[assignment]
-        schedule = function.prepared[Schedule] = Schedule(function)
-    values = schedule.values.copy()
-    values[ARGUMENT] = argument
+        return interpreter.call(Closure(function), argument)
+    schedule = Schedule(function, argument, settings.observer is not None)
+    values = schedule.values
     report = None if settings.observer is None else _reporter(schedule, values, count, settings.observer)
     for step in schedule.steps:
         if report:
@@ -80,10 +75,10 @@ def _run(function: Function, argument: Any, count: int | None, settings: Setting
         if isinstance(step, Pass):
             _pass_over_clients(step, values, known(count), settings.block_bytes, report)
         else:
-            values[step.place] = interpreter.evaluate(step.node, step.read(values), streamed=step.streamed)
+            values[step.place] = interpreter.evaluate(step.node, read(step.inputs, values), streamed=step.streamed)
     if report:
         report()
-    return schedule.read(values), schedule.fresh
+    return read(schedule.result, values)
 
 
 def execute(function: Function, argument: Any) -> Any:
@@ -103,9 +98,5 @@ def execute(function: Function, argument: Any) -> Any:
     if signature.parameter is not None:
         name = function.arguments[0] if len(function.arguments) == 1 else 'argument'
         argument = arguments.read(signature.parameter, argument, f'{function.name}: {name}')
-    if function.calls_python or arguments.has_streams or settings.observer is not None:  # These may take gradients.
-        result, fresh = _run(function, argument, arguments.num_clients, settings)
-    else:
-        with below_autograd():
-            result, fresh = _run(function, argument, arguments.num_clients, settings)
-    return to_python(signature.result, result, arguments.num_clients, fresh=fresh)
+    result = _run(function, argument, arguments.num_clients, settings)
+    return to_python(signature.result, result, arguments.num_clients)

@@ -11,16 +11,13 @@ from fling.aggregation.mean import Mean
 from fling.aggregation.reductions import Max, Min, Sum
 from fling.core import interpreter
 from fling.core.errors import CoreValueError
-from fling.core.lanes import Collected, Rows, Stacked, as_stack, leaves_of, map_leaves, take, unpack
+from fling.core.lanes import Rows, as_stack, leaves_of, map_leaves, take, unpack
 from fling.core.program import Node
 from fling.core.types import StructType, Type
-from fling.utils.torch_internals import tensordot
 
 _PIECE_BYTES = 2**22
 _FEWEST = 8
 """Clients are stacked about ``_PIECE_BYTES`` at a time. If fewer than this fit, they are added one by one."""
-_AT_ONCE = 128
-"""A stack is taken apart so many rows at a time. Thousands of live views would set off the garbage collector."""
 _RULES: dict[str, Any] = {'federated_mean': Mean, 'federated_min': Min, 'federated_max': Max}
 
 
@@ -69,16 +66,14 @@ class Entrywise(Fold):
     def stacks(self, value: Any, clients: range) -> Iterable[tuple[range, dict[str, Tensor]]]:
         """The block's tensors with a leading client axis, for some of its clients at a time."""
         everyone, size = range(len(clients)), _PIECE_BYTES // (sum(self.member.tensor_bytes) or 1)
-        if type(value) is Stacked and size >= max(len(clients), _FEWEST):
-            return [(everyone, self.checked([value.tensor], clients[0]))]
         return (
             (part, self.checked([as_stack(leaf, len(part)) for leaf in piece], clients[part.start]))
             for part, piece in _pieces(value, everyone, size)
         )
 
-    def checked(self, tensors: list[Tensor], client: int, stacked: bool = True) -> dict[str, Tensor]:
+    def checked(self, tensors: list[Tensor], client: int) -> dict[str, Tensor]:
         """The tensors by their paths, if they have the shapes of client 0's."""
-        shapes = [tensor.shape[stacked:] for tensor in tensors]
+        shapes = [tensor.shape[1:] for tensor in tensors]
         self.shapes = shapes if self.shapes is None else self.shapes
         if shapes != self.shapes:
             for path, shape, first in zip(self.member.leaves, shapes, self.shapes, strict=True):
@@ -106,11 +101,6 @@ class Entrywise(Fold):
 
 class _Mean(Entrywise):
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
-        if len(clients) == 1:
-            tensors = self.checked(leaves_of(inputs[0]), clients[0], stacked=False)
-            if factor := float(inputs[1]) if len(inputs) > 1 else 1.0:
-                self.rule.add(tensors, factor)
-            return
         if len(inputs) == 1:
             weights = torch.ones(len(clients), dtype=torch.float64, device='cpu')
         else:
@@ -119,13 +109,13 @@ class _Mean(Entrywise):
                 torch.stack(list(weight.rows)) if type(weight) is Rows else as_stack(weight, len(clients))
             ).double()
         for part, stacks in self.stacks(inputs[0], clients):
-            own = weights if len(part) == len(clients) else weights[part.start : part.stop]
+            own = weights[part.start : part.stop]
             if len(part) > 1:
                 # A client of weight zero is left out, even if its value is NaN, as the mean of no samples is.
                 if len(inputs) > 1 and not own.all():
                     idle = (own == 0).nonzero()[:, 0]
                     stacks = {path: stack.index_fill(0, idle, 0) for path, stack in stacks.items()}
-                sums = {path: _weighted_sum(own, stack.double()) for path, stack in stacks.items()}
+                sums = {path: torch.tensordot(own, stack.double(), 1) for path, stack in stacks.items()}
                 self.rule.add_sum(sums, own.sum().item() if len(inputs) > 1 else float(len(part)))
             elif own:
                 self.rule.add({path: stack[0] for path, stack in stacks.items()}, float(own))
@@ -133,11 +123,6 @@ class _Mean(Entrywise):
     def finish(self, inputs: tuple[Any, ...]) -> Any:
         means = zip(leaves_of(super().finish(inputs)), self.member.leaves.values(), strict=True)
         return _fill(self.member, iter([mean.to(dtype=leaf.dtype) for mean, leaf in means]))
-
-
-def _weighted_sum(weights: Tensor, stack: Tensor) -> Tensor:
-    """``torch.tensordot(weights, stack, dims=1)`` without its Python, which takes longer than a small product."""
-    return tensordot(weights, stack, [0], [0])
 
 
 class _SecureSum(Entrywise):
@@ -176,15 +161,13 @@ class _SecureSum(Entrywise):
 class _Collect(Fold):
     def __init__(self, node: Node, num_clients: int) -> None:
         super().__init__(node, num_clients)
-        self.blocks: list[tuple[Any, int]] = []
+        self.rows: list[Any] = []
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
-        self.blocks.append((inputs[0], len(clients)))
+        self.rows += unpack(inputs[0], len(clients))
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:
-        if len(self.blocks) == 1 and set(map(type, leaves_of(self.blocks[0][0]))) == {Stacked}:
-            return Collected(*self.blocks[0])
-        return [row for block in self.blocks for row in unpack(*block)]
+        return self.rows
 
 
 class _Reduce(Fold):
@@ -192,10 +175,8 @@ class _Reduce(Fold):
 
     def add(self, inputs: tuple[Any, ...], clients: range) -> None:
         self.state = self.so_far(inputs)
-        for start in range(0, len(clients), _AT_ONCE):
-            part = range(len(clients))[start : start + _AT_ONCE]
-            for row, index in zip(unpack(take(inputs[0], part, stack=False), len(part)), part, strict=True):
-                self.state = interpreter.call(inputs[2], (self.state, row), (clients[index],))
+        for row, client in zip(unpack(inputs[0], len(clients)), clients, strict=True):
+            self.state = interpreter.call(inputs[2], (self.state, row), (client,))
 
     def so_far(self, inputs: tuple[Any, ...]) -> Any:
         return inputs[1] if self.state is None else self.state

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,14 +12,13 @@ import torch
 from fling.core.convert import Reader, to_python
 from fling.core.errors import CoreTypeError, CoreValueError, ExecutionError, brief
 from fling.core.kernel import Kernel
-from fling.core.lanes import Closure, Collected, Rows, Stacked, join, map_leaves, pack, take, unpack, worth_stacking
-from fling.core.program import Function, Node
+from fling.core.lanes import Closure, Rows, Stacked, as_stack, join, pack, take, unpack, worth_stacking
+from fling.core.program import Node
 from fling.core.rules import element_of
-from fling.core.script import Script, listed
 from fling.core.settings import current_settings
 from fling.core.types import StructType, Type
-from fling.core.vectorise import vectorised
 from fling.utils.errors import FlingError
+from fling.utils.torch_internals import warn_of_vmap_loops
 
 Clients = Sequence[int | str | None]
 """Who is running, for messages: positions in the caller's list, or a description."""
@@ -37,33 +36,11 @@ class _InFlight:
 
 
 def call(closure: Closure, argument: Any, clients: Clients = NO_CLIENT) -> Any:
-    alone, prepared = len(clients) == 1, closure.function.prepared
-    if alone not in prepared:
-        prepared[alone] = _written_out(closure.function, alone)
-    return prepared[alone](argument, clients, closure.captured)
-
-
-def _written_out(function: Function, alone: bool) -> Callable[..., Any]:
-    """The body as Python. If a client is ``alone``, all its values are plain, so kernels take them as they are."""
-    names = {node: f'v{index}' for index, node in enumerate([function.parameter, *function.captures, *function.body])}
-    script = Script(['v0', 'clients', 'captured'])
-    if function.captures:
-        script.add(f'{listed(names[node] for node in function.captures)} = captured')
+    function = closure.function
+    values = {function.parameter: argument} | dict(zip(function.captures, closure.captured, strict=True))
     for node in function.body:
-        target, inputs = names[node], listed(names[source] for source in node.inputs)
-        if node.op == 'select' and type(node.attribute) is int:
-            script.add(f'{target} = {names[node.inputs[0]]}[{node.attribute:d}]')
-        elif node.op == 'struct':
-            script.add(f'{target} = ({inputs})')
-        elif node.op == 'kernel' and alone:
-            script.add(
-                f'try: {target} = {script.name(node.attribute.function())}({inputs})',
-                f'except Exception as error: {script.name(_blame)}({script.name(node)}, clients[0], error)',
-            )
-        else:
-            arguments = f'{script.name(node)}, ({inputs}), clients, {node in function.streamed}'
-            script.add(f'{target} = {script.name(evaluate)}({arguments})')
-    return script.returning(names[function.result])
+        values[node] = evaluate(node, [values[source] for source in node.inputs], clients, node in function.streamed)
+    return values[function.result]
 
 
 def evaluate(node: Node, inputs: Sequence[Any], clients: Clients = NO_CLIENT, streamed: bool = False) -> Any:
@@ -97,8 +74,6 @@ def evaluate(node: Node, inputs: Sequence[Any], clients: Clients = NO_CLIENT, st
         case 'sequence_sum':
             zero = zeros(element_of(node.op, node.inputs[0].type))
             return reduce(_steps(inputs[0], len(clients)), zero, None, clients)
-        case 'sequence_stack' if type(inputs[0]) is Collected:
-            return map_leaves(lambda leaf: leaf.tensor.contiguous(), inputs[0].value)
         case 'sequence_stack':
             element = element_of(node.op, node.inputs[0].type)
             return pack([_stack(element, rows) for rows in _gathered(_steps(inputs[0], len(clients)), len(clients))])
@@ -151,20 +126,32 @@ def _run_kernel(node: Node, inputs: Sequence[Any], clients: Clients) -> Any:
         return join(parts, count)
     if count == 1 or kernel.reads_only_sizes or not (Stacked in kinds or kernel.random):
         try:
-            return kernel.function()(*(take(tuple(inputs), [0]) if Stacked in kinds else inputs))
+            return kernel.run(*(take(tuple(inputs), [0]) if Stacked in kinds else inputs))
         except Exception as error:
             _blame(node, clients[0], error)
     if kernel.vectorisable:
         # vmap refuses some valid code, and cannot tell whose data is bad. The loop below settles both.
         with contextlib.suppress(Exception):
-            return vectorised(kernel, inputs, count)
-    run, results = kernel.function(), []
+            return _vectorised(kernel, inputs, count)
+    results = []
     for row, client in zip(unpack(tuple(inputs), count), clients, strict=True):
         try:
-            results.append(run(*row))
+            results.append(kernel.run(*row))
         except Exception as error:
             _blame(node, client, error)
     return pack(results)
+
+
+def _vectorised(kernel: Kernel, inputs: Sequence[Any], count: int) -> tuple[Stacked, ...]:
+    """Each input is stacked or shared. A client gets random draws of its own, and a copy of what it changes."""
+    axes = [0 if type(value) is Stacked or index in kernel.copied else None for index, value in enumerate(inputs)]
+    tensors = [value if axis is None else as_stack(value, count) for value, axis in zip(inputs, axes, strict=True)]
+    run = torch.vmap(lambda _, *own: kernel.run(*own), (0, *axes), randomness='different')
+    warn_of_vmap_loops(False)  # For an operator without a batching rule, a loop is all that we could do too.
+    try:
+        return tuple(map(Stacked, run(torch.empty(count, device='cpu'), *tensors)))  # vmap needs one stacked input
+    finally:
+        warn_of_vmap_loops(True)
 
 
 def _groups(columns: list[Sequence[torch.Tensor]]) -> Iterator[list[int]]:
@@ -195,15 +182,10 @@ def _steps(sequence: Any, count: int) -> Steps:
 
 def _mapped(function: Closure, steps: Steps, clients: Clients) -> Steps:
     for active, elements in steps:
-        if len(active) == len(clients):
-            yield active, call(function, elements, clients)
-        else:
-            yield active, call(take(function, active), elements, [clients[index] for index in active])
+        yield active, call(take(function, active), elements, [clients[index] for index in active])
 
 
 def _gathered(steps: Steps, count: int) -> list[list[Any]]:
-    if count == 1:
-        return [[element for _, element in steps]]
     sequences: list[list[Any]] = [[] for _ in range(count)]
     for active, elements in steps:
         for index, element in zip(active, unpack(elements, len(active)), strict=True):
@@ -230,8 +212,6 @@ def reduce(steps: Steps, state: Any, function: Closure | None, clients: Clients)
 def _add(first: Any, second: Any, count: int) -> Any:
     if type(first) is tuple:
         return tuple(_add(a, b, count) for a, b in zip(first, second, strict=True))
-    if count == 1:
-        return first + second
     kinds = {type(first), type(second)}
     if Rows in kinds:
         return pack([a + b for a, b in unpack((first, second), count)])

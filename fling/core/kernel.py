@@ -1,24 +1,34 @@
 """Straight-line tensor code: a list of steps with the types of its inputs and outputs."""
 
-import collections
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fling.core.plan import DIRECT, IN_ANY_LAYOUT, OVERWRITING, plan
-from fling.core.script import Prepared
-from fling.core.steps import CUSTOM, CUT, FLOWS, SIZE_OPERATORS, Step, effects, resolve
+from fling.core.steps import CUSTOM, CUT, FLOWS, SIZE_OPERATORS, Slot, Step, effects, gives_several, resolve
 from fling.core.types import TensorType
 from fling.utils.torch_internals import is_forward_ad_enabled, set_forward_ad_enabled
 
 # vmap shifts each client's indices into one long table, where an index out of range would read a neighbour's row.
 _ONE_CLIENT_ONLY = ('aten.embedding', 'aten._local_scalar_dense', 'aten.as_strided')
-PLAIN, STACKED, TRACING = range(3)
-"""The ways to run a kernel. ``STACKED`` results have a first axis over the clients. With ``TRACING``, the steps join
-another trace, and gradients flow where they did in the original body."""
+_NARROW = 16
+
+
+def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
+    """CPU BLAS vectorises along a row of the result, so a tall, narrow product is computed as its transpose."""
+    rows, columns = left.shape[0], right.shape[1]
+    if type(rows) is int and type(columns) is int and 1 < columns < _NARROW and rows >= 4 * columns:
+        return torch.mm(right.t(), left.t()).t()
+    return torch.mm(left, right)
+
+
+_IN_ANY_LAYOUT: dict[str, Callable[..., Any]] = {
+    'aten.view.default': torch.reshape,
+    'aten._unsafe_view.default': torch.reshape,
+    'aten.mm.default': _matrix_product,
+}
+"""Stand-ins for a result that nothing writes to. With them, real memory layouts need not be the traced ones."""
 
 
 class Kernel:
@@ -58,46 +68,40 @@ class Kernel:
         self._fixed_layout = {
             slot for step in steps for slot in step.outputs if strided or owner.get(slot, slot) in changed
         }
-        self.fresh = {slot for step in steps if step.op in DIRECT for slot in step.outputs if slot not in owner}
-        """Slots that are known to get new memory."""
-        self.pointwise = not changed and all(
-            step.op in DIRECT and torch.Tag.pointwise in resolve(step.op).tags for step in steps
-        )
-        self._prepared = Prepared()
+        last = {slot: index for index, step in enumerate(steps) for slot in (*step.reads, *step.outputs)}
+        self._last_used: list[list[int]] = [[] for _ in steps]
+        for slot in last.keys() - set(outputs):
+            self._last_used[last[slot]].append(slot)
 
-    def function(self, way: int = PLAIN) -> Callable[..., tuple[Tensor, ...]]:
-        """The function from the inputs, one argument each, to the outputs."""
-        if way not in self._prepared:
-            types = () if way == TRACING else self.output_types
-            if way == STACKED:
-                types = tuple(TensorType(type_.dtype, (None, *type_.shape)) for type_ in types)
-            run = plan(len(self.input_types), self.steps, self._calls(way == TRACING), self.outputs, types)
-            self._prepared[way] = functools.partial(_on_copies, run, self.copied) if self.copied else run
-        return self._prepared[way]
-
-    def _calls(self, tracing: bool) -> list[Callable[..., Any]]:
-        readers = collections.Counter([*self.outputs, *(slot for step in self.steps for slot in step.reads)])
-        spare = {slot for slot in self.fresh if readers[slot] == 1}
-        calls = []
-        for step in self.steps:
+    def run(self, *inputs: Tensor, tracing: bool = False) -> tuple[Tensor, ...]:
+        """With ``tracing``, the steps join another trace, and gradients flow where they did in the original body."""
+        slots = dict(enumerate(inputs))
+        slots |= {index: inputs[index].clone(memory_format=torch.contiguous_format) for index in self.copied}
+        for step, finished in zip(self.steps, self._last_used, strict=True):
             call = resolve(step.op)
-            if not tracing and 'out' not in step.kwargs:
-                call = DIRECT.get(step.op, call)
-                if step.op in OVERWRITING and spare.issuperset(step.reads) and not step.kwargs:
-                    call = OVERWRITING[step.op]
             if self._fixed_layout.isdisjoint(step.outputs) or step.op == 'aten._unsafe_view.default':
-                call = IN_ANY_LAYOUT.get(step.op, call)
-            if tracing and step.gradient != FLOWS:
-                call = functools.partial(_without_gradient, call, step.gradient)
-            calls.append(call)
-        return calls
+                call = _IN_ANY_LAYOUT.get(step.op, call)
+            args, kwargs = _filled(step.args, slots), {key: _filled(x, slots) for key, x in step.kwargs.items()}
+            if tracing and step.gradient != FLOWS:  # so that `gradient_now` gives the same again
+                with torch.no_grad(), set_forward_ad_enabled(step.gradient != CUSTOM):
+                    result = call(*args, **kwargs)
+            else:
+                result = call(*args, **kwargs)
+            if step.outputs:
+                slots.update(zip(step.outputs, result if gives_several(step.op) else [result], strict=True))
+            for slot in finished:
+                del slots[slot]
+        results = tuple(slots[slot] for slot in self.outputs)
+        for result, type_ in () if tracing else zip(results, self.output_types, strict=True):
+            if result.dtype is not type_.dtype or not type_.takes_shape(result.shape):
+                raise RuntimeError(f'a result traced as {type_} came out as {result.dtype} {list(result.shape)}')
+        return results
 
 
-def _on_copies(run: Callable[..., Any], copied: Sequence[int], *inputs: Tensor) -> Any:
-    own = list(inputs)
-    for index in copied:
-        own[index] = own[index].clone(memory_format=torch.contiguous_format)
-    return run(*own)
+def _filled(argument: Any, slots: dict[int, Any]) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_filled(item, slots) for item in argument]
+    return slots[argument.index] if type(argument) is Slot else argument
 
 
 def gradient_now() -> int:
@@ -105,9 +109,3 @@ def gradient_now() -> int:
     if torch.is_grad_enabled():
         return FLOWS
     return CUT if is_forward_ad_enabled() or torch.is_inference_mode_enabled() else CUSTOM
-
-
-def _without_gradient(call: Callable[..., Any], gradient: int, /, *args: Any, **kwargs: Any) -> Any:
-    """Call an operator so that ``gradient_now`` gives ``gradient`` again."""
-    with torch.no_grad(), set_forward_ad_enabled(gradient != CUSTOM):
-        return call(*args, **kwargs)

@@ -5,22 +5,17 @@ the clients share. With one client, every leaf is plain.
 """
 
 import dataclasses
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fling.core.program import Function
 from fling.core.settings import current_settings
-from fling.utils import torch_internals
 
 LARGE_BYTES = 2**20
 """From this size on, one client's tensor pays for its own calls, and a stack of them would only leave the cache."""
-below_autograd = torch_internals.below_autograd
-"""A context in which operators skip autograd's bookkeeping. Unlike inference mode, it gives normal tensors."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -43,36 +38,17 @@ class Closure:
     captured: tuple[Any, ...] = ()
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Collected:
-    """A sequence whose elements are still the rows of ``Stacked`` leaves."""
-
-    value: Any
-    length: int
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(unpack(self.value, self.length))
-
-
-_NESTED = (tuple, Closure)
-_shape_of = operator.attrgetter('shape')
-
-
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is tuple:
-        return tuple([map_leaves(function, part) if type(part) in _NESTED else function(part) for part in value])
+        return tuple(map_leaves(function, part) for part in value)
     if type(value) is Closure:
-        return Closure(value.function, map_leaves(function, value.captured)) if value.captured else value
+        return Closure(value.function, map_leaves(function, value.captured))
     return function(value)
 
 
 def leaves_of(value: Any) -> list[Any]:
-    if type(value) not in _NESTED:
-        return [value]
-    found = []
-    for part in value if type(value) is tuple else value.captured:
-        found += leaves_of(part) if type(part) in _NESTED else [part]
-    return found
+    parts = value.captured if type(value) is Closure else value
+    return [leaf for part in parts for leaf in leaves_of(part)] if type(parts) is tuple else [value]
 
 
 def worth_stacking(nbytes: int, count: int) -> bool:
@@ -87,11 +63,8 @@ def pack(rows: Sequence[Any]) -> Any:
         return first
     if type(first) is tuple:
         return tuple([pack(column) for column in zip(*rows, strict=True)])
-    if isinstance(first, Tensor) and worth_stacking(first.nbytes, len(rows)):
-        shape = first.shape
-        if not shape or operator.countOf(map(_shape_of, rows), shape) == len(rows):
-            return Stacked(torch.stack(tuple(rows)))
-    return Rows(rows)
+    alike = isinstance(first, Tensor) and all(row.shape == first.shape for row in rows)
+    return Stacked(torch.stack(tuple(rows))) if alike and worth_stacking(first.nbytes, len(rows)) else Rows(rows)
 
 
 def unpack(value: Any, count: int) -> Sequence[Any]:
@@ -105,12 +78,8 @@ def unpack(value: Any, count: int) -> Sequence[Any]:
 
 def take(value: Any, chosen: Sequence[int], stack: bool = True) -> Any:
     """The value for some of its clients. Without ``stack``, rows stay as they are."""
-    if type(value) is Tensor or (type(value) is Stacked and _is_everyone(chosen, value.tensor)):
-        return value
-    places: Any = None
 
     def select(leaf: Any) -> Any:
-        nonlocal places
         if type(leaf) is Rows:
             rows = [leaf.rows[index] for index in chosen]
             return pack(rows) if stack or len(rows) == 1 else Rows(rows)
@@ -118,27 +87,16 @@ def take(value: Any, chosen: Sequence[int], stack: bool = True) -> Any:
             return leaf
         if len(chosen) == 1:
             return leaf.tensor[chosen[0]]
-        if type(chosen) is range:
-            whole = _is_everyone(chosen, leaf.tensor)
-            return leaf if whole else Stacked(leaf.tensor[chosen.start : chosen.stop : chosen.step])
-        places = _as_index(chosen) if places is None else places
-        return Stacked(leaf.tensor.index_select(0, places) if leaf.tensor.is_contiguous() else leaf.tensor[places])
+        places = slice(chosen.start, chosen.stop, chosen.step) if type(chosen) is range else list(chosen)
+        return Stacked(leaf.tensor[places])
 
     return map_leaves(select, value)
-
-
-def _is_everyone(chosen: Sequence[int], stack: Tensor) -> bool:
-    return type(chosen) is range and 1 < len(chosen) == stack.shape[0]
-
-
-def _as_index(numbers: Sequence[int]) -> Tensor:
-    return torch.from_numpy(np.array(numbers, np.int64))
 
 
 def join(parts: Sequence[tuple[Sequence[int], Any]], count: int) -> Any:
     """The inverse of ``take``, given values that together cover ``count`` clients."""
     groups = [chosen for chosen, _ in parts]
-    order = _as_index([index for chosen in groups for index in chosen]).argsort()
+    order = torch.tensor([index for chosen in groups for index in chosen], device='cpu').argsort()
 
     def merge(values: Sequence[Any]) -> Any:
         if type(values[0]) is tuple:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +11,7 @@ from torch import Tensor
 
 from fling.core import interpreter
 from fling.core.checks import expect, mismatch
-from fling.core.computation import Computation, captures_tensors, declared_type, function_for, trace
 from fling.core.errors import CoreTypeError, brief, is_users, line_of, user_line
-from fling.core.kernel import TRACING
 from fling.core.lanes import leaves_of
 from fling.core.program import Function, Node, Placeholder
 from fling.core.recorder import UNTRACEABLE, Recorder
@@ -22,7 +20,7 @@ from fling.core.steps import CUSTOM
 from fling.core.structs import Struct
 from fling.core.tracing import Scope, current_scope, literal, live, select
 from fling.core.types import SequenceType, StructType, TensorType, Type
-from fling.core.value import Value
+from fling.core.value import Value, declared_type
 from fling.utils.errors import FlingError
 
 
@@ -109,10 +107,13 @@ class _Replayed:
 
 
 class LocalScope(Scope):
+    """``trace_step(function, argument, state)`` gives the node for a function that the body applies to a sequence."""
+
     local = True
 
-    def __init__(self) -> None:
+    def __init__(self, trace_step: Callable[[Any, Type, Type | None], Node]) -> None:
         super().__init__()
+        self._trace_step = trace_step
         self.where = user_line()
         self._outer = self.parent if isinstance(self.parent, LocalScope) else None
         self.recorder: Recorder = Recorder(self, self._outer.recorder if self._outer else None)
@@ -184,11 +185,8 @@ class LocalScope(Scope):
 
     def step(self, function: Any, argument: Type, state: Type | None = None) -> Node:
         """The node for the function of a ``map`` or, with ``state``, a ``reduce``."""
-        if isinstance(function, Computation) and captures_tensors(function.node_for()):
-            known = function.type_signature.parameter
-            function, argument = function._body, known if known and known.is_assignable_from(argument) else argument
         self._causes.pop(None, None)
-        node = function_for('a sequence', function, argument, state)
+        node = self._trace_step(function, argument, state)
         self._check_callable(node)
         self._causes[node] = self._causes.pop(None, [])
         return node
@@ -224,7 +222,7 @@ class LocalScope(Scope):
         for node in function.body:
             inputs = [trees[source] for source in node.inputs]
             if node.op == 'kernel':
-                trees[node] = node.attribute.function(TRACING)(*inputs)
+                trees[node] = node.attribute.run(*inputs, tracing=True)
                 if any(step.gradient == CUSTOM for step in node.attribute.steps):  # its `backward` was not recorded
                     trees[node] = _tied(trees[node], self._differentiable(tuple(inputs)))
             elif node.op == 'literal':
@@ -246,10 +244,10 @@ class LocalScope(Scope):
         if not tree.captured:
             return tree.node
 
-        def body(argument: Any) -> Any:
+        def body(*arguments: Any) -> Any:
             inner = _scope()
-            return inner.view(function.type.result, inner.replay(function, tree.captured, inner.capture(argument)[1]))
+            result = inner.replay(function, tree.captured, inner.capture(*arguments)[1])
+            return inner.view(function.type.result, result)
 
-        node = trace(body, True, (), function.type.parts[:1], (None,), name=function.name)
-        self._causes[node] = self._causes.pop(None, [])
-        return node
+        body.__name__ = function.name
+        return self.step(body, function.type.parts[0])

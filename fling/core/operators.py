@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from fling.core.computation import declared_type, function_for
+from fling.core.computation import function_for
 from fling.core.errors import CoreTypeError
 from fling.core.program import Node
 from fling.core.rules import element_of, member_at, state_of
 from fling.core.tracing import Scope, current_scope, holds_only_data
 from fling.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, TensorType, Type
-from fling.core.value import Value
+from fling.core.value import Value, declared_type
 
 
 def _scope(op: str) -> Scope:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from fling.core.errors import CoreTypeError
-from fling.core.script import Prepared
 from fling.core.types import FunctionType, Type
 
 MAX_FUNCTION_DEPTH = 32
@@ -61,22 +60,13 @@ class Function:
         kernels = [node.attribute for node in self.body if node.op == 'kernel']
         self.working_bytes: int = sum(part.working_bytes for part in (*kernels, *inner))
         self.streamed = self._streamed()
-        self.takes_functions = any(
-            FunctionType in node.type.kinds for node in filter(None, (parameter, *self.captures))
-        )
-        self.calls_python: bool = (
-            self.takes_functions
-            or any(node.op == 'eager' for node in self.body)
-            or any(function.calls_python for function in inner)
-        )
         self.repeatable: bool = (
-            not self.calls_python
+            not any(FunctionType in node.type.kinds for node in filter(None, (parameter, *self.captures)))
+            and not any(node.op == 'eager' for node in self.body)
             and not any(kernel.random for kernel in kernels)
             and all(function.repeatable for function in inner)
         )
         """Whether equal arguments are known to give equal results, so that one call can stand for several."""
-        self.fresh = self._fresh()
-        self.prepared = Prepared()
 
     def _reachable(self) -> tuple[list[Node], list[Node]]:
         body, captures = [], []
@@ -94,23 +84,6 @@ class Function:
                     captures.append(node)
         return body, captures
 
-    def _fresh(self) -> bool:
-        """Whether each tensor of the result is known to be new, and to share its memory with no other."""
-        pending, seen = [self.result], set()
-        while pending:
-            node = pending.pop()
-            if node.op in ('struct', 'require'):
-                pending += node.inputs if node.op == 'struct' else node.inputs[1:]
-                continue
-            if node.op != 'select' or node.inputs[0].op != 'kernel' or type(node.attribute) is not int:
-                return False
-            source = node.inputs[0]
-            slot = source.attribute.outputs[node.attribute]
-            if slot not in source.attribute.fresh or (source, slot) in seen:
-                return False
-            seen.add((source, slot))
-        return True
-
     def _streamed(self) -> set[Node]:
         """The mapped sequences that one operator reads once, so that their elements need not be kept."""
         uses = collections.Counter([self.result, *(source for node in self.body for source in node.inputs)])
@@ -125,3 +98,8 @@ class Placeholder:
 
     def __init__(self, node: Node) -> None:
         self._node = node
+
+
+def node_of(placeholder: Placeholder) -> Node:
+    """A function and no attribute, since a placeholder's public attributes are the fields of the user's struct."""
+    return placeholder._node

@@ -9,37 +9,23 @@ leaves.
 
 import collections
 import dataclasses
-import operator
-from collections.abc import Callable
 from typing import Any
 
 from fling.core import interpreter
-from fling.core.folds import FOLDS, Entrywise
+from fling.core.folds import FOLDS, Fold
 from fling.core.lanes import LARGE_BYTES, Closure, leaves_of, map_leaves
 from fling.core.program import Function, Node
 from fling.core.types import CLIENTS, SequenceType
 
 MAX_OPEN_SEQUENCES = 64
 """Clients in a block when they read sequences, each of which may hold a file or a DataLoader's workers open."""
-ARGUMENT = 0
-"""The place of the argument."""
 _FREE = ('federated_broadcast', 'federated_value', 'federated_zip')
 _SELECTS = ('federated_select', 'federated_secure_select')
 
 
-def reader(tree: Any) -> Callable[[list[Any]], Any]:
-    """The function that gives a tree's value, from the list of values."""
-    if type(tree) is int:
-        return operator.itemgetter(tree)
-    if type(tree) is Closure:
-        captured = reader(tree.captured)
-        return lambda values: Closure(tree.function, captured(values)) if tree.captured else tree
-    if len(tree) == 1 and type(tree[0]) is int:
-        return lambda values: (values[tree[0]],)
-    if set(map(type, tree)) == {int}:
-        return operator.itemgetter(*tree)
-    parts = list(map(reader, tree))
-    return lambda values: tuple([part(values) for part in parts])
+def read(tree: Any, values: list[Any]) -> Any:
+    """A tree's value, from the list of values."""
+    return map_leaves(values.__getitem__, tree)
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,9 +41,9 @@ class Task:
     needed: bool = False
     kept: bool = False
 
-    def __post_init__(self) -> None:
-        self.read = reader(self.inputs)
-        self.fold = FOLDS.get(self.node.op)
+    @property
+    def fold(self) -> type[Fold] | None:
+        return FOLDS.get(self.node.op)
 
 
 class Pass:
@@ -75,7 +61,6 @@ class Pass:
 
         types = [node.type for task in tasks for node in (task.node, *task.node.inputs) if node.type.has_placement]
         closures = [value for task in tasks for value in task.inputs if type(value) is Closure]
-        self._only_collects = all(task.node.op == 'federated_collect' for task in tasks)
         self._has_large_tensors = any(
             max(type_.tensor_bytes, default=0) >= LARGE_BYTES for type_ in types if getattr(type_, 'per_client', False)
         )
@@ -88,30 +73,24 @@ class Pass:
 
     def block_size(self, num_clients: int, block_bytes: int) -> int:
         """A function of the program and the settings alone, so that reruns round and draw alike."""
-        if self._only_collects:  # Nothing is computed, and all is kept.
-            return num_clients or 1
         size = 1 if self._has_large_tensors else block_bytes // self._bytes_per_client or 1
         return min(size, MAX_OPEN_SEQUENCES) if self._reads_sequences else size
 
 
 class Schedule:
-    """For any argument, or only for the one given, whose functions are then unfolded too.
+    """For one call. Functions in its argument are unfolded too.
 
     ``values`` is the list that a run starts from, with ``None`` for all that has yet to be computed. If ``observed``,
     every value is computed and kept, and ``events`` lists each operator with the trees of its inputs and output.
     """
 
-    def __init__(self, function: Function, argument: Any = None, observed: bool = False) -> None:
-        self.values: list[Any] = [None]
+    def __init__(self, function: Function, argument: Any, observed: bool) -> None:
+        self.values: list[Any] = []
         self.events: list[tuple[Node, tuple[Any, ...]]] = []
         self._observed = observed
         self._tasks: dict[int, Task] = {}
-        result = self._unfold(Closure(function), ARGUMENT if argument is None else map_leaves(self._store, argument))
-        self.read = reader(result)
-        self.steps = self._order(result)
-        reduced = {task for task in self._tasks_in(result) if task.fold and issubclass(task.fold, Entrywise)}
-        self.fresh = len(reduced) == len(leaves_of(result))
-        """Whether no tensor of the result shares memory with anything else."""
+        self.result = self._unfold(Closure(function), map_leaves(self._store, argument))
+        self.steps = self._order(self.result)
 
     def _store(self, value: Any) -> int:
         self.values.append(value)

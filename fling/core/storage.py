@@ -1,5 +1,6 @@
 """Saving and loading computations. The file holds JSON and raw tensor bytes: nothing is unpickled or evaluated."""
 
+import functools
 import hashlib
 import json
 import os
@@ -23,7 +24,6 @@ MAX_PROGRAM_BYTES = 32 * 2**20
 MAX_TENSOR_BYTES = 4 * 2**30
 _HEADER = struct.Struct('<8sIQQ32s')
 """Magic, version, the lengths of the program and of the tensors, and the SHA-256 of both."""
-_PIECE_BYTES = 2**18
 _FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
 
@@ -72,31 +72,10 @@ def save(computation: Computation, path: str | os.PathLike[str]) -> None:
         raise DataError(f'cannot write {path}: {error.strerror}') from None
 
 
-class _Contents:
-    """Reads what follows the header, and hashes each piece while it is still in the processor's cache."""
-
-    def __init__(self, file: BufferedReader) -> None:
-        self._file = file
-        self._hash = hashlib.sha256()
-
-    def program(self, size: int) -> bytes:
-        raw = self._file.read(size)
-        self._hash.update(raw)
-        return raw
-
-    def tensor(self, size: int) -> torch.Tensor:
-        raw = torch.empty(size, dtype=torch.uint8, device='cpu')
-        memory = raw.numpy().data
-        for start in range(0, size, _PIECE_BYTES):
-            piece = memory[start : start + _PIECE_BYTES]
-            self._hash.update(piece[: self._file.readinto(piece)])
-        return raw
-
-    def digest(self) -> bytes:
-        """Of the whole, however much of it has been asked for."""
-        while piece := self._file.read(_PIECE_BYTES):
-            self._hash.update(piece)
-        return self._hash.digest()
+def _read_bytes(file: BufferedReader, size: int) -> torch.Tensor:
+    raw = torch.empty(size, dtype=torch.uint8, device='cpu')
+    file.readinto(raw.numpy().data)
+    return raw
 
 
 def load(path: str | os.PathLike[str]) -> Computation:
@@ -114,13 +93,10 @@ def load(path: str | os.PathLike[str]) -> Computation:
             expected, actual = _HEADER.size + program_bytes + tensor_bytes, os.fstat(file.fileno()).st_size
             if actual != expected:
                 raise DataError(f'{path} is damaged: it has {actual} bytes instead of {expected}; copy it again')
-            contents = _Contents(file)
-            try:
-                return Computation(
-                    _decode(path, contents.program(program_bytes), Decoder(tensor_bytes, contents.tensor))
-                )
-            finally:  # Damage is the cause of whatever else went wrong.
-                if contents.digest() != digest:
-                    raise DataError(f'{path} is damaged: its checksum does not match; copy it again') from None
+            if hashlib.file_digest(file, 'sha256').digest() != digest:
+                raise DataError(f'{path} is damaged: its checksum does not match; copy it again')
+            file.seek(_HEADER.size)
+            decoder = Decoder(tensor_bytes, functools.partial(_read_bytes, file))
+            return Computation(_decode(path, file.read(program_bytes), decoder))
     except OSError as error:
         raise DataError(f'cannot read {path}: {error.strerror}') from None

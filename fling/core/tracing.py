@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fling.core.convert import ESCAPED, infer_type, read_tensor
 from fling.core.errors import CoreTypeError, user_line
-from fling.core.program import Node, Placeholder
+from fling.core.program import Node, Placeholder, node_of
 from fling.core.rules import infer
 from fling.core.structs import fields_of, in_order
 from fling.core.types import (
@@ -101,7 +101,7 @@ class Scope:
         for, and has a struct of placed values zipped where one placed value is wanted.
         """
         if isinstance(value, Placeholder):
-            type_, tree = value._node.type, live(value._node)
+            type_, tree = node_of(value).type, live(node_of(value))
         elif hasattr(type(value), 'node_for'):
             tree = value.node_for(expected.parameter if isinstance(expected, FunctionType) else None)
             type_ = tree.type

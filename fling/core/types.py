@@ -43,16 +43,18 @@ class Type:
     parts: tuple['Type', ...]
     kinds: frozenset[type]
     """The classes of this type and of every type inside it."""
+    total_parts: int
+    """How many types this one consists of, itself included."""
     _depth: int
-    _size: int
 
     def _build(self, parts: Iterable['Type'], **attributes: Any) -> None:
         parts = tuple(parts)
-        depth, size = 1 + max((part._depth for part in parts), default=0), 1 + sum(part._size for part in parts)
+        depth = 1 + max((part._depth for part in parts), default=0)
+        size = 1 + sum(part.total_parts for part in parts)
         if depth > MAX_TYPE_DEPTH or size > MAX_TYPE_SIZE:
             raise CoreTypeError(f'a type may nest {MAX_TYPE_DEPTH} deep and have {MAX_TYPE_SIZE} parts at most')
         kinds = frozenset({type(self)}).union(*(part.kinds for part in parts))
-        vars(self).update(attributes, parts=parts, kinds=kinds, _depth=depth, _size=size)
+        vars(self).update(attributes, parts=parts, kinds=kinds, _depth=depth, total_parts=size)
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}({self})'
@@ -103,14 +105,9 @@ class TensorType(Type):
         return DTYPE_NAMES[self.dtype] + (f'[{sizes}]' if self.shape else '')
 
     def takes_shape(self, shape: tuple[int | None, ...]) -> bool:
-        if shape == self.shape:
-            return True
-        if len(shape) != len(self.shape):
-            return False
-        for axis, own in enumerate(self.shape):  # noqa: SIM110  A generator would cost more than the test itself.
-            if own is not None and own != shape[axis]:
-                return False
-        return True
+        return len(shape) == len(self.shape) and all(
+            a is None or a == b for a, b in zip(self.shape, shape, strict=True)
+        )
 
     @property
     def category(self) -> str:

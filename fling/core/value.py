@@ -18,8 +18,6 @@ def pack_arguments(callee: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not isinstance(callee.type, FunctionType):
         raise mismatch('call', 'a function', callee.type)
     name, arguments = (callee.attribute.name, callee.attribute.arguments) if callee.op == 'function' else ('call', [])
-    if len(args) == len(arguments) > 0 and not kwargs and callee.type.parameter is not None:
-        return args[0] if len(args) == 1 else args
     parameter, count = callee.type.parameter, len(args) + len(kwargs)
     if parameter is None and count == 0:
         return None
@@ -40,9 +38,15 @@ def pack_arguments(callee: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def _is_struct_of(value: Any, length: int) -> bool:
     if isinstance(value, Value):
-        return isinstance(value._node.type, StructType) and len(value._node.type) == length
+        return isinstance(value.type_signature, StructType) and len(value.type_signature) == length
     fields = fields_of(value)
     return fields is not None and len(fields[0]) == length
+
+
+def declared_type(function: Any) -> FunctionType | None:
+    """That of a computation or a ``Value``; ``None`` for a function whose types are not known yet."""
+    type_ = getattr(function, 'type_signature', None)
+    return type_ if isinstance(type_, FunctionType) else None
 
 
 def embed_call(callee: Node, argument: Any) -> Any:

@@ -283,21 +283,17 @@ PRIVATE_SETTINGS = {
 # What only ``fling.core`` uses. Some of it is slow to import.
 
 _LAZY = {
-    'below_autograd': 'torch:_C._AutoDispatchBelowADInplaceOrView',
     'disable_current_modes': 'torch.utils._python_dispatch:_disable_current_modes',
     'enable_python_dispatcher': 'torch._dispatch.python:enable_python_dispatcher',
     'FakeTensor': 'torch._subclasses.fake_tensor:FakeTensor',
     'FakeTensorMode': 'torch._subclasses.fake_tensor:FakeTensorMode',
     'has_kernel': 'torch:_C._dispatch_has_kernel',
     'is_forward_ad_enabled': 'torch.autograd.forward_ad:_is_fwd_grad_enabled',
-    'load_vmap_decompositions': 'torch._functorch.vmap:lazy_load_decompositions',
     'OpOverloadPacket': 'torch:_ops.OpOverloadPacket',
     'patch_shape_config': 'torch.fx.experimental._config:patch',
     'register_pytree_node': 'torch.utils._pytree:register_pytree_node',
     'set_forward_ad_enabled': 'torch.autograd.forward_ad:_set_fwd_grad_enabled',
-    'tensordot': 'torch:_VF.tensordot',
     'tree_map_only': 'torch.utils._pytree:tree_map_only',
-    'vmap_nesting': 'torch._functorch.vmap:vmap_increment_nesting',
     'warn_of_vmap_loops': 'torch:_C._functorch._set_vmap_fallback_warning_enabled',
 }
 

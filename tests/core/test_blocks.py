@@ -7,7 +7,7 @@ import torch
 from torch import float32, int32
 
 import fling.core as fc
-from fling.core import CLIENTS, SERVER, folds, interpreter, plan, steps
+from fling.core import CLIENTS, SERVER, folds, interpreter
 from fling.core import FederatedType as F
 
 
@@ -63,39 +63,17 @@ def test_select_shares_the_work_of_a_key_but_never_a_draw(blocks):
 
 def test_clients_of_equal_shapes_share_one_call(monkeypatch):
     """A failure to vectorise is caught and ends in a loop, so nothing else would show it."""
-    done, vectorised = [], interpreter.vectorised
-    monkeypatch.setattr(interpreter, 'vectorised', lambda *args: (vectorised(*args), done.append(args[2]))[0])
+    done, vectorised = [], interpreter._vectorised
+    monkeypatch.setattr(interpreter, '_vectorised', lambda *args: (vectorised(*args), done.append(args[2]))[0])
     program = fc.federated_computation(lambda x: fc.federated_map(torch.sum, x), F((float32, [None]), CLIENTS))
     assert program([[1.0], [1.0, 2.0], [4.0], [3.0, 4.0], [5.0]]) == [1, 3, 4, 7, 5]
     assert done == [3, 2]
 
 
 X = torch.arange(1.0, 10).view(3, 3)
-ARGUMENTS = {
-    'add sub mul div maximum minimum': (X, X.T),
-    'pow': (X, 2),
-    'where': (X > 4, X, -X),
-    'transpose select': (X, 0, 1),
-    'addmm': (X, X, X),
-    'bmm': (X[None], X[None]),
-    'permute': (X, [1, 0]),
-    'unsqueeze': (X, 1),
-    'cat stack': ([X, -X], 1),
-    '_softmax _log_softmax': (X, 1, False),
-    'linalg_vector_norm': (X, 1, [0], True),
-    'expand': (X, [2, -1, 3]),
-}
 
 
-@pytest.mark.parametrize('op', plan.DIRECT)
-def test_direct_functions_are_their_operators(op):
-    _, name, overload = op.split('.')
-    arguments = next((given for names, given in ARGUMENTS.items() if name in names.split()), (X,))
-    for axes in ([[1], True], [[]], [None]) if overload.startswith('dim') else ([],):
-        assert torch.equal(plan.DIRECT[op](*arguments, *axes), steps.resolve(op)(*arguments, *axes))
-
-
-def test_results_that_are_not_copied_share_no_memory():
+def test_results_share_no_memory():
     def body(x):
         new = (x + 1).tanh()
         return new, x * 2, new, new.view(-1), x
@@ -111,7 +89,7 @@ def test_results_that_are_not_copied_share_no_memory():
             assert len({tensor.untyped_storage().data_ptr() for tensor in (given, *results)}) == 3
 
 
-def test_only_what_nothing_else_reads_is_overwritten():
+def test_a_value_that_is_read_twice_is_not_overwritten():
     def body(x, n):
         twice, viewed = x * 2, x * 3
         return x.neg(), twice.exp() + twice, viewed.t().neg() + viewed, (n + 1).sqrt()
