@@ -113,51 +113,17 @@ class ResNet(Classifier):
         return self.layers(x).mean((2, 3))
 
 
-@MODEL_REGISTRY.register('resnet4')
-class ResNet4(ResNet):
-    """A residual network of 4 layers."""
-
-    depths = (1,)
-
-
-@MODEL_REGISTRY.register('resnet6')
-class ResNet6(ResNet):
-    """A residual network of 6 layers."""
-
-    depths = (1, 1)
+def _register(layers: int, depths: tuple[int, ...], block: type[nn.Module] = BasicBlock) -> type[ResNet]:
+    """The subclass that configs call ``resnet<layers>``."""
+    about = {'__module__': __name__, '__doc__': f'A residual network of {layers} layers.'}
+    kind = type(f'ResNet{layers}', (ResNet,), {**about, 'depths': depths, 'block': block})
+    return MODEL_REGISTRY.register(f'resnet{layers}')(kind)
 
 
-@MODEL_REGISTRY.register('resnet8')
-class ResNet8(ResNet):
-    """A residual network of 8 layers."""
-
-    depths = (1, 1, 1)
-
-
-@MODEL_REGISTRY.register('resnet10')
-class ResNet10(ResNet):
-    """A residual network of 10 layers."""
-
-    depths = (1, 1, 1, 1)
-
-
-@MODEL_REGISTRY.register('resnet18')
-class ResNet18(ResNet):
-    """A residual network of 18 layers."""
-
-    depths = (2, 2, 2, 2)
-
-
-@MODEL_REGISTRY.register('resnet34')
-class ResNet34(ResNet):
-    """A residual network of 34 layers."""
-
-    depths = (3, 4, 6, 3)
-
-
-@MODEL_REGISTRY.register('resnet50')
-class ResNet50(ResNet):
-    """A residual network of 50 layers."""
-
-    block = Bottleneck
-    depths = (3, 4, 6, 3)
+ResNet4 = _register(4, (1,))
+ResNet6 = _register(6, (1, 1))
+ResNet8 = _register(8, (1, 1, 1))
+ResNet10 = _register(10, (1, 1, 1, 1))
+ResNet18 = _register(18, (2, 2, 2, 2))
+ResNet34 = _register(34, (3, 4, 6, 3))
+ResNet50 = _register(50, (3, 4, 6, 3), Bottleneck)
