@@ -1,4 +1,4 @@
-"""A site's data in the terms of the served model: its classes, columns, scaling and transforms."""
+"""Reading a client's data with the classes, columns, scaling and transforms of the served model."""
 
 from collections.abc import Mapping
 from typing import Any

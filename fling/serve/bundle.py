@@ -3,7 +3,6 @@
 Neither entry can hold code, so a zip from an unknown server is safe to open.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -85,6 +84,8 @@ def readable(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Manifest(pydantic.BaseModel):
+    """The contents of ``fling.json``."""
+
     format: Literal[1, 2]
     """Format 2 adds the fields from ``data`` on. A client that knows only format 1 would go without them."""
     recipe: Recipe
@@ -169,7 +170,7 @@ def read_bundle(entries: Mapping[str, bytes]) -> tuple[Manifest, Weights]:
 
 
 class _Named(nn.Module):
-    """Stands in for the model under a selector: the server never builds it, and may not have its class."""
+    """A module with just the tensors' names, for ``select``. The server may not have the model's class."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
@@ -197,9 +198,6 @@ class FlingModel(ServedModel):
         self.shared, self.buffers = weights.only(names), frozenset(manifest.buffers)
         self._unshared = weights.only(name for name in weights if name not in self.shared)
         self.group = manifest.recipe.group
-        start = 8 + int.from_bytes(self.encoded[:8], 'little')
-        self._header, self._length = self.encoded[:start], len(self.encoded)
-        self._starts = {name: start + x['data_offsets'][0] for name, x in json.loads(self._header[8:]).items()}
 
     def encode(self) -> bytes:
         return save_tensors(self.shared)
@@ -207,18 +205,10 @@ class FlingModel(ServedModel):
     def archive(self) -> bytes:
         return write_zip({**self._other_entries, TENSORS: save_tensors(self._unshared | self.shared)})
 
-    def _parse(self, upload: memoryview) -> Mapping[str, Tensor]:
-        """With the header and length of the model's own file, as is usual, it needs no parser, check or copy."""
-        if len(upload) == self._length and upload[: len(self._header)] == self._header:
-            return {name: _view(upload, self._starts[name], own) for name, own in self.shared.items()}
-        tensors = load_tensors(bytes(upload))
+    def _parse(self, upload: bytes) -> Mapping[str, Tensor]:
+        tensors = load_tensors(upload)
         check_fit(tensors, self.shared)
         return tensors
-
-
-def _view(data: memoryview, start: int, like: Tensor) -> Tensor:
-    count = like.numel()
-    return torch.frombuffer(data, dtype=like.dtype, count=count, offset=start).view_as(like) if count else like
 
 
 def check_fit(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

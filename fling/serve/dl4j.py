@@ -63,7 +63,7 @@ class Dl4jModel(ServedModel):
         values[self._slice] = self.shared[self._name].numpy()
         return write_zip({**self._entries, COEFFICIENTS: self._coefficients.with_values(values)}, deflate=True)
 
-    def _parse(self, upload: memoryview) -> Mapping[str, Tensor]:
+    def _parse(self, upload: bytes) -> Mapping[str, Tensor]:
         values, expected = nd4j.read_vector(upload).values, len(self.shared[self._name])
         if len(values) != expected:
             raise DataError(f'wrong length: {len(values)} values, but {self._name} has {expected}')

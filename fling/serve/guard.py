@@ -1,25 +1,23 @@
-"""Who may talk to the server."""
+"""Access control: the token, and the checks against requests from other sites' pages."""
 
 import base64
 import contextlib
-import functools
 import hmac
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from fling.serve.protocol import Refusal
 
 
-def check_access(sent: Sequence[tuple[bytes, bytes]], token: str | None, any_host: bool) -> None:
+def check_access(headers: Mapping[str, str], token: str | None, any_host: bool) -> None:
     """Refuse a request without the token, or one that another site's page makes through the operator's browser."""
-    headers = dict(reversed(sent))  # Of two with one name, the first counts.
-    host = headers.get(b'host', b'')
-    if b'origin' in headers and headers[b'origin'].partition(b'://')[2] != host:
+    host = headers.get('host', '')
+    if 'origin' in headers and headers['origin'].partition('://')[2] != host:
         raise Refusal(403, 'requests from the pages of other sites are refused')
     if token is not None:
-        if not hmac.compare_digest(_presented(headers.get(b'authorization', b'')), token.encode()):
+        if not hmac.compare_digest(_presented(headers.get('authorization', '').encode('latin-1')), token.encode()):
             raise Refusal(401, 'the token is missing or wrong; send "Authorization: Bearer TOKEN"')
-    elif not any_host and not _is_address(host.decode('latin-1')):
+    elif not any_host and not _is_address(host):
         # A site can point its own name at 127.0.0.1, but it cannot make a browser call it localhost.
         raise Refusal(403, 'without a token, address the server as localhost or by its IP address')
 
@@ -33,7 +31,6 @@ def _presented(authorization: bytes) -> bytes:
     return credentials.strip() if scheme.lower() == b'bearer' else b''
 
 
-@functools.lru_cache(maxsize=16)
 def _is_address(host: str) -> bool:
     name = host[1:].partition(']')[0] if host.startswith('[') else host.partition(':')[0]
     try:

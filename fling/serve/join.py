@@ -1,4 +1,4 @@
-"""A client's life: wait for a round, download, train, upload."""
+"""``fling join``: the client's loop of waiting for a round, downloading, training and uploading."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from fling.utils.files import replacing
 
 @dataclass(frozen=True)
 class Turn:
-    """One upload."""
+    """The outcome of one upload."""
 
     model_version: str
     answer: str
@@ -38,8 +38,17 @@ def take_part(
 ) -> Iterator[Turn]:
     """Take part in one round after another, for as long as the caller asks for more.
 
-    ``config`` and ``seed`` default to those that came with the model. ``save`` gets the client's own model after each
-    training; if it exists, the private layers go on from it. ``only_transforms`` is as for ``Predictor``.
+    Args:
+        remote: The server.
+        data: The number of a shard of the config's dataset, or a folder with a folder of images for each class.
+        config: By default the one that came with the model.
+        overrides: Changes to it, by dotted keys.
+        seed: By default the model's.
+        save: Gets the client's own model after each training. If it exists, the private layers go on from it.
+        only_transforms: As for ``Predictor``.
+
+    Example:
+        ``with Remote('http://127.0.0.1:9997') as remote: turn = next(take_part(remote, 0, config))``
     """
     if save and save.resolve().name == MODEL and save.resolve().with_name(ROUND).exists():
         raise FlingError(f"--save: {save} is a server's model, which this client's would overwrite; give another name")

@@ -36,7 +36,7 @@ class Vector(NamedTuple):
 class _Reader:
     """Hands out views of the input, so a false count can never cause an allocation."""
 
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: bytes) -> None:
         self.data = memoryview(data)
         self.position = 0
 
@@ -60,7 +60,7 @@ class _Reader:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
 
-def read_vector(data: bytes | memoryview) -> Vector:
+def read_vector(data: bytes) -> Vector:
     """Parse an array of shape ``[N]`` or ``[1, N]``. Strides and order mean nothing for a vector and are ignored."""
     reader = _Reader(data)
     shape_buffer = reader.buffer('shape type', _SHAPE_TYPES)

@@ -1,4 +1,4 @@
-"""One of the simulator's clients, with a round server in the place of its group."""
+"""Local training for ``fling join``. It runs the simulator's own client class on the served weights."""
 
 import hashlib
 import json
@@ -127,7 +127,7 @@ class Participant:
         self.samples = self.client.sample_num if group.by_samples else 1
 
     def update_id(self, model: Download) -> str:
-        """The same after a restart, which must not count twice, but new with each model."""
+        """An id for this client's update of this model. It outlasts a restart, so a resent update counts once."""
         return hashlib.sha256(f'{self._identity}/{model.digest}'.encode()).hexdigest()
 
     def restore_private(self, weights: Weights) -> None:

@@ -1,4 +1,4 @@
-"""Between the simulator's configs and modules, and a model that can travel."""
+"""Describing a config's model in a manifest, and building the model of a manifest."""
 
 from collections.abc import Mapping
 from pathlib import Path

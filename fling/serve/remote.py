@@ -1,4 +1,4 @@
-"""A round server as its clients see it, over a network that may fail."""
+"""The HTTP client of a round server."""
 
 import hashlib
 import json
@@ -54,7 +54,14 @@ class Download:
 
 
 class Remote:
-    """``patience`` is how many seconds one request may go on failing. Use it in a ``with`` block."""
+    """A connection to a round server that retries failed requests. Use it in a ``with`` block, as ``take_part`` shows.
+
+    Args:
+        url: The server's address, such as ``http://127.0.0.1:9997``.
+        token: The server's token, if it has one.
+        ca_cert: A PEM certificate to trust.
+        patience: For how many seconds one request is retried.
+    """
 
     def __init__(self, url: str, token: str | None = None, ca_cert: Path | None = None, patience: float = 600) -> None:
         self.url = re.sub(f'{PREFIX}(/.*)?$', '', (url if '://' in url else f'http://{url}').strip()).rstrip('/')

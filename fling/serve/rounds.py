@@ -1,27 +1,27 @@
 """The life cycle of rounds: which round an update joins, when a round closes, and what follows it."""
 
 import collections
-import contextlib
 import hashlib
 import logging
+import os
+import shutil
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import psutil
 
 from fling.serve.archive import read_file, read_zip
 from fling.serve.bundle import MANIFEST, FlingModel
 from fling.serve.dl4j import CONFIGURATION, Dl4jModel
-from fling.serve.history import PastRound, Round, following, schedule
+from fling.serve.history import Round, following, schedule
 from fling.serve.protocol import Claim, Refusal
 from fling.serve.served import ServedModel, some
 from fling.serve.settings import Settings
-from fling.serve.store import MODEL, Incoming, Store, Update, mapped
+from fling.serve.store import MODEL, Store, Update
 from fling.serve.strategy import NoResult, Strategy
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.files import sync_folder
@@ -93,18 +93,19 @@ class Rounds:
         try:
             self._resume()
         except BaseException:
-            self.store.release()
+            self.store.close()
             raise
 
-    def accept(self, upload: Incoming, claim: Claim) -> bool:
+    def accept(self, upload: IO[bytes], claim: Claim) -> bool:
         """Check the upload and store it durably. False if the round already has it."""
+        upload.flush()
         try:
             with self._checks:
-                self.published.model.decode(upload.read())
+                self.published.model.decode(Path(upload.name).read_bytes())
         except DataError as error:
             raise Refusal(400, str(error)) from None
-        upload.sync()
-        has_room = self.store.free_bytes() >= self._room_to_close()
+        os.fsync(upload.fileno())
+        has_room = shutil.disk_usage(self.settings.model_dir).free >= self._room_to_close()
         # Hashed, because a client's text has no place in a file name.
         update_id = hashlib.sha256((claim.update_id or uuid.uuid4().hex).encode()).hexdigest()[:32]
         with self._lock:
@@ -114,7 +115,7 @@ class Rounds:
                 update = Update(self._round_to_join(claim.model_version), update_id, claim.samples)
                 if not has_room:
                     raise Refusal(507, 'the disk is full: what is left is needed to close the round')
-                upload.keep(self.store.path(update))
+                os.replace(upload.name, self.store.path(update))
                 self._updates[update.round_number][update_id] = update
         sync_folder(self.store.updates_path)
         if self._is_due():
@@ -190,7 +191,7 @@ class Rounds:
         return number
 
     def _room_to_close(self) -> int:
-        """Updates may go only after the next model is written, so they must never take the space that it needs."""
+        """The bytes that must stay free on the disk: updates are deleted only after the next model is written."""
         shared = self.published.model.shared.nbytes
         return len(self.published.archive) + shared * (5 if self.strategy.optimizer else 1) + 2**17
 
@@ -206,6 +207,7 @@ class Rounds:
             self._scorer = Scorer(self.settings, archive, model)
         scores = self._scorer.score(model) if self._scorer else None
         fingerprint, stored = fingerprint_of(archive, model), self.store.updates()
+        terms = self.settings.time_window, self.settings.min_updates
         if current is None or current.fingerprint not in (None, fingerprint):
             if stored:
                 what = 'currentRound.json is missing' if current is None else 'the model or its shared layers changed'
@@ -218,12 +220,13 @@ class Rounds:
                     'The model or its shared layers changed: the schedule and the server optimizer start afresh.'
                 )
             taken = [kept.number for kept in self.store.earlier.models()] + ([current.number] if current else [])
+            number = max(taken, default=-1) + 1
             self.store.commit(
-                self._following(current, None, fingerprint=fingerprint, number=max(taken, default=-1) + 1)
+                following(current, None, self.settings, self._now(), fingerprint=fingerprint, number=number)
             )
         elif current.fingerprint is None:
-            self.store.commit(current.model_copy(update={'fingerprint': fingerprint, 'terms': self._terms()}))
-        elif current.terms != self._terms():
+            self.store.commit(current.model_copy(update={'fingerprint': fingerprint, 'terms': terms}))
+        elif current.terms != terms:
             self.store.commit(current.model_copy(update=schedule(self.settings, current.start_date)))
         self.published = Published(self._settled(), archive, model, scores)
         self.strategy.load_state(self.store.optimizer_path(self.published.round.step))  # Or only the close would fail.
@@ -241,12 +244,6 @@ class Rounds:
             raise FileNotFoundError(2, 'currentRound.json was deleted')
         self._kept = [kept.number for kept in self.store.earlier.models()]
         return current
-
-    def _terms(self) -> tuple[int, int]:
-        return self.settings.time_window, self.settings.min_updates
-
-    def _following(self, previous: Round | None, past: PastRound | None, **fields: Any) -> Round:
-        return following(previous, past, self.settings, self._now(), **fields)
 
     def _close(self) -> None:
         with self._lock:
@@ -279,7 +276,8 @@ class Rounds:
         closing, archive, model, scores = self.published
         damaged: dict[Update, str] = {}
         try:
-            result, outcome = self._combine(updates, damaged), 'model updated'
+            result = self.strategy.apply(model, self._read(updates, damaged), self.store.optimizer_path(closing.step))
+            outcome = 'model updated'
         except NoResult as reason:
             result, outcome = None, f'model unchanged ({reason})'
         for cause in damaged.values():
@@ -291,30 +289,19 @@ class Rounds:
             shared, optimizer = result
             step, model = step + 1, model.with_shared(shared)
             archive = model.archive()
-            with ThreadPoolExecutor(1) as beside:  # Hashing takes about as long as the disk does.
-                hashed = beside.submit(fingerprint_of, archive, model)
-                self.store.stage(closing, closing.number + 1, archive, optimizer)
-            fingerprint = hashed.result()
+            self.store.stage(closing, closing.number + 1, archive, optimizer)
+            fingerprint = fingerprint_of(archive, model)
             if self._scorer:
                 scores = self._scorer.try_to_score(model)
                 past = past.model_copy(update={'scores': scores, 'test_set': self._scorer.test_set})
-        opened = self._following(closing, past, step=step, fingerprint=fingerprint)
+        opened = following(closing, past, self.settings, self._now(), step=step, fingerprint=fingerprint)
         self.store.commit(opened)
         return Published(opened, archive, model, scores)
 
-    def _combine(self, updates: list[Update], damaged: dict[Update, str]) -> tuple[Weights, bytes | None]:
-        """Every update was finite when it came. If the disk has changed that, a mean shows it without another pass."""
-        closing, _, model, _ = self.published
-        state_path = self.store.optimizer_path(closing.step)
-
-        def read(check_values: bool) -> Iterator[tuple[Weights, int]]:
-            for update in updates:
-                try:
-                    yield model.decode(mapped(self.store.path(update)), check_values), update.samples
-                except (DataError, FileNotFoundError) as error:
-                    damaged[update] = str(error)
-
-        if self.strategy.is_mean:
-            with contextlib.suppress(NoResult):
-                return self.strategy.apply(model, read(check_values=False), state_path)
-        return self.strategy.apply(model, read(check_values=True), state_path)
+    def _read(self, updates: list[Update], damaged: dict[Update, str]) -> Iterator[tuple[Weights, int]]:
+        """Each stored update with its sample count. Those that the disk has damaged are noted in ``damaged``."""
+        for update in updates:
+            try:
+                yield self.published.model.decode(self.store.path(update).read_bytes()), update.samples
+            except (DataError, FileNotFoundError) as error:
+                damaged[update] = str(error)

@@ -1,4 +1,4 @@
-"""What the server needs to know of a model, whichever format it is in."""
+"""The base class of the two model formats: fling's own and Deeplearning4j's."""
 
 import copy
 import functools
@@ -6,13 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import pydantic
-import torch
 from torch import Tensor
 
 from fling.utils.errors import ConfigError, DataError
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, first_non_finite
 
 
 class ServedModel(ABC):
@@ -31,10 +29,10 @@ class ServedModel(ABC):
 
     @abstractmethod
     def archive(self) -> bytes:
-        """The zip with today's shared tensors, and all else bit-identical to the one that was read."""
+        """The zip with the current shared tensors. Its other contents keep their bits."""
 
     @abstractmethod
-    def _parse(self, upload: memoryview) -> Mapping[str, Tensor]:
+    def _parse(self, upload: bytes) -> Mapping[str, Tensor]:
         """An upload's tensors, which have the shared names and shapes."""
 
     @functools.cached_property
@@ -48,27 +46,12 @@ class ServedModel(ABC):
         following.shared = shared.only(self.shared)
         return following
 
-    def decode(self, upload: memoryview, check_values: bool = True) -> Weights:
-        """An upload in the model's own dtypes, or a ``DataError`` that says what is wrong with it.
-
-        The tensors may be views of ``upload``, which torch wants to be writable.
-        """
-        sent = self._parse(upload)
-        # Cast first: a finite double can be an infinite float. An idle `to` would still hand over the interpreter lock.
-        update = Weights(
-            (name, sent[name] if sent[name].dtype is own.dtype else sent[name].to(own.dtype))
-            for name, own in self.shared.items()
-        )
-        if check_values:
-            require_finite(update)
-        return update
-
-
-def require_finite(tensors: Mapping[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        # NumPy makes one pass where torch makes four, but has no bfloat16.
-        if not np.isfinite((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()).all():
+    def decode(self, upload: bytes) -> Weights:
+        """An upload in the model's own dtypes, or a ``DataError`` that says what is wrong with it."""
+        update = self.shared.map(lambda own, sent: sent.to(own.dtype), self._parse(upload))
+        if (name := first_non_finite(update)) is not None:  # After the cast: a finite double can be an infinite float.
             raise DataError(f'{name} holds NaN or infinity')
+        return update
 
 
 def check_layer_index(index: int, layers: Sequence[tuple[str, bool]]) -> None:

@@ -9,7 +9,6 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
-from types import TracebackType
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -19,13 +18,14 @@ from fling.serve.app import App
 from fling.serve.protocol import TOKEN_VARIABLE
 from fling.serve.rounds import Rounds
 from fling.serve.settings import Settings
+from fling.serve.store import model_dir_errors
 from fling.utils.errors import ConfigError, FlingError
 
 log = logging.getLogger('fling.serve')
 
 
 class _Connection(H11Protocol):
-    """Ends when no request comes. uvicorn would wait for ever, until vanished phones held every file descriptor."""
+    """A connection that closes when idle. uvicorn has no timeout before the first request."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -45,17 +45,21 @@ class _Connection(H11Protocol):
 
 
 class RoundServer:
-    """Listens from construction on. ``run`` serves in this thread; a ``with`` block serves in the background."""
+    """The round server. ``run`` serves in this thread, and a ``with`` block serves in the background.
+
+    Args:
+        settings: From ``load_settings``. The socket is opened at once, and its address is ``url``.
+        clock: Gives the time in Unix seconds.
+
+    Example:
+        ``with RoundServer(load_settings(Path('local.properties'), port=0)) as server: print(server.url)``
+    """
 
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.time) -> None:
         with contextlib.ExitStack() as resources:
-            try:
+            with model_dir_errors(settings.model_dir):
                 self.rounds = Rounds(settings, clock)
-            except OSError as error:
-                raise FlingError(
-                    f'model_dir: cannot use {error.filename or settings.model_dir}: {error.strerror}'
-                ) from None
-            resources.callback(self.rounds.store.release)
+            resources.callback(self.rounds.store.close)
             self.app = App(self.rounds)
             self._uvicorn = uvicorn.Server(self._configure(settings))
             self._socket = resources.enter_context(_listen(settings))
@@ -78,7 +82,7 @@ class RoundServer:
         self._thread.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._uvicorn.should_exit = True
         self._thread.join()
 

@@ -53,7 +53,12 @@ class Settings(BaseOptions):
 
 
 def load_settings(path: Path, **overrides: Any) -> Settings:
-    """The file's settings, then ``FLING_TOKEN``, then ``overrides``. Paths are relative to the file."""
+    """Read and check a server's settings, as in ``load_settings(Path('local.properties'), port=0)``.
+
+    Args:
+        path: A ``.properties`` file. Paths in it are relative to it.
+        overrides: Settings that replace the file's and ``FLING_TOKEN``.
+    """
     given: dict[str, Any] = {}
     for key, value in read_properties(path).items():
         group, _, option = key.partition('.')

@@ -16,17 +16,15 @@ An update counts from the rename that gives it its name. A round is closed from 
 
 import contextlib
 import errno
-import functools
 import os
 import re
-import shutil
-import uuid
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import filelock
 import pydantic
-import torch
 
 from fling.serve.earlier import Earlier, Kept
 from fling.serve.history import Round
@@ -36,7 +34,6 @@ from fling.utils.files import sync_folder
 
 MODEL = 'model.zip'
 ROUND = 'currentRound.json'
-_HELD_BYTES = 2**18
 _UPDATE_NAME = re.compile(r'([0-9]+)-([0-9a-f]+)-([0-9]+)\.update')
 
 
@@ -56,13 +53,13 @@ def lock_directory(directory: Path) -> filelock.BaseFileLock:
     return lock
 
 
-def mapped(path: Path | str) -> memoryview:
-    """A file's bytes without a copy. Writing to them leaves the file alone. Unlike ``mmap``, it holds no descriptor."""
-    name: Any = os.fsencode(path)  # As text, torch would take only UTF-8.
+@contextlib.contextmanager
+def model_dir_errors(directory: Path) -> Iterator[None]:
+    """Turn an ``OSError`` into one line that names the setting."""
     try:
-        return torch.from_file(name, shared=False, size=os.path.getsize(path), dtype=torch.uint8).numpy().data
-    except (RuntimeError, UnicodeDecodeError) as error:
-        raise OSError(errno.EIO, 'a file cannot be opened and mapped into memory', str(path)) from error
+        yield
+    except OSError as error:
+        raise FlingError(f'model_dir: cannot use {error.filename or directory}: {error.strerror}') from None
 
 
 def _write_synced(path: Path, data: bytes) -> None:
@@ -72,55 +69,9 @@ def _write_synced(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-class Incoming:
-    """An upload on its way into ``folder``. End with ``discard``, whether or not it was kept.
-
-    A small one waits in memory: creating a file can block while others sync, and is then left to ``sync``'s thread.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._held = bytearray()
-        self._file: IO[bytes] | None = None
-
-    def write(self, data: memoryview) -> None:
-        if self._file is None and len(self._held) + len(data) <= _HELD_BYTES:
-            self._held += data
-        else:
-            self._opened().write(data)
-
-    def read(self) -> memoryview:
-        if self._file is None:
-            return memoryview(self._held)
-        self._file.flush()
-        return mapped(self._file.name)
-
-    def sync(self) -> None:
-        with self._opened() as file:
-            file.flush()
-            os.fsync(file.fileno())
-
-    def keep(self, path: Path) -> None:
-        os.replace(self._opened().name, path)
-        self._file = None
-
-    def discard(self) -> None:
-        """Never fails: the answer to an upload must depend only on whether it was kept."""
-        if file := self._file:
-            for action in (file.close, Path(file.name).unlink):
-                with contextlib.suppress(OSError):
-                    action()
-
-    def _opened(self) -> IO[bytes]:
-        if self._file is None:
-            private = functools.partial(os.open, mode=0o600)
-            self._file = open(f'{self._folder}/{uuid.uuid4().hex}.part', 'x+b', opener=private)  # noqa: SIM115
-            self._file.write(self._held)
-            self._held = bytearray()
-        return self._file
-
-
 class Store:
+    """The files of one ``model_dir``, which it locks until ``close``."""
+
     def __init__(self, directory: Path, keep_models: int) -> None:
         self.directory = directory
         self.earlier, self._keep_models = Earlier(directory / 'earlier'), keep_models
@@ -139,11 +90,19 @@ class Store:
         for path in self.updates_path.glob('*.part'):
             path.unlink()
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._lock.release()
 
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self.directory).free
+    @contextlib.contextmanager
+    def incoming(self) -> Iterator[IO[bytes]]:
+        """A new file for an upload, which is deleted afterwards unless it has been renamed."""
+        file = tempfile.NamedTemporaryFile(dir=self.updates_path, suffix='.part', delete=False)  # noqa: SIM115
+        try:
+            yield file
+        finally:
+            for action in (file.close, Path(file.name).unlink):
+                with contextlib.suppress(OSError):  # The answer must depend only on whether the upload was kept.
+                    action()
 
     def path(self, update: Update) -> Path:
         return self.updates_path / f'{update.round_number}-{update.id}-{update.samples}.update'

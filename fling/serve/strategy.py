@@ -5,16 +5,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fling.aggregation import Mean
 from fling.aggregation.robust import RobustRule
 from fling.aggregation.uploads import Gathered, PartialAggregate, Upload, UploadChain
 from fling.serve.bundle import load_tensors, save_tensors
-from fling.serve.served import ServedModel, require_finite
+from fling.serve.served import ServedModel
 from fling.serve.settings import Settings
 from fling.utils.errors import ConfigError, DataError, DivergedError
 from fling.utils.options import build_named, check_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY, SERVER_OPTIMIZER_REGISTRY
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, first_non_finite
 
 _FIELDS = ('parameters', 'buffers')
 
@@ -24,7 +23,7 @@ class NoResult(Exception):
 
 
 class Strategy:
-    """Holds no state between calls, so a close that failed half-way can simply be made again."""
+    """The aggregator and server optimizer. It keeps no state, so a close that failed can be repeated."""
 
     def __init__(self, settings: Settings, model: ServedModel) -> None:
         if model.group.get('privacy') is not None and settings.privacy is None:
@@ -39,9 +38,7 @@ class Strategy:
         if optimizer and (settings.server_optimizer or {}).get('name', '').lower() != 'none':
             self.optimizer = check_named(SERVER_OPTIMIZER_REGISTRY, optimizer, 'server_optimizer')
         self._chain = UploadChain(self._rule)
-        example = self._chain.aggregator()
-        self.is_mean = type(example) is Mean
-        self.holds_updates = isinstance(example, RobustRule)
+        self.holds_updates = isinstance(self._chain.aggregator(), RobustRule)
         """Whether a close needs all of a round's updates in memory."""
         try:
             self._chain.check_count(settings.min_updates)
@@ -85,10 +82,8 @@ class Strategy:
         except DivergedError:  # Finite doubles can be too large for a robust rule.
             raise NoResult('the result overflowed') from None
         shared, state = self._optimize(model, combined, state_path)
-        try:
-            require_finite(shared | state)
-        except DataError:
-            raise NoResult('the result overflowed') from None
+        if first_non_finite(shared | state) is not None:
+            raise NoResult('the result overflowed')
         return shared, save_tensors(state) if self.optimizer else None
 
     def _optimize(self, model: ServedModel, combined: Weights, state_path: Path) -> tuple[Weights, dict]:

@@ -2,13 +2,13 @@
 
 import asyncio
 import re
+from typing import IO
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
 from fling.serve.protocol import Claim, Refusal
-from fling.serve.store import Incoming
 from fling.utils.errors import suggest
 
 IDLE_SECONDS = 30.0
@@ -23,7 +23,7 @@ _PARTS = ('file', 'samples', 'modelVersion', 'updateId')
 class _Form:
     """The parser's callbacks. They keep the text parts and write out ``file``."""
 
-    def __init__(self, file: Incoming) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self.parts: dict[str, bytearray] = {}
         self._file = file
         self.complete = False
@@ -54,7 +54,7 @@ class _Form:
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._name == 'file':
             # On the event loop: a copy into the page cache costs less than handing the bytes to a thread.
-            self._file.write(memoryview(data)[start:end])
+            self._file.write(data[start:end])
         elif self._name in _PARTS:
             _extend(self.parts[self._name], data[start:end], f'the part {self._name}')
 
@@ -71,7 +71,7 @@ def _extend(text: bytearray, more: bytes, what: str) -> None:
         raise Refusal(400, f'{what} is longer than {MAX_TEXT_BYTES} bytes')
 
 
-async def receive_upload(request: Request, file: Incoming, max_bytes: int, max_samples: int) -> Claim:
+async def receive_upload(request: Request, file: IO[bytes], max_bytes: int, max_samples: int) -> Claim:
     """Write the ``file`` part to ``file`` and return the other parts, or raise a ``Refusal``."""
     too_large = Refusal(413, f'the upload is larger than {max_bytes} bytes (max_upload_bytes)')
     if int(request.headers.get('content-length', 0)) > max_bytes:

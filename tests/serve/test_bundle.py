@@ -32,7 +32,7 @@ HEAD = {'fc.weight': torch.ones(1, 1), 'fc.bias': torch.ones(1)}
 
 
 def decode(data, model=FlingModel(ENTRIES, 3, None)):  # noqa: B008
-    return model.decode(memoryview(bytearray(data)))
+    return model.decode(bytes(data))
 
 
 def served(api):

@@ -75,7 +75,7 @@ def test_the_apps_network_has_only_its_hidden_layer_replaced(mode, upload_size):
     upload = array_bytes(np.full(460_864, -1), mode)
     assert len(upload) == upload_size
     values[1_568:462_432] = -1
-    assert unzip(model.with_shared(model.decode(memoryview(upload))).archive()) == dl4j_entries(layers, values, mode)
+    assert unzip(model.with_shared(model.decode(upload)).archive()) == dl4j_entries(layers, values, mode)
 
 
 def test_a_layer_without_bias_moves_the_offsets():
