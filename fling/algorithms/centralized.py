@@ -8,7 +8,7 @@ from fling.component.client import BaseClient, Phase, Phases
 from fling.component.client.stored import root_dataset
 from fling.component.group import Gathered, ParameterServerGroup
 from fling.dataset import data_sampling, subset
-from fling.dataset.validation import hold_out
+from fling.dataset.shard import hold_out
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 

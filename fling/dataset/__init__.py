@@ -2,8 +2,8 @@
 
 from fling.dataset.base import ArraySource, Source
 from fling.dataset.loading import Description, describe, get_dataset, training_set
-from fling.dataset.sampling import Partition, check_data, data_sampling
-from fling.dataset.shard import Shard, labels_of, some_targets, subset
+from fling.dataset.sampling import check_data, data_sampling
+from fling.dataset.shard import Partition, Shard, labels_of, some_targets, subset
 from fling.dataset.transforms import get_data_transform
 
 __all__ = [

@@ -25,13 +25,9 @@ def array_checksum(array: np.ndarray | Tensor) -> int:
     return isal_zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, start)
 
 
-def is_transparent(value: Any) -> bool:
-    """Whether its attributes are data. Those of a library's file, logger or tokenizer are not."""
-    return _is_transparent(value.__class__)
-
-
 @functools.lru_cache(maxsize=1024)
-def _is_transparent(kind: type) -> bool:
+def is_transparent(kind: type) -> bool:
+    """Whether the attributes of such an object are data. Those of a library's file, logger or tokenizer are not."""
     module = kind.__module__
     if issubclass(kind, Dataset | types.SimpleNamespace) or module.startswith(('torchvision.', 'fling.dataset.')):
         return True
@@ -81,7 +77,7 @@ class _Walker(pickle.Pickler):
             return list(value.items())
         if isinstance(value, list | tuple | collections.deque):
             return list(value)
-        if is_transparent(value):
+        if is_transparent(value.__class__):
             return attributes(value)
         return 0 if self.fast else id(value)
 

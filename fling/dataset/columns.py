@@ -75,7 +75,6 @@ class Table:
             raise self._wrong_encoding()
         self.names = {fold(name): name for name in table.column_names}
         self._columns, self._width = dict(zip(self.names, table.columns, strict=True)), table.num_columns
-        self._encodings: dict[str, tuple[np.ndarray, Any]] = {}
         self._drop_blanks()
         if not self.rows:
             raise DataError(f'{path}: there are no rows below the header')
@@ -172,11 +171,7 @@ class Table:
                 del self._columns[key], self.names[key]
             elif key not in self._not_numbers:
                 raise DataError(f"{self.path}: {key} has no name; name it, or set data.ignore_columns=['{key}']")
-        columns = sorted(self._columns.values(), key=lambda column: column.type == self._arrow.string())
-        blank = np.ones(len(columns[0]), bool)
-        for column in columns:
-            if blank.any():
-                blank &= self._empty(column)
+        blank = np.all([self._empty(column) for column in self._columns.values()], axis=0)
         self._row_numbers = np.flatnonzero(~blank) + 1
         self.rows = len(self._row_numbers)
         if blank.any():
@@ -217,11 +212,6 @@ class Table:
 
     def _encoded(self, key: str) -> tuple[np.ndarray, Any]:
         """Each row's place among the column's distinct texts, and those."""
-        if key not in self._encodings:
-            self._encodings[key] = self._encode(key)
-        return self._encodings[key]
-
-    def _encode(self, key: str) -> tuple[np.ndarray, Any]:
         try:
             strings = self._columns[key].cast(self._arrow.large_string()).fill_null('')
         except self._arrow.ArrowException:

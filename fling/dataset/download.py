@@ -14,6 +14,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from fling.utils.errors import DataError
+from fling.utils.files import replacing
 
 _TIMEOUT_SECONDS = 30
 
@@ -21,20 +22,12 @@ _TIMEOUT_SECONDS = 30
 def download(url: str, md5: str, folder: Path) -> Path:
     """The file at ``url``, in ``folder``. It appears there only once it is whole and has the published checksum."""
     target = folder / url.rsplit('/', 1)[1]
-    partial = target.with_name(f'{target.name}.part')
     try:
-        if target.is_file():
-            return target
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f'{target.name}.lock')):
-            try:
+        if not target.is_file():
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(f'{target}.lock'):
                 if not target.is_file():  # Another run may have fetched it while this one waited.
-                    found = _fetch(url, partial)
-                    if found != md5:
-                        raise OSError(f'its MD5 is {found}, not {md5}')
-                    partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+                    _fetch(url, md5, target)
     except (OSError, http.client.HTTPException) as error:
         raise DataError(
             f'{target}: could not be downloaded ({getattr(error, "reason", error)}); fetch {url} into {folder} '
@@ -43,17 +36,16 @@ def download(url: str, md5: str, folder: Path) -> Path:
     return target
 
 
-def _fetch(url: str, path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    request = urllib.request.Request(url, headers={'User-Agent': 'fling'})
-    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply, path.open('wb') as file:
+def _fetch(url: str, md5: str, target: Path) -> None:
+    digest, request = hashlib.md5(usedforsecurity=False), urllib.request.Request(url, headers={'User-Agent': 'fling'})
+    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply, replacing(target) as file:
         total = int(reply.headers.get('Content-Length', 0)) or None
-        with tqdm(desc=path.stem, total=total, unit='B', unit_scale=True) as bar:
-            while chunk := reply.read(2**18):
+        with tqdm.wrapattr(reply, 'read', total, desc=target.name) as body:
+            while chunk := body.read(2**18):
                 file.write(chunk)
                 digest.update(chunk)
-                bar.update(len(chunk))
-    return digest.hexdigest()
+        if digest.hexdigest() != md5:
+            raise OSError(f'its MD5 is {digest.hexdigest()}, not {md5}')
 
 
 def unpack(archive: Path, target: Path, extract: Callable[[Path], Any]) -> None:

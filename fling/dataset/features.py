@@ -26,16 +26,13 @@ _ID_NAME = re.compile(r'(.*\W)?(id|uuid|guid|identifier)|id\W.*|unnamed\W+\d+|ro
 _COUNTER_NAME = re.compile(r'(.*\W)?(idx|no|nr|number|key|code|mrn)\.?|index|level 0|row|#|.{4,}id')
 
 
-def numbers_of(tables: Sequence[Table], key: str, way_out: str, refusal: str | None, first: Any = None) -> np.ndarray:
-    """A numeric column of all the files; the ``first`` one's may be given. ``refusal`` is said of a missing value."""
-    parts = [
-        np.asarray(table.numbers(key, way_out, required=True)) if place or first is None else first
-        for place, table in enumerate(tables)
-    ]
+def numbers_of(tables: Sequence[Table], key: str, way_out: str, refusal: str | None) -> np.ndarray:
+    """A numeric column of all the files. ``refusal`` is said of a missing value."""
+    parts = [np.asarray(table.numbers(key, way_out, required=True)) for table in tables]
     for table, part in zip(tables, parts, strict=True):
         if refusal and np.isnan(part).any():
             raise table.fault(key, np.isnan(part), refusal)
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    return np.concatenate(parts)
 
 
 def text_of(tables: Sequence[Table], key: str, refusal: str | None) -> Text:
@@ -83,7 +80,7 @@ def scaling(values: np.ndarray) -> dict[str, float]:
 def fit(name: str, values: Values, rows: np.ndarray, where: str) -> Column:
     """The description of a column by those of its ``rows``."""
     if not isinstance(values, Text):
-        if np.isnan(values[rows[0]]) and np.isnan(values[rows]).all():
+        if np.isnan(values[rows]).all():
             raise DataError(f'{where}: column {name!r} is empty; list it in data.ignore_columns')
         return {'name': name, **scaling(values.take(rows))}
     known = (np.bincount(values.codes[rows], minlength=len(values.values)) > 0) & (values.values != '')

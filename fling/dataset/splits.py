@@ -15,6 +15,7 @@ from fling.dataset.download import reading
 from fling.dataset.draws import shuffled_groups
 from fling.dataset.privacy import PublicOptions
 from fling.utils.errors import ConfigError
+from fling.utils.files import replacing
 from fling.utils.options import Count
 from fling.utils.streams import derive, numpy_stream
 
@@ -134,12 +135,8 @@ class SplitSource(ArraySource):
             with reading(path, 'delete it, and fling makes it again'), path.open('rb') as file:
                 return dict(np.load(file))
         arrays: dict[str, Any] = prepare()
-        partial = path.with_suffix(f'.{os.getpid()}.npz')
         with contextlib.suppress(OSError):
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                np.savez(partial, **arrays)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            self.path.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as draft:
+                np.savez(draft, **arrays)
         return arrays

@@ -58,7 +58,7 @@ def stores_of(dataset: Any, rows: np.ndarray | None = None) -> dict[str, Store]:
 
     def visit(name: str, store: Store, depth: int) -> None:
         owner = store.value
-        if store.holds_data or not is_transparent(owner) or depth > _MAX_DEPTH:
+        if store.holds_data or not is_transparent(owner.__class__) or depth > _MAX_DEPTH:
             found[name or 'items'] = store
         elif id(owner) not in seen:
             seen.add(id(owner))

@@ -61,7 +61,7 @@ def test_shards_depend_on_the_seed_alone(divide, name):
     assert np.array_equal(held(first), held(divide(data, 7, name, run_seed=5, seed=1, **ALL[name])))
     assert not np.array_equal(held(first), held(other))
     assert first.fingerprint() == again.fingerprint() != other.fingerprint()
-    assert [len(shard) for shard in first] == first.sizes.tolist() == [first.size(i) for i in range(7)]
+    assert [len(shard) for shard in first] == first.sizes.tolist()
     assert f'using {len(set(held(first))):,} of 6,000' in first.summary()
 
 
@@ -183,7 +183,7 @@ def test_a_million_clients_cost_little_memory(divide, name):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4e6
-    assert len(set(train[-1].indices)) == train.size(999_999) == 60
+    assert len(set(train[-1].indices)) == train.sizes[999_999] == 60
     assert len({frozenset(train[i].indices) for i in range(0, 10**6, 5000)}) == 200
     if name != 'iid':
         assert np.abs(train.label_counts([777_777]) - test.label_counts([777_777])).max() <= 1

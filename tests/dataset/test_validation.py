@@ -5,8 +5,8 @@ from support import tiny
 
 from fling.component.faults import with_flipped_labels
 from fling.dataset import check_data, data_sampling, get_dataset
+from fling.dataset.shard import hold_out
 from fling.dataset.upgrade import keep_earlier_split
-from fling.dataset.validation import hold_out
 from fling.pipeline import generic_model_pipeline
 from fling.utils.errors import ConfigError
 from fling.utils.streams import numpy_stream

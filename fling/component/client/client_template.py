@@ -16,7 +16,7 @@ from fling.component.model_spec import model_spec_of
 from fling.component.scoring import Scoring, overrides
 from fling.dataset import subset
 from fling.dataset.batches import Feed
-from fling.dataset.validation import hold_out
+from fling.dataset.shard import hold_out
 from fling.engine.frozen import Frozen
 from fling.engine.modules import instantiate
 from fling.engine.process import dtype_of

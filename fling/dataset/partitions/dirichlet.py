@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from fling.dataset.draws import child, permutations
-from fling.dataset.partitions.plans import by_mix
-from fling.dataset.partitions.pool import Concentration, Plan, Pool, Size
+from fling.dataset.partitions.plans import Concentration, Size, by_mix
+from fling.dataset.shard import Plan, Pool
 from fling.utils.errors import ConfigError
 from fling.utils.options import PositiveInt
 from fling.utils.registry_utils import PARTITION_REGISTRY

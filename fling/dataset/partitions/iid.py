@@ -1,37 +1,9 @@
 """Partitions without label skew."""
 
-import numpy as np
-
-from fling.dataset.draws import child
-from fling.dataset.partitions.pool import Plan, Pool, Size, equal_sizes, stride
+from fling.dataset.partitions.plans import Size
+from fling.dataset.shard import Dealt, Plan, Pool
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import PARTITION_REGISTRY
-
-
-class Dealt(Plan):
-    """Clients take turns at a shuffled deck. Each further lap walks the deck with a step of its own."""
-
-    def __init__(self, deck: np.ndarray, clients: int, each: int, key: int) -> None:
-        self.deck, self.key = deck, key
-        self.sizes = equal_sizes(len(deck), clients, each)
-        self.smallest = int(self.sizes[-1])
-        total = int(self.sizes.sum())
-        self.larger = total - self.smallest * clients
-        self.distinct = min(total, len(deck))
-
-    def indices(self, client: int) -> np.ndarray:
-        start, count = client * self.smallest + min(client, self.larger), len(self.deck)
-        end = start + self.smallest + (client < self.larger)
-        if end <= count:
-            return self.deck[start:end].copy()
-        lap, first = divmod(start, count)
-        key = child(self.key, lap)
-        step, shift = (stride(key, count), key >> 32) if lap else (1, 0)
-        first = shift + first * step
-        return self.deck[np.arange(first, first + (end - start) * step, step) % count]
-
-    def arrays(self) -> list[np.ndarray]:
-        return [self.deck]
 
 
 class _Iid(Dealt):

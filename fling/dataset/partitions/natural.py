@@ -3,9 +3,8 @@
 import numpy as np
 
 from fling.dataset.draws import child
-from fling.dataset.partitions.iid import Dealt
-from fling.dataset.partitions.plans import Listed
-from fling.dataset.partitions.pool import Plan, Pool, Samples, Size, runs
+from fling.dataset.partitions.plans import Listed, Samples, Size, runs
+from fling.dataset.shard import Dealt, Plan, Pool
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import PARTITION_REGISTRY

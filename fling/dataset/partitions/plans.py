@@ -1,18 +1,56 @@
-"""The two general plans: every index written down, or a class mix for each client worked out on demand."""
+"""What the built-in partitions share: their options' types, and plans that list every index or follow class mixes."""
 
 import functools
 import math
 from collections.abc import Callable, Iterable
+from typing import Annotated
 
 import numpy as np
+from pydantic import AfterValidator, Field
 
 from fling.dataset.draws import child, children
-from fling.dataset.partitions.pool import Plan, Pool, apportion, equal_sizes, runs, stride
+from fling.dataset.shard import Plan, Pool, equal_sizes, stride
 from fling.utils.errors import ConfigError
+from fling.utils.options import Count, Positive
 
 Mix = Callable[[int, int], np.ndarray]
 """``(start, stop)`` to the class weights ``[stop - start, classes]`` of those clients."""
 _CELLS_AT_ONCE = 2**13
+
+
+def _zero(value: int) -> int:
+    if value:
+        raise ValueError('this partition hands out every sample, so this should be left out or 0')
+    return value
+
+
+Samples = Annotated[Count, Field(le=10**8)]
+"""How many a client holds; 0 shares out everything."""
+Size = Samples | None
+"""``Samples``, or ``None`` for the default: 500 to train on and 100 to test on, or fewer where those would repeat."""
+Concentration = Annotated[Positive, Field(le=10**15)]
+"""The alpha of a Dirichlet distribution. Far beyond this, its draws overflow."""
+Everything = Annotated[Count, AfterValidator(_zero)]
+"""The ``train_num`` of a partition that sets the sizes itself."""
+
+
+def apportion(weights: np.ndarray, totals: np.ndarray | int, offsets: np.ndarray | float) -> np.ndarray:
+    """Whole numbers in proportion to ``weights`` (last axis) that add up to ``totals``; zeros if all weights are.
+
+    Systematic sampling: with ``offsets`` uniform on [0, 1), each number is its exact share rounded down or up,
+    without bias, so no position collects the leftovers.
+    """
+    totals = np.asarray(totals)[..., None]
+    edges = weights.cumsum(-1, dtype=np.float64)
+    edges /= np.maximum(edges[..., -1:], np.finfo(np.float64).smallest_subnormal)
+    counts = np.minimum((edges * totals + np.asarray(offsets)[..., None]).astype(np.int64), totals)
+    counts[..., 1:] -= counts[..., :-1].copy()
+    return counts
+
+
+def runs(starts: np.ndarray | int, sizes: np.ndarray) -> np.ndarray:
+    """``arange(start, start + size)`` for each start and size, end to end."""
+    return (starts + sizes - sizes.cumsum()).repeat(sizes) + np.arange(sizes.sum())
 
 
 class Listed(Plan):
@@ -82,12 +120,11 @@ class Mixed(Plan):
         self.classes, self.mix, self.test_num, self.key = classes, mix, test_num, pool.key
         self.order, self.starts, self.stock = pool.grouped(pool.labels, classes)
         self.sizes = equal_sizes(pool.size, pool.clients, each)
-        self.complete = bool(self.stock.all())
         self.modulus = math.lcm(*self.stock[self.stock > 0].tolist())
         queue = [np.zeros((1, len(classes)), np.int64)]
         step = max(1, _CELLS_AT_ONCE // len(classes))
         blocks = [(start, min(start + step, pool.clients)) for start in range(0, pool.clients, step)]
-        if pool.size and not self.complete:  # A client none of whose classes is in this split gets nothing.
+        if pool.size and not self.stock.all():  # A client none of whose classes is in this split gets nothing.
             served = [self.mix(*block)[:, self.stock > 0].any(1) for block in blocks]
             self.sizes = self.sizes * np.concatenate(served)
         for block in blocks:
@@ -99,9 +136,8 @@ class Mixed(Plan):
         self.distinct = int(np.minimum(self.taken[-1], self.stock).sum())
 
     def _counts(self, start: int, stop: int) -> np.ndarray:
-        weights = self.mix(start, stop)
         offsets = np.array([child(self.key, client) for client in range(start, stop)], np.float64) * 2.0**-64
-        return apportion(weights if self.complete else weights * (self.stock > 0), self.sizes[start:stop], offsets)
+        return apportion(self.mix(start, stop) * (self.stock > 0), self.sizes[start:stop], offsets)
 
     def indices(self, client: int) -> np.ndarray:
         if client + 1 < len(self.taken):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fling.dataset.partitions.plans import Listed, top_up
-from fling.dataset.partitions.pool import Concentration, Everything, Plan, Pool, Samples, apportion, equal_sizes, runs
+from fling.dataset.partitions.plans import Concentration, Everything, Listed, Samples, apportion, runs, top_up
+from fling.dataset.shard import Plan, Pool, equal_sizes
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.options import PositiveInt

@@ -24,13 +24,6 @@ _WORD = re.compile(r'\w+|[^\w\s\\]')
 _PADDING, _UNKNOWN = 0, 1
 
 
-def _first_words(text: str, count: int) -> list[str]:
-    """Only the start of a long text is searched, unless that has too few words."""
-    start = text[: 12 * count]
-    words = _WORD.findall(start)
-    return (words if len(words) > count or len(start) == len(text) else _WORD.findall(text))[:count]
-
-
 @DATASET_REGISTRY.register('ag_news')
 class AGNews(SplitSource):
     """English news in 4 topics, as the ids of lower-case words: 0 is padding and 1 an unknown word."""
@@ -89,7 +82,6 @@ class AGNews(SplitSource):
     def _read(self, path: Path, seen: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
         """The file's texts, with words numbered as they first appear in ``seen``, and its labels."""
         length, tokens, labels = self.options['max_length'], array.array('i'), []
-        padding = array.array('i', [_PADDING]) * length
         limit = csv.field_size_limit(2**27)
         try:
             with reading(path, 'fetch it again'), path.open(encoding='utf-8-sig', newline='') as file:
@@ -102,9 +94,8 @@ class AGNews(SplitSource):
                             f'line {reader.line_num} is not a class from 1 to {len(self.class_names)} and a text'
                         )
                     text = ' '.join(texts).replace('\\n', ' ').lower()
-                    words = _first_words(text, length)
-                    tokens.fromlist(list(map(seen.__getitem__, words)))
-                    tokens.extend(padding[len(words) :])
+                    ids = [seen[word[0]] for word in itertools.islice(_WORD.finditer(text), length)]
+                    tokens.fromlist(ids + [_PADDING] * (length - len(ids)))
                     labels.append(int(label) - 1)
         finally:
             csv.field_size_limit(limit)

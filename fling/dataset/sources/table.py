@@ -187,7 +187,7 @@ class TableSource(SplitSource):
             if own is None:
                 named[name] = text_of(tables, key, refusal).settled(options['spellings'], _where(first, key))
             else:
-                named[name] = numbers_of(tables, key, NOT_A_FEATURE, refusal, own)
+                named[name] = numbers_of(tables, key, NOT_A_FEATURE, refusal)
         return tables, named
 
     def _fit(
@@ -235,7 +235,7 @@ class TableSource(SplitSource):
             first = None
         where = _where(tables[0], key)
         if first is not None and not (self.options['not_missing'] and np.isnan(first).any()):
-            values = numbers_of(tables, key, _AS_CLASSES, _NO_LABEL, first)
+            values = numbers_of(tables, key, _AS_CLASSES, _NO_LABEL)
             if is_regression(values, task, where):
                 return values, None
             codes, names = number_classes(values)
