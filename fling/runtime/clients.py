@@ -62,7 +62,9 @@ class ClientFactory:
             state.broadcast = broadcast
         else:  # It is made with the initial weights, as if it had been there from the start.
             test_set = None if self.test_sets is None else self.test_sets[client_id]
-            client = get_client(self.args, client_id, self.train_sets[client_id], test_set, broadcast=self.start)
+            usual = broadcast.spec is codec.known.get('model spec', broadcast.spec)
+            start = self.start if usual else Broadcast.at_start(broadcast.spec)
+            client = get_client(self.args, client_id, self.train_sets[client_id], test_set, broadcast=start)
             (state := state_of(client)).join(broadcast)
             state.reset('loaders', 'scratch')
             as_made = (attributes_of(client), _samples(client) if own_code else None) if state.is_blank else None

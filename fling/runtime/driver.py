@@ -69,8 +69,8 @@ class Driver(Session):
             keywords: That method's arguments, such as ``{'lr': 0.1}``.
             splits: Where to evaluate afterwards: ``test``, ``val``, or both in that order.
             gathered: Takes their uploads. Without it, the trained weights stay on the clients.
-            broadcast: What they start from; by default the group's latest.
-            own_broadcasts: For some clients, by id, another one.
+            broadcast: What they start from; by default the group's latest. It may have another model spec.
+            own_broadcasts: For some clients, by id, another one with the same spec.
 
         Returns:
             Under the action's name and each split's, rows of (id, samples, metrics) in the order of ids.

@@ -86,6 +86,8 @@ class _Rehearsal(pickle.Unpickler):
         self._given, self._functions = given, functions
 
     def persistent_load(self, name: Any) -> Any:
+        if name.startswith('class '):
+            raise _Refused(f'a module of {name}')
         return self._dummy('fling', name.removeprefix(PREFIX)) if name.startswith(PREFIX) else _Inert()
 
     def find_class(self, module: str, name: str) -> Any:

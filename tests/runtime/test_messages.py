@@ -5,11 +5,14 @@ import contextlib
 import pytest
 import torch
 from support import saved_weights
+from torch import nn
 from toy import points
 
 from fling.aggregation.uploads import Gathered
+from fling.component.broadcast import Broadcast
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup
+from fling.component.model_spec import ModelSpec
 from fling.pipeline import Simulation, generic_model_pipeline
 from fling.runtime.rounds import Round
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
@@ -57,6 +60,24 @@ def test_a_group_may_play_its_rounds_in_its_own_way(tmp_path, monkeypatch):
     group = own(monkeypatch, ParameterServerGroup, round_strategy=OneAfterAnother)
     run = generic_model_pipeline(points(tmp_path, [[8], [0], [4]], group=group))
     assert saved_weights(run)['w'].item() == 3  # half of the way to each in turn: 4, 2, 3
+
+
+@pytest.mark.parametrize('engine', ['plain', 'cohort'])
+def test_clients_may_be_sent_another_architecture(tmp_path, monkeypatch, engine):
+    class TwoModels(Round):
+        def play(self, lr, test_before):
+            spec = ModelSpec(nn.Linear(1, 1).double())
+            other = Broadcast(spec, spec.initial.zeros(), tuple(spec.initial), version=0)
+            ours, theirs = Gathered(self.group.upload_chain()), Gathered(self.group.upload_chain())
+            self.driver.visit([0], 'train', {'lr': lr}, gathered=ours)
+            self.driver.visit([1, 2], 'train', {'lr': lr}, gathered=theirs, broadcast=other)
+            self.group.close_round(ours, self.number)
+            return [], {name: x.item() for name, x in theirs['update'].items()} | {'bytes': theirs.nbytes}
+
+    group = own(monkeypatch, ParameterServerGroup, round_strategy=TwoModels)
+    run = generic_model_pipeline(points(tmp_path, [[8], [1], [3]], group=group, learn=dict(engine=engine)))
+    assert saved_weights(run)['w'].item() == 8
+    assert [run.last(f'train/{name}') for name in ('weight', 'bias', 'bytes')] == [2, 2, 32]
 
 
 def test_the_global_weights_are_held_once_until_somebody_may_write_into_them(tmp_path):

@@ -19,7 +19,7 @@ import fling
 from fling.utils import torch_internals as internals
 
 ROOT = Path(fling.__file__).parent
-OUR_OWN = {'runtime/migration.py': '_version'}
+OUR_OWN = {'runtime/migration.py': '_version', 'core/structs.py': '_values'}
 """Attributes of fling's objects that have the name of one of torch's."""
 
 
