@@ -1,7 +1,7 @@
 """Opening checkpoints of formats 1 and 2, whose pickles name the modules and attributes that fling had then."""
 
-import operator
-from collections.abc import Mapping
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from fling.component.client.stored import ITSELF, dump_client, take_record, unpickling
@@ -13,13 +13,15 @@ _NAMES = {
     'fling.component.shared.Shared': 'Broadcast',
     'fling.component.exchange.Gathered': 'Gathered',
     'fling.component.exchange.Upload': 'Upload',
+    'fling.component.exchange.Rules': 'attributes',
+    'fling.utils.monitor.VariableMonitor': 'VariableMonitor',
     'fling.component.faults._flipped': 'flipped labels',
     'fling.component.group.fedamp_group.Centres': 'Centres',
     'fling.component.population._Resting': 'ClientProxy',
     'fling.dataset.batches.Feed': 'Loader',
     'fling.dataset.shard.Shard': 'Shard',
     'fling.engine.frozen.Frozen': 'Teacher',
-    'fling.pipeline.buffered.Traffic': 'Traffic',
+    'fling.pipeline.buffered.Traffic': 'attributes',
     'fling.utils.pickling._tensor': 'tensor',
     'fling.utils.pickling._view': 'alias',
     'fling.utils.weights.Weights': 'Weights',
@@ -37,8 +39,19 @@ _CLIENT_FIELDS = {
     '_trainings': 'trainings',
     '_outbox': 'outbox',
 }
-_ATTRIBUTES = {'blueprint': 'spec', '_next_epoch': 'next_epoch'}
-"""Those of broadcasts and loaders."""
+_UPGRADES: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
+    'Broadcast': ('blueprint', lambda spec: {'spec': spec}),
+    'Gathered': ('rules', lambda rules: {'chain': rules}),
+    'Loader': ('_next_epoch', lambda epoch: {'next_epoch': epoch}),
+    'Upload': ('nbytes', lambda nbytes: {'sizes': {'all': nbytes}}),
+    'VariableMonitor': ('_totals', lambda sums: {'states': {}, 'means': {x: [*y, y[1], ''] for x, y in sums.items()}}),
+}
+"""For a class: an attribute that its instances had, and from its value to the attributes that have replaced it."""
+
+
+def _upgraded(kind: str, attributes: dict[str, Any]) -> dict[str, Any]:
+    name, replace = _UPGRADES[kind]
+    return replace(attributes.pop(name)) | attributes if name in attributes else attributes
 
 
 def name_now(module: str, name: str) -> str | None:
@@ -49,33 +62,23 @@ def name_now(module: str, name: str) -> str | None:
     return name if is_algorithm and name.partition('.')[0].endswith(('Client', 'Group')) else None
 
 
-def _renaming(kind: type) -> type:
-    """A class whose instances turn into ``kind``'s as they are loaded, with today's names for their attributes."""
-
-    def set_state(instance: Any, attributes: Mapping[str, Any]) -> None:
-        instance.__class__, instance.__dict__ = kind, _renamed(attributes)
-
-    return type(kind.__name__, (), {'__setstate__': set_state})
-
-
-class _Traffic:
-    """FedBuff's clients under way, which are a dict now."""
-
-
 def _find_class(module: str, name: str) -> Any:
     now = name_now(module, name)
-    if now is None:
-        return None
-    if now == 'Traffic':
-        return _Traffic
-    if now in ('Broadcast', 'Loader'):
-        return _renaming(find(PREFIX + now))
+    if now is None or now == 'attributes':  # of a class that is gone
+        return now and SimpleNamespace
     owner, _, method = now.partition('.')
-    return operator.attrgetter(method)(find(PREFIX + owner)) if method else find(PREFIX + owner)
+    found = find(PREFIX + owner)
 
+    if now not in _UPGRADES:
+        return getattr(found, method) if method else found
 
-def _renamed(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {_ATTRIBUTES.get(name, name): value for name, value in attributes.items()}
+    def set_state(instance: Any, attributes: dict[str, Any]) -> None:
+        instance.__dict__ = _upgraded(now, attributes)
+        if type(instance) is upgrading:
+            instance.__class__ = found
+
+    upgrading = type(now, (found,), {'__setstate__': set_state})
+    return upgrading
 
 
 def old_codec(codec: Codec) -> Codec:
@@ -89,7 +92,7 @@ def upgraded_part(name: str, attributes: dict[str, Any]) -> dict[str, Any]:
     """The attributes of the ``broadcast``, the ``group`` or the ``server``."""
     if name == 'group':
         attributes['broadcast'] = attributes.pop('shared')
-    return _renamed(attributes) if name == 'broadcast' else attributes
+    return _upgraded('Broadcast', attributes) if name == 'broadcast' else attributes
 
 
 def upgraded_memo(memo: dict[str, Any]) -> dict[str, Any]:

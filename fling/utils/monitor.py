@@ -58,8 +58,8 @@ class VariableMonitor:
     """
 
     def __init__(self) -> None:
-        self._means: dict[str, list[Any]] = {}  # the arguments of `mean_score`
-        self._states: dict[str, Any] = {}
+        self.means: dict[str, list[Any]] = {}  # the arguments of `mean_score`
+        self.states: dict[str, Any] = {}
 
     def append(self, item: Mapping[str, Any], weight: float = 1) -> None:
         """Add the metrics of a batch or a client. ``weight`` is its number of samples."""
@@ -71,7 +71,7 @@ class VariableMonitor:
 
     def add_mean(self, name: str, value: Any, count: Any, weight: float, finish: str = '') -> None:
         """Add a mean over ``count`` targets of ``weight`` samples."""
-        sums = self._means.setdefault(name, [0.0, 0.0, 0.0, finish])
+        sums = self.means.setdefault(name, [0.0, 0.0, 0.0, finish])
         if count := float(count):
             sums[0] += float(value.detach() if hasattr(value, 'detach') else value) * count
             sums[1] += count
@@ -79,16 +79,16 @@ class VariableMonitor:
 
     def add_state(self, name: str, state: Any, weight: float) -> None:
         """Add the state of a metric that is no mean; see ``fling.task.statistics.Collected``."""
-        self._means.setdefault(name, [0.0, 0.0, 0.0, ''])
-        own, before = self._states.get(name) or (state.empty(), 0)
-        self._states[name] = own.merge(state), before + weight
+        self.means.setdefault(name, [0.0, 0.0, 0.0, ''])
+        own, before = self.states.get(name) or (state.empty(), 0)
+        self.states[name] = own.merge(state), before + weight
 
     def variable_mean(self) -> dict[str, float]:
         """Each metric of all that has been appended."""
         results = {}
-        for name, (total, count, weight, finish) in self._means.items():
-            if name in self._states:
-                state, share = self._states[name]
+        for name, (total, count, weight, finish) in self.means.items():
+            if name in self.states:
+                state, share = self.states[name]
                 score = state.score()
                 results[name] = (total + score * share) / (count + share) if weight else score
             elif weight:
