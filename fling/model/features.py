@@ -90,7 +90,7 @@ def features_and_logits(model: Callable[..., Any], x: Any, pooled: bool = False)
 def head_fault(model: nn.Module, predict: Callable[[nn.Module], Tensor]) -> str | None:
     """Why the layer taken for the head does not give the prediction, or ``None`` if it does.
 
-    The head's parameters become NaN, so pass a copy. That must reach the prediction, and meet no weight on the way.
+    It sets the head's parameters to NaN, so pass a copy. The NaN must reach the prediction through no other weight.
     """
     head, later = head_of(model), []
     for layer in _submodule(model, head).modules():
@@ -110,13 +110,13 @@ def head_fault(model: nn.Module, predict: Callable[[nn.Module], Tensor]) -> str 
 
 
 def linear_layers(model: nn.Module, name: str) -> list[nn.Module]:
-    """Those of the submodule called ``name``, leaving out any that only compute another's weight."""
+    """The linear layers of the submodule called ``name``, except those inside parametrizations."""
     inside = _submodule(model, name).named_modules()
     return [layer for path, layer in inside if is_layer(layer, 'linear') and 'parametrizations' not in path.split('.')]
 
 
 def _submodule(model: nn.Module, name: str) -> nn.Module:
-    """TorchScript modules refuse ``get_submodule``."""
+    """``model.get_submodule(name)``, which TorchScript modules lack."""
     try:
         return functools.reduce(getattr, filter(None, name.split('.')), model)
     except AttributeError:

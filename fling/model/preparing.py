@@ -1,4 +1,4 @@
-"""From the module that a factory returns to one that a run can train."""
+"""Preparing a factory's module for training: its device and type, lazy layers, and exported graphs."""
 
 import torch
 from torch import Tensor, fx, nn
@@ -54,7 +54,7 @@ def materialize(model: nn.Module, x: Tensor) -> None:
 
 
 def allow_modes(model: nn.Module) -> None:
-    """A module from ``torch.export`` refuses ``train`` and ``eval``. That is needless if no operator has a mode."""
+    """Restore ``train`` and ``eval`` on modules from ``torch.export``; an error if an operator depends on the mode."""
     for module in model.modules():
         if isinstance(module, fx.GraphModule) and _refuses_modes(module):
             for node in module.graph.nodes:

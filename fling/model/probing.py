@@ -42,9 +42,9 @@ def predict(model: nn.Module, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def channels_last(model: nn.Module, example: Tensor) -> nn.Module:
-    """A copy on which a CPU convolves and pools about twice as fast, with other rounding; or else the model itself.
+    """A copy in channels-last layout, in which a CPU convolves about twice as fast, with other rounding.
 
-    Code that ``view``s its images takes only contiguous ones, which a pass over ``example`` brings out.
+    A model that fails on ``example`` in that layout, as one that calls ``view`` does, is returned as it is.
     """
     if example.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         with contextlib.suppress(RuntimeError):

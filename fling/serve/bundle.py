@@ -113,7 +113,7 @@ class Manifest(pydantic.BaseModel):
 
     @property
     def bit_depth(self) -> int | None:
-        """Of 16-bit images. Format 1 took all 16 to be in use."""
+        """How many bits of 16-bit images are in use. Format 1 took all 16 to be in use."""
         return 16 if self.data is None else self.data.preprocessing.bit_depth if self.data.preprocessing else None
 
 
@@ -130,7 +130,7 @@ def list_layers(model: nn.Module) -> list[tuple[str, list[str]]]:
 
 
 def save_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    """safetensors takes neither tied weights nor other memory layouts, so those are copied."""
+    """The tensors as a safetensors file. Tied and non-contiguous ones are copied, as the format requires."""
     plain, storages = {}, set()
     for name, tensor in tensors.items():
         storage = tensor.untyped_storage().data_ptr()
@@ -212,7 +212,7 @@ class FlingModel(ServedModel):
 
 
 def check_fit(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    """The same names and shapes, and the same types except that one float will do for another."""
+    """Raise a ``DataError`` unless the names, shapes and types agree. Any floating type matches any other."""
     if missing := set(expected) - set(tensors):
         raise DataError(f'wrong names: {some(missing)} missing')
     if extra := set(tensors) - set(expected):

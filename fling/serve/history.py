@@ -32,7 +32,7 @@ class PastRound(_Record):
     rounds: int = 1
     """Idle rounds in a row share one entry, with the name and number of the last."""
     scores: dict[str, float | None] | None = None
-    """Of the model that this round made."""
+    """The test metrics of the model that this round made."""
     test_set: str | None = None
     """A digest of what that was scored on."""
 
@@ -50,7 +50,7 @@ class Round(_Record):
     step: pydantic.NonNegativeInt = 0
     """How many of those changed the model."""
     fingerprint: str | None = None
-    """Of the model and of which part is shared: updates make sense for no other."""
+    """A hash of the model and its shared names. The stored updates are valid only while it stays the same."""
     terms: tuple[int, int] | None = None
     """The settings ``time_window`` and ``min_updates`` behind the first fields."""
     past_rounds: tuple[PastRound, ...] = ()
@@ -61,7 +61,7 @@ class Round(_Record):
         return self.model_dump(by_alias=True, exclude={'fingerprint', 'terms'})
 
     def upgraded(self) -> 'Round':
-        """In format 2. Format 1 did not number its past rounds, so they get numbers only if none is missing."""
+        """This record in format 2. Format 1 did not number past rounds, so they get numbers only if none is missing."""
         if self.format == 2:
             return self
         history: tuple[PastRound, ...] = ()

@@ -1,4 +1,4 @@
-"""The user's code that gives a model's weights their meaning: the model, its transforms, and the hooks around it."""
+"""Checking and loading the user's code that a trained model needs: its class, its transforms and its hooks."""
 
 import contextlib
 import tempfile
@@ -46,7 +46,7 @@ def check_code(stored: Mapping[str, str], args: Mapping[str, Any], way_out: str 
 
 
 def uses_hooks(server: Any) -> bool:
-    """Whether its test has hooks of the user's: its own, or the clients'."""
+    """Whether the server tests with a user's ``preprocess_data`` or ``predict``, its own or the clients'."""
     return overrides(server, BaseServer, 'preprocess_data', 'predict') or server.stand_in is not None
 
 
@@ -69,7 +69,7 @@ class SavedServer(SavedClients):
 
 @contextlib.contextmanager
 def _assembled(federation: Federation, folder: Path) -> Iterator[Store]:
-    """As at a run's start. Nothing is committed to the folder's store."""
+    """Set the federation up as a run would. Nothing is committed to the folder's store."""
     with contextlib.closing(Store(folder, 1 << 62, check_state)) as store, tempfile.TemporaryDirectory() as scratch:
         federation.assemble(Logger(scratch, quiet=True), store)
         appoint_stand_in(federation.group.server, federation.factory.kind, lambda: federation.clients.copy_of(0))

@@ -208,7 +208,7 @@ def _open_data(args: Any, data: int | Path, manifest: Manifest, only_transforms:
 
 
 def sample_digest(shard: Any) -> str:
-    """A hash of some samples. The config cannot tell two sites apart that each hold as many samples of their own."""
+    """A hash of some samples. It tells apart two clients that have the same config but different files."""
 
     def digest(array: Any) -> str:
         return hashlib.sha256(np.asarray(array.double() if isinstance(array, Tensor) else array).tobytes()).hexdigest()

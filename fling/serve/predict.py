@@ -22,9 +22,15 @@ Ranking = list[tuple[str, float]]
 class Predictor:
     """A model from a zip, a ``model_dir`` or a run's folder, with the preprocessing that it was trained with.
 
-    ``config`` defines the user's own classes. Code that has been edited since training is refused, unless
-    ``allow_changed`` has ``'code'``. ``only_transforms`` says that the inputs from a user's dataset class, or from an
-    npz file without bytes, were pixels as fractions of 255, put through ``data.transforms``.
+    Args:
+        source: The zip or the folder.
+        config: Defines the user's own classes, if the model needs any.
+        allow_changed: With ``'code'``, code that has been edited since training is accepted.
+        only_transforms: Says that the inputs from a user's dataset class, or from an npz file without bytes, were
+            pixels as fractions of 255, put through ``data.transforms``.
+
+    Example:
+        ``(ranking,) = Predictor(Path('model.zip'))([Path('photo.jpg')])`` gives pairs of class and probability.
     """
 
     def __init__(

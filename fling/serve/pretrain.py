@@ -31,6 +31,16 @@ def pretrain(
     """Train the config's model on ``samples`` of its training data, by default all, and write ``model.zip``.
 
     This is a run of the simulator with one client and one epoch a round, so its folder has the usual curves.
+
+    Args:
+        config: An experiment's config. Its algorithm, partition and schedule are not used.
+        directory: The server's ``model_dir``.
+        epochs: The number of passes over the samples.
+        samples: How many to train on.
+        seed: The run's seed.
+
+    Returns:
+        The path of the zip, as in ``pretrain(config, Path('model'), epochs=2)``.
     """
     args = resolve_config(config, seed)
     if args.group.privacy is not None:
@@ -75,9 +85,9 @@ def pretrain(
 
 
 def _central(args: Any, folder: Path, epochs: int, samples: int | None, with_hooks: bool) -> dict[str, Any]:
-    """The config without its federation: the algorithm, the partition and the schedule are all about rounds.
+    """The config for training in one place, without the algorithm, the partition and the schedule.
 
-    The client's and the server's classes stay if their hooks give the inputs their meaning.
+    The client's and the server's classes are kept if the model needs their hooks.
     """
     kept = (args.learn if with_hooks else schema.Learn.model_fields).keys() - _ABOUT_ROUNDS
     classes = {

@@ -75,7 +75,7 @@ class Scorer:
         return {name: finite(value) for name, value in (self._server.test(module) or {}).items()}
 
     def try_to_score(self, model: ServedModel) -> Scores | None:
-        """A test that fails, as when one of its files has gone, must not keep a round from closing."""
+        """``score``, or ``None`` if it fails, so that a missing test file cannot keep a round from closing."""
         try:
             return self.score(model)
         except Exception as error:

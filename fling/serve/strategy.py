@@ -19,7 +19,7 @@ _FIELDS = ('parameters', 'buffers')
 
 
 class NoResult(Exception):
-    """These updates give no new model, and a second attempt would not either."""
+    """The round's updates give no new model, and retrying would not help."""
 
 
 class Strategy:

@@ -28,21 +28,21 @@ class Trained:
     model: nn.Module
     class_names: list[str]
     record: Mapping[str, Any] | None
-    """Of its data; ``None`` up to fling 0.3.0."""
+    """The ``data_record`` of its training; ``None`` up to fling 0.3.0."""
     image_shape: list[int] | None
     transforms: Mapping[str, Any]
     bit_depth: int | None
     table_options: Mapping[str, Any]
     own_scale: bool
     server: Any
-    """The one whose ``preprocess_data`` and ``predict`` it was tested with, if those are the user's."""
+    """The server whose ``preprocess_data`` and ``predict`` it was tested with, if those are the user's."""
     task: str | None
     output: int | str | None
     """The config's ``data.task`` and ``learn.output``, or what was inferred in their place."""
 
 
 def open_trained(source: Path, config: Mapping[str, Any] | None, check: bool) -> Trained:
-    """``check`` is whether to refuse edited code."""
+    """Load a zip, a ``model_dir`` or a run's folder. With ``check``, code that has been edited since is refused."""
     if source.name == folders.MODEL:
         source = source.parent
     if os.path.isfile(source / MODEL):

@@ -14,7 +14,7 @@ from fling.utils.registry_utils import DATASET_REGISTRY
 
 
 class _Recorded:
-    """Stands in for a NumPy class while unpickling, and only notes what it was given."""
+    """Replaces a NumPy class while unpickling, and only records its arguments."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments, self.state = arguments, None
