@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset import Shard, labels_of, some_targets, subset
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.dataset.loading import description_of
 from fling.dataset.privacy import is_earlier
 from fling.engine.modules import instantiate, weights_of
@@ -84,7 +84,7 @@ def check_head(args: Any, model: nn.Module, dataset: Any, key: str = 'model') ->
 def _example(args: Any, dataset: Any) -> tuple[Any, Tensor]:
     """The inputs and targets of a few samples."""
     rows = np.unique(np.linspace(0, len(dataset) - 1, min(args.learn.batch_size, _TRIED_SAMPLES)).astype(int))
-    feed = Feed(subset(dataset, rows), len(rows), 0, train=False, device=device_of(args), dtype=dtype_of(args))
+    feed = Loader(subset(dataset, rows), len(rows), 0, train=False, device=device_of(args), dtype=dtype_of(args))
     batch = feed.first_batch()
     return batch['input'], batch['class_id']
 

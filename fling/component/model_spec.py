@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset import get_dataset
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine.modules import (
     all_tensors,
     frozen_tensors,
@@ -184,7 +184,7 @@ def _sample(args: Any, dataset: Any) -> Tensor:
             dataset = get_dataset(args, train=True) if dataset is None or not len(dataset) else dataset
         except FlingError as error:
             raise ConfigError(f'model: its lazy layers need a sample, and there is none ({error}); {DRY_RUN}') from None
-        feed = Feed(dataset, 2, seed=0, train=False, device=device_of(args), dtype=dtype_of(args))
+        feed = Loader(dataset, 2, seed=0, train=False, device=device_of(args), dtype=dtype_of(args))
         return next(iter(feed))['input']
 
 

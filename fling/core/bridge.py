@@ -16,7 +16,7 @@ from fling.core.checks import mismatch
 from fling.core.convert import infer_type
 from fling.core.errors import CoreValueError, brief
 from fling.core.types import StructType, TensorType
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine.modules import weights_of
 from fling.utils.streams import batch_seed
 from fling.utils.weights import Weights
@@ -26,7 +26,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 def batch_type(dataset: Any, dtype: torch.dtype = torch.float32) -> StructType:
     """``<input=...,class_id=...>`` for a dataset or a shard, with ``?`` as the batch size."""
-    batch = next(Feed(dataset, 1, 0, train=False, dtype=dtype).epoch(0), None)
+    batch = next(Loader(dataset, 1, 0, train=False, dtype=dtype).epoch(0), None)
     if batch is None:
         raise CoreValueError('batch_type needs a dataset with at least one sample')
     return StructType({name: TensorType(value.dtype, [None, *value.shape[1:]]) for name, value in batch.items()})
@@ -34,7 +34,7 @@ def batch_type(dataset: Any, dtype: torch.dtype = torch.float32) -> StructType:
 
 @dataclasses.dataclass(frozen=True)
 class _Epochs:
-    feed: Feed
+    feed: Loader
     count: int
 
     def __iter__(self) -> Iterator[Any]:
@@ -54,7 +54,7 @@ def client_batches(
     """A partition from ``data_sampling`` as a ``{B*}@CLIENTS`` value, read lazily.
 
     Each client gets the batches that the simulator would give it in that round of a run with that seed. ``clients``
-    picks a cohort. ``feed_options`` are those of ``Feed``: ``train``, ``shuffle``, ``dtype`` and ``merge_single``.
+    picks a cohort. ``feed_options`` are those of ``Loader``: ``train``, ``shuffle``, ``dtype`` and ``merge_single``.
     """
     batch_size, epochs = _whole('batch_size', batch_size, 1), _whole('epochs', epochs)
     seed, round = _whole('seed', seed), _whole('round', round)
@@ -62,7 +62,7 @@ def client_batches(
     if chosen and max(chosen) >= len(shards):
         raise CoreValueError(f'client_batches: there is no client {max(chosen)} among {len(shards)} shards')
     return [
-        _Epochs(Feed(shards[client], batch_size, batch_seed(seed, client, round), **feed_options), epochs)
+        _Epochs(Loader(shards[client], batch_size, batch_seed(seed, client, round), **feed_options), epochs)
         for client in chosen
     ]
 

@@ -34,7 +34,7 @@ _DEVICE_BLOCK_VALUES = 2**24
 _BLOCKS_AHEAD = 4
 
 
-class Feed:
+class Loader:
     """A data loader: the batches of one dataset or shard. Each pass over it is the next epoch.
 
     A batch is a dict of ``input`` (a tensor, or a dict of tensors), ``class_id`` (the targets) and the samples' other
@@ -56,7 +56,7 @@ class Feed:
 
     Example:
         >>> samples = [(torch.ones(3), label) for label in range(5)]
-        >>> [batch['class_id'].tolist() for batch in Feed(samples, 3, seed=0, train=False)]
+        >>> [batch['class_id'].tolist() for batch in Loader(samples, 3, seed=0, train=False)]
         [[0, 1, 2], [3, 4]]
     """
 
@@ -154,6 +154,9 @@ class Feed:
                 yield from collate(samples)
 
 
+Feed = Loader  # The name that the manual of 0.3.0 gives it.
+
+
 def _spans(sizes: list[int], limit: int) -> Iterator[tuple[int, int, list[int]]]:
     """Runs of whole batches of about ``limit`` samples: where each starts and stops, and its batches' sizes."""
     start = stop = first = 0
@@ -203,23 +206,23 @@ def _read(
     return itertools.chain.from_iterable(loaded)
 
 
-def stacked_batches(feeds: Sequence[Feed], epoch: int) -> Iterator[list[Group]]:
+def stacked_batches(loaders: Sequence[Loader], epoch: int) -> Iterator[list[Group]]:
     """For each step of the epoch, the batches of the loaders that still have one, stacked where their shapes agree.
 
     A step is a list of ``(positions, {'input': [n, batch, ...], 'class_id': [n, batch, ...]})``, the largest batch size
-    first. ``positions`` ascend and index ``feeds``. The values are those of each loader's own ``epoch(epoch)``; one
+    first. ``positions`` ascend and index ``loaders``. The values are those of each loader's own ``epoch(epoch)``; one
     that splits a batch by shape is in several groups of that step. The loaders share a device and a dtype.
     """
-    sizes = [feed.sizes for feed in feeds]
+    sizes = [loader.sizes for loader in loaders]
     steps = [_by_size(column) for column in itertools.zip_longest(*sizes, fillvalue=0)]
-    roots = {id(feed.root): feed.root for feed in feeds}.values()
+    roots = {id(loader.root): loader.root for loader in loaders}.values()
     if not steps:
         return iter(())
     if not any(map(reads_in_blocks, roots)):
-        return _stack_samples(feeds, epoch, steps)
-    if len(roots) == 1 and len({(feed.augments, feed.shuffle) for feed in feeds}) == 1:
-        return _gather(feeds, epoch, steps)
-    epochs = [feed.epoch(epoch) for feed in feeds]
+        return _stack_samples(loaders, epoch, steps)
+    if len(roots) == 1 and len({(loader.augments, loader.shuffle) for loader in loaders}) == 1:
+        return _gather(loaders, epoch, steps)
+    epochs = [loader.epoch(epoch) for loader in loaders]
     return map(_by_shape, _zipped(epochs))
 
 
@@ -242,16 +245,16 @@ def _only_tensors(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, dict) and all(map(_only_tensors, value.values())))
 
 
-def _stack_samples(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
+def _stack_samples(loaders: Sequence[Loader], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
     """Users' datasets. Samples of one shape go straight into one tensor for all clients."""
     schedule = {}
-    for position, feed in enumerate(feeds):
-        blocks = feed.blocks(epoch)
+    for position, loader in enumerate(loaders):
+        blocks = loader.blocks(epoch)
         starts = itertools.accumulate((len(block.batches) for block in blocks), initial=0)
         schedule.update({(start, position): block for start, block in zip(starts, blocks, strict=False)})
     order = sorted(schedule, reverse=True)
     read, ready = read_blocks([schedule[key] for key in reversed(order)]), {}
-    first = feeds[order[-1][1]].collator()
+    first = loaders[order[-1][1]].collator()
     for number, step in enumerate(steps):
         while order and order[-1][0] == number:
             ready[order.pop()[1]] = next(read)[::-1]
@@ -265,15 +268,15 @@ def _stack_samples(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Ite
                 groups.append((positions, _unflatten(flat, len(positions), size)))
             else:
                 pairs = zip(positions, batches, strict=True)
-                groups += _by_shape((each, x) for each, samples in pairs for x in feeds[each].collator()(samples))
+                groups += _by_shape((each, x) for each, samples in pairs for x in loaders[each].collator()(samples))
         yield groups
     next(read, None)
 
 
-def _gather(feeds: Sequence[Feed], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
+def _gather(loaders: Sequence[Loader], epoch: int, steps: list[_Step]) -> Iterator[list[Group]]:
     """One built-in dataset: the rows are read in the order of the steps, so that a group is a view of a block."""
-    first, root = feeds[0], feeds[0].root
-    rows, keys, cursors = _cohort_order(feeds, epoch, first.augments and root.transform.draws > 0)
+    first, root = loaders[0], loaders[0].root
+    rows, keys, cursors = _cohort_order(loaders, epoch, first.augments and root.transform.draws > 0)
     picks = []
     for size, positions in itertools.chain.from_iterable(steps):
         chosen = np.array(positions)
@@ -294,9 +297,11 @@ def _by_size(sizes: Iterable[int]) -> _Step:
     return sorted(groups.items(), reverse=True)
 
 
-def _cohort_order(feeds: Sequence[Feed], epoch: int, random: bool) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+def _cohort_order(
+    loaders: Sequence[Loader], epoch: int, random: bool
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """All the loaders' rows in the epoch's order, end to end; their transform keys; and where each one's begin."""
-    indices = [feed.indices() for feed in feeds]
+    indices = [loader.indices() for loader in loaders]
     lengths = [len(own) for own in indices]
     starts = np.cumsum([0, *lengths[:-1]])
     rows = np.concatenate(indices)
@@ -304,12 +309,12 @@ def _cohort_order(feeds: Sequence[Feed], epoch: int, random: bool) -> tuple[np.n
     for length, positions in _by_size(lengths):
         begin = starts[positions][:, None]
         places = begin + np.arange(length)
-        if feeds[0].shuffle:
-            seeds = np.array([feeds[each].order_key(epoch) for each in positions], np.uint64)
+        if loaders[0].shuffle:
+            seeds = np.array([loaders[each].order_key(epoch) for each in positions], np.uint64)
             rows[places] = rows[begin + permutations(seeds, length)]
         if keys is not None:
             keys[places] = children(
-                np.array([feeds[each].transform_key(epoch) for each in positions], np.uint64), length
+                np.array([loaders[each].transform_key(epoch) for each in positions], np.uint64), length
             )
     return rows, keys, starts
 

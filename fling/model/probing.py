@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.model.outputs import call_model, logits_of, parts_of
 from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DataError, need, suggest
@@ -73,7 +73,7 @@ def weighted_batches(model: nn.Module, data: Any) -> list[tuple[Tensor, Tensor, 
     ``data`` is a pair of tensors (inputs, targets), a dataset or a client's shard, which is read without random
     transforms, or any iterable of batches, each such a pair or a dict of ``input`` and ``class_id``.
     """
-    if isinstance(data, Feed):
+    if isinstance(data, Loader):
         data = data.dataset
     if isinstance(data, torch.utils.data.TensorDataset):
         data = data.tensors
@@ -82,7 +82,7 @@ def weighted_batches(model: nn.Module, data: Any) -> list[tuple[Tensor, Tensor, 
             raise DataError(f'data: there are {len(data[0])} inputs but {len(data[1])} targets')
         data = zip(data[0].split(BATCH_SIZE), torch.as_tensor(data[1]).split(BATCH_SIZE), strict=True)
     elif hasattr(data, '__getitem__') and not isinstance(data, tuple | list):
-        data = Feed(data, BATCH_SIZE, seed=0, train=False, dtype=next(model.parameters()).dtype)
+        data = Loader(data, BATCH_SIZE, seed=0, train=False, dtype=next(model.parameters()).dtype)
     pairs = [(batch['input'], batch['class_id']) if isinstance(batch, Mapping) else batch for batch in data]
     total = sum(len(x) for x, _ in pairs)
     if total == 0:

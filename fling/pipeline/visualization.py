@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fling.config.calls import catchable
 from fling.dataset import subset
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine.modules import instantiate
 from fling.engine.process import device_of, dtype_of
 from fling.model.landscape import MAX_RESOLUTION, loss_landscape
@@ -65,7 +65,7 @@ class VisualizationSimulation(Simulation):
     def conclude(self) -> None:
         args, options = self.args, self.args.extra.landscape
         self.progress.show('drawing the loss landscape')
-        feed = Feed(
+        feed = Loader(
             self._pooled_sample(options.samples), args.learn.test_batch_size, 0, train=False, dtype=dtype_of(args)
         )
         batches = [(batch['x'], batch['y']) for batch in map(self.group.server.preprocess_data, feed)]

@@ -13,7 +13,7 @@ PLACES = {
     'Broadcast': 'fling.component.broadcast:Broadcast',
     'Centres': 'fling.algorithms.fedamp:Centres',
     'ClientProxy': 'fling.runtime.clients:ClientProxy',
-    'Loader': 'fling.dataset.batches:Feed',
+    'Loader': 'fling.dataset.batches:Loader',
     'Score': 'fling.utils.monitor:Score',
     'Score: mean': 'fling.utils.monitor:Mean',
     'Score: outputs': 'fling.task.statistics:Collected',

@@ -14,7 +14,7 @@ from fling.component.model_spec import initial_model
 from fling.config import resolve_config
 from fling.config.dicts import merge
 from fling.dataset import ArraySource, subset
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.dataset.partitions import Listed
 from fling.pipeline import Simulation
 from fling.utils.registry_utils import DATASET_REGISTRY, PARTITION_REGISTRY
@@ -101,7 +101,7 @@ def initial(*stream, **sections):
 def batches(i, t, epochs=EPOCHS, stream=0, rows=None):
     """Client i's batches in round t, over all epochs; ``rows`` picks some of its samples."""
     data = subset(Points({'data': {}}, True), SIZES[:i].sum() + np.array(rows or range(SIZES[i])))
-    feed = Feed(data, 4, derive(0, 'batches', i, t, 0, stream), dtype=torch.float64)
+    feed = Loader(data, 4, derive(0, 'batches', i, t, 0, stream), dtype=torch.float64)
     return [(x['input'].numpy(), x['class_id'].numpy()) for epoch in range(epochs) for x in feed.epoch(epoch)]
 
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from fling.dataset import batches, describe, get_data_transform, get_dataset, images, labels_of, loading, subset
-from fling.dataset.batches import Feed, stacked_batches
+from fling.dataset.batches import Loader, stacked_batches
 from fling.dataset.samples import as_sample
 from fling.dataset.sources.digits import Digits
 from fling.dataset.stores import caches_of
@@ -51,52 +51,52 @@ def joined(epoch, name='input'):
 )
 def test_batch_sizes(load, count, merge, sizes):
     for root in (load()[0], Noisy()):
-        feed = Feed(subset(root, range(count)), 4, 0, merge_single=merge)
+        feed = Loader(subset(root, range(count)), 4, 0, merge_single=merge)
         assert feed.sizes == sizes == [len(batch['input']) for batch in feed] and len(feed) == len(sizes)
 
 
 def test_an_epoch_is_a_shuffle_of_the_samples(load):
     digits, _ = load()
     shard = subset(digits, range(100, 160))
-    feed = Feed(shard, 7, 3, dtype=torch.float64)
+    feed = Loader(shard, 7, 3, dtype=torch.float64)
     samples = {(digits.inputs[row] / 255).tobytes(): digits.targets[row] for row in shard.indices}
     pairs = zip(joined(feed.epoch(0)).numpy(), joined(feed.epoch(0), 'class_id').tolist(), strict=True)
     assert {image.tobytes(): label for image, label in pairs} == samples
     first, second = joined(feed), joined(feed)
     assert torch.equal(first, joined(feed.epoch(0))) and torch.equal(second, joined(feed.epoch(1)))
     assert not torch.equal(first, second)
-    assert torch.equal(joined(Feed(shard, 7, 3, train=False)), torch.stack([shard[i]['input'] for i in range(60)]))
+    assert torch.equal(joined(Loader(shard, 7, 3, train=False)), torch.stack([shard[i]['input'] for i in range(60)]))
 
 
 def test_shuffles_are_uniform(load):
-    feed = Feed(subset(load()[0], range(3)), 3, 0)
+    feed = Loader(subset(load()[0], range(3)), 3, 0)
     orders = [tuple(joined(feed, 'class_id').tolist()) for _ in range(1200)]
     assert len(set(orders)) == 6 and all(150 < orders.count(order) < 250 for order in set(orders))
 
 
 def test_augmentation_does_not_depend_on_blocks_or_batches(load, monkeypatch):
     shard = subset(load(transforms=AUGMENT)[0], [5] * 50)
-    whole = joined(Feed(shard, 50, 1).epoch(2))
+    whole = joined(Loader(shard, 50, 1).epoch(2))
     assert len(whole.flatten(1).unique(dim=0)) == 50
     monkeypatch.setattr(batches, '_BLOCK_VALUES', 1)
-    assert torch.equal(whole, joined(Feed(shard, 3, 1).epoch(2)))
+    assert torch.equal(whole, joined(Loader(shard, 3, 1).epoch(2)))
 
 
 def test_random_transforms_never_touch_validation_or_test_data(load):
     train, test = load(transforms=AUGMENT)
     validation = subset(train, range(20), train=False).subset(range(10))
     expected = (torch.from_numpy(train.inputs[:10]) / 255 - 0.3) / 0.4
-    torch.testing.assert_close(joined(Feed(validation, 4, 0, shuffle=False)), expected)
+    torch.testing.assert_close(joined(Loader(validation, 4, 0, shuffle=False)), expected)
     torch.testing.assert_close(validation[3]['input'], expected[3])
-    torch.testing.assert_close(joined(Feed(train, 500, 0, train=False))[:10], expected)
-    assert torch.equal(joined(Feed(test, 99, 0, shuffle=False)), joined(Feed(test, 99, 1, train=False)))
-    own = joined(Feed(subset(Noisy(), range(5), train=False), 2, 0, shuffle=False))
+    torch.testing.assert_close(joined(Loader(train, 500, 0, train=False))[:10], expected)
+    assert torch.equal(joined(Loader(test, 99, 0, shuffle=False)), joined(Loader(test, 99, 1, train=False)))
+    own = joined(Loader(subset(Noisy(), range(5), train=False), 2, 0, shuffle=False))
     assert own[:, 0, 0, 0].tolist() == [0, 1, 2, 3, 4]
-    assert joined(Feed(subset(Noisy(), range(5)), 2, 0, shuffle=False))[:, 0, 0, 1].tolist() == [0, 1, 2, 3, 4]
+    assert joined(Loader(subset(Noisy(), range(5)), 2, 0, shuffle=False))[:, 0, 0, 1].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_users_dataset_is_read_anew_under_seeded_generators():
-    feed = Feed(Noisy(), 32, 4, shuffle=False, dtype=torch.float64)
+    feed = Loader(Noisy(), 32, 4, shuffle=False, dtype=torch.float64)
     before = random.getstate(), torch.get_rng_state()
     first = joined(feed.epoch(0))
     assert random.getstate() == before[0] and torch.equal(torch.get_rng_state(), before[1])
@@ -114,7 +114,7 @@ def test_an_overridden_getitem_is_honoured(config):
 
     data = OneWrong(config(), True)
     assert labels_of(data)[:3].tolist() == [0, 9, 2]
-    assert joined(Feed(subset(data, [0, 1, 2]), 2, 0, train=False), 'class_id').tolist() == [0, 9, 2]
+    assert joined(Loader(subset(data, [0, 1, 2]), 2, 0, train=False), 'class_id').tolist() == [0, 9, 2]
 
 
 @pytest.mark.parametrize(
@@ -123,11 +123,11 @@ def test_an_overridden_getitem_is_honoured(config):
 )
 def test_unusable_samples_are_explained(items, message):
     with pytest.raises(DataError, match=message):
-        list(Feed(items, 2, 0))
+        list(Loader(items, 2, 0))
 
 
 def test_whole_numbers_among_regression_targets_stay_floating():
-    feed = Feed([(torch.ones(1), value) for value in (0.5, 1, 2)], 2, 0, shuffle=False)
+    feed = Loader([(torch.ones(1), value) for value in (0.5, 1, 2)], 2, 0, shuffle=False)
     assert [batch['class_id'].dtype for batch in feed] == [torch.float32] * 2
 
 
@@ -139,7 +139,7 @@ def test_writing_into_a_sample_or_a_batch_leaves_the_dataset_as_it_was(load, kin
         'arrays': list(zip(np.ones((6, 2)), np.ones((6, 1)), strict=True)),
         'stored dicts': [{'input': torch.ones(2), 'class_id': 1} for _ in range(6)],
     }[kind]
-    feed = Feed(subset(root, range(6)), 1, 0, shuffle=False)
+    feed = Loader(subset(root, range(6)), 1, 0, shuffle=False)
     before = [joined(feed.epoch(0), name) for name in ('input', 'class_id')]
     stacked = [batch for step in stacked_batches([feed], 0) for _, batch in step]
     for sample in [*feed, *stacked, *(as_sample(feed.dataset[i]) for i in range(6))]:
@@ -191,7 +191,7 @@ def test_a_random_write_is_found_but_a_cache_is_not_taken_for_one(store, afterwa
     monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'caching', Caching)
     with pytest.raises(DataError, match='Erasing.__getitem__ writes into data that it keeps'):
         get_dataset({'data': {'dataset': 'erasing'}}, train=True)
-    assert len(list(Feed(get_dataset({'data': {'dataset': 'caching'}}, train=True), 2, 0))) == 2
+    assert len(list(Loader(get_dataset({'data': {'dataset': 'caching'}}, train=True), 2, 0))) == 2
 
 
 @pytest.mark.parametrize('merge', [False, True])
@@ -201,7 +201,7 @@ def test_stacked_batches_equal_each_feeds_own(load, monkeypatch, kind, merge):
     root = load(transforms={} if kind == 'plain' else AUGMENT)[0]
     root = {'own': Noisy(), 'pairs': [(torch.tensor([i / 2]), i) for i in range(99)]}.get(kind, root)
     counts = [17, 40, 0, 1, 17, 8, 33]
-    feeds = [Feed(subset(root, range(9 * i, 9 * i + n)), 8, i, merge_single=merge) for i, n in enumerate(counts)]
+    feeds = [Loader(subset(root, range(9 * i, 9 * i + n)), 8, i, merge_single=merge) for i, n in enumerate(counts)]
     feeds[1].train = kind != 'mixed'
     expected = [list(feed.epoch(3)) for feed in feeds]
     state = random.getstate()
@@ -218,13 +218,13 @@ def test_stacked_batches_equal_each_feeds_own(load, monkeypatch, kind, merge):
 
 def test_batches_land_on_the_device_and_its_cache_is_not_pickled(load):
     train, _ = load(transforms=AUGMENT)
-    ((_, batch),) = next(stacked_batches([Feed(subset(train, range(9)), 4, i, device='meta') for i in range(2)], 0))
+    ((_, batch),) = next(stacked_batches([Loader(subset(train, range(9)), 4, i, device='meta') for i in range(2)], 0))
     assert batch['input'].is_meta and batch['class_id'].is_meta and batch['input'].shape == (2, 4, 1, 8, 8)
     buffers = []
     stream = pickle.dumps(train, 5, buffer_callback=buffers.append)
     assert len(stream) < 4000 and b'meta' not in stream
     copy = pickle.loads(stream, buffers=[bytes(buffer) for buffer in buffers])
-    assert torch.equal(joined(Feed(copy, 64, 0)), joined(Feed(train, 64, 0)))
+    assert torch.equal(joined(Loader(copy, 64, 0)), joined(Loader(train, 64, 0)))
 
 
 def test_streaming_gives_the_same_batches_and_reads_a_bounded_way_ahead(load, tmp_path, monkeypatch):
@@ -235,11 +235,11 @@ def test_streaming_gives_the_same_batches_and_reads_a_bounded_way_ahead(load, tm
     monkeypatch.setattr(images, '_RESIDENT_BYTES', 0)
     monkeypatch.setattr(batches, '_BLOCK_VALUES', 1)
     streamed = pickle.loads(pickle.dumps(load('image_folder', tmp_path, transforms=AUGMENT)[0]))
-    assert torch.equal(joined(Feed(streamed, 3, 0)), joined(Feed(resident, 3, 0)))
+    assert torch.equal(joined(Loader(streamed, 3, 0)), joined(Loader(resident, 3, 0)))
 
     readers, decode = [], streamed._decode
     streamed._decode = lambda row: readers.append(threading.current_thread()) or decode(row)
-    epoch = Feed(streamed, 1, 0).epoch(0)
+    epoch = Loader(streamed, 1, 0).epoch(0)
     next(epoch)
     del epoch
     for reader in set(readers):

@@ -15,7 +15,7 @@ import torch
 from support import tiny
 
 from fling.dataset import batches, blocks, subset
-from fling.dataset.batches import Feed, stacked_batches
+from fling.dataset.batches import Loader, stacked_batches
 from fling.dataset.stores import caches_of
 from fling.pipeline import generic_model_pipeline
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -61,12 +61,12 @@ def drawn(epoch):
 
 
 def one_feed(data, **options):
-    return Feed(data, 5, 1, **options).epoch(0)
+    return Loader(data, 5, 1, **options).epoch(0)
 
 
 def cohort(data, **options):
     bounds = [(0, 50), (50, 91), (91, 91), (91, 120)]
-    return stacked_batches([Feed(subset(data, range(*each)), 5, each[0], **options) for each in bounds], 0)
+    return stacked_batches([Loader(subset(data, range(*each)), 5, each[0], **options) for each in bounds], 0)
 
 
 def until(happened):
@@ -184,7 +184,7 @@ def test_what_a_loader_cannot_read_alike_is_read_in_place(kind, epoch, monkeypat
 
 def test_the_first_batch_alone_is_read_in_place():
     data = Watched()
-    first = drawn([Feed(data, 5, 1, shuffle=False).first_batch()])
+    first = drawn([Loader(data, 5, 1, shuffle=False).first_batch()])
     assert not data.readers[5:].any() and not data.loaders()
     assert first == drawn([next(one_feed(data, shuffle=False))])
 

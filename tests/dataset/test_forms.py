@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from fling.component.faults import with_flipped_labels
 from fling.dataset import data_sampling, describe, get_dataset, labels_of, some_targets, subset
-from fling.dataset.batches import Feed, stacked_batches
+from fling.dataset.batches import Loader, stacked_batches
 from fling.pipeline import generic_model_pipeline
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY, MODEL_REGISTRY
@@ -31,7 +31,7 @@ def own(config, monkeypatch):
 
 
 def whole(dataset, **options):
-    (batch,) = Feed(dataset, 99, 0, shuffle=False, **options)
+    (batch,) = Loader(dataset, 99, 0, shuffle=False, **options)
     return batch
 
 
@@ -98,7 +98,7 @@ def test_a_mask_covers_only_the_inputs_of_its_own_length():
     assert whole(items([2] * 6))['input']['input_ids'].shape == (6, 4)
     with pytest.raises(DataError, match='set data.pad_value'):
         whole(items([2, 5] * 3))
-    pictures = [batch['input']['pixel_values'] for batch in Feed(items([2, 5] * 3), 6, 0, train=False)]
+    pictures = [batch['input']['pixel_values'] for batch in Loader(items([2, 5] * 3), 6, 0, train=False)]
     torch.testing.assert_close(pictures, [torch.ones(3, 3, 2), torch.ones(3, 3, 5)])
 
 
@@ -118,7 +118,7 @@ def test_no_model_sees_padding_unasked(own):
     assert torch.equal(whole(data)['input'], padded(TOKENS, 11))
     for size in (1, 4, 6):
         for name in ('input', 'class_id'):
-            rows = [row for batch in Feed(data, size, 0, train=False) for row in batch[name].tolist()]
+            rows = [row for batch in Loader(data, size, 0, train=False) for row in batch[name].tolist()]
             assert sorted(rows) == sorted(TOKENS)
 
 
@@ -130,7 +130,7 @@ class Collating(list):
 @pytest.mark.parametrize('wrap', [lambda x: x, lambda x: ConcatDataset([Subset(x, range(2)), Subset(x, range(2, 6))])])
 def test_a_datasets_own_collate_makes_the_batches(own, wrap):
     args, data = own(wrap(Collating(TOKENS)))
-    feed = Feed(subset(data, range(6)), 3, 0, shuffle=False)
+    feed = Loader(subset(data, range(6)), 3, 0, shuffle=False)
     first, second = feed.epoch(0)
     assert torch.equal(second['input'].floor(), padded(TOKENS[3:], 0)) and second['note'] == 'mine'
     assert second['class_id'].tolist() == [3, 1, 4] and torch.equal(first['input'], feed.first_batch()['input'])
@@ -145,7 +145,7 @@ def test_only_batches_of_one_shape_are_stacked(own, kind, train):
     items = [{'input_ids': row, 'attention_mask': [1] * len(row), 'label': row[0]} for row in rows]
     items = {'bare': [(row, row[0]) for row in rows], 'collating': Collating(rows)}.get(kind, items)
     data = own(items, pad_value=0)[1]
-    feeds = [Feed(subset(data, range(i, i + 8 - i % 2)), 2, i, train=train) for i in range(8)]
+    feeds = [Loader(subset(data, range(i, i + 8 - i % 2)), 2, i, train=train) for i in range(8)]
     found, widths = [[] for _ in feeds], set()
 
     def part(batch, place):

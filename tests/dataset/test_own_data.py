@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from fling.dataset import columns, data_sampling, describe
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.dataset.images import prepare_image
 from fling.utils.errors import DataError, FlingError
 
@@ -132,7 +132,7 @@ def test_regression_with_clients_and_a_held_out_split(table, config, tmp_path):
     args = config('table', tmp_path / 'rows.csv', clients=2, sample_method='natural', **options)
     assert (describe(args).regression, describe(args).class_number, describe(args).input_shape) == (True, 1, (3,))
     assert data_sampling(train, args, 0).sizes.tolist() == [64, 16]
-    targets = next(iter(Feed(data_sampling(test, args, 0, train=False)[1], 9, 0)))['class_id']
+    targets = next(iter(Loader(data_sampling(test, args, 0, train=False)[1], 9, 0)))['class_id']
     assert targets.shape == (4, 1) and targets.dtype == torch.float32 and targets.max() < 20
     train, _ = table('area,zip,shop,price\n' + rows, standardize_label=True, **options)
     np.testing.assert_allclose(train.targets[:, 0], train.inputs[:, 0], atol=1e-6)

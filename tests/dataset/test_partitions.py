@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fling.dataset import check_data, data_sampling, get_dataset, labels_of, subset
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import PARTITION_REGISTRY
 
@@ -120,7 +120,7 @@ def test_no_class_collects_the_rounding(divide):
 @pytest.mark.parametrize(('alpha', 'low', 'high'), [(0.01, 0.8, 1), (1000, 0.1, 0.12)])
 def test_the_skew_is_there_in_the_batches(divide, alpha, low, high):
     shards = divide(balanced(10, 1000), 10, 'dirichlet', alpha=alpha)
-    seen = [torch.cat([batch['class_id'] for batch in Feed(shard, 64, 0)]).bincount(minlength=10) for shard in shards]
+    seen = [torch.cat([batch['class_id'] for batch in Loader(shard, 64, 0)]).bincount(minlength=10) for shard in shards]
     assert np.array_equal(seen, shards.label_counts())
     assert low <= shares(shards).max(1).mean() <= high
 

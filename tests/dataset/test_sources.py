@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from fling.dataset import data_sampling, describe
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY
 
@@ -61,7 +61,7 @@ def picture(level, size=(64, 64), mode='RGB', kind='JPEG'):
 
 def levels(dataset):
     """Each sample's grey level and class, read through its batches."""
-    pairs = [pair for batch in Feed(dataset, 3, 0, train=False) for pair in zip(*batch.values(), strict=True)]
+    pairs = [pair for batch in Loader(dataset, 3, 0, train=False) for pair in zip(*batch.values(), strict=True)]
     return [(round(image.mean().item() * 255), label.item()) for image, label in pairs]
 
 
@@ -208,7 +208,7 @@ def test_imagenet(load, config, tmp_path):
     write(tmp_path, {'val/n2/c.JPEG': picture(30, mode='L', kind='PNG')})
     train, test = load('imagenet', tmp_path, transforms={'Normalize': None})
     assert levels(train) == [(10, 0), (20, 1)] and levels(test) == [(30, 1)]
-    assert next(iter(Feed(train, 2, 0)))['input'].shape == (2, *describe(config('imagenet', tmp_path)).input_shape)
+    assert next(iter(Loader(train, 2, 0)))['input'].shape == (2, *describe(config('imagenet', tmp_path)).input_shape)
     with pytest.raises(ConfigError, match='differ in size'):
         levels(load('imagenet', tmp_path, transforms={'include_default': False})[0])
 

@@ -9,7 +9,7 @@ from PIL import Image
 from support import tiny
 
 from fling.dataset import loading, stores, subset
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.pipeline import generic_model_pipeline
 from fling.runtime.guard import read_only
 from fling.utils.errors import FlingError
@@ -64,22 +64,22 @@ def test_a_datasets_own_write(monkeypatch, kind):
     monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'own', dataset_of(kind, [103]))
     data = loading.get_dataset({'data': {'dataset': 'own'}}, False)
     with pytest.raises(FlingError, match='Own.__getitem__ writes into data that it keeps'):
-        list(Feed(data, 50, 0, train=False))
+        list(Loader(data, 50, 0, train=False))
     shard = subset(torch.utils.data.Subset(data, range(100, 200)), range(5))
     with pytest.raises(FlingError, match=r'wrote into Subset\.dataset\.kept'), guard(shard):
-        list(Feed(shard, 5, 0))
+        list(Loader(shard, 5, 0))
 
 
 @pytest.mark.parametrize('kind', KEPT)
 def test_a_clients_write_into_another_clients_sample(kind):
     shard = subset(dataset_of(kind)(), range(10))
     with guard(shard):
-        list(Feed(shard, 5, 0))
+        list(Loader(shard, 5, 0))
     for _ in range(2):
         with pytest.raises(FlingError, match=r'wrote into Own\.kept'), guard(shard):
             KEPT[kind][1](shard.dataset.kept, 150)[0] += 1
     with guard(shard):
-        assert len(list(Feed(shard, 5, 0))) == 2 and len(shard.dataset) == SIZE
+        assert len(list(Loader(shard, 5, 0))) == 2 and len(shard.dataset) == SIZE
 
 
 def test_images_and_settings_count_too():

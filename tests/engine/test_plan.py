@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine.cohort.cost import cost_of
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
@@ -31,7 +31,7 @@ def curious(hooks, model, batch, context):
 def job_for(model, shape, objective=plain, batch_size=10):
     data = [{'input': torch.ones(shape), 'class_id': 0}] * (3 * batch_size)
     training = {'trainable': tuple(dict(model.named_parameters())), 'optimizer': {'name': 'sgd', 'lr': 0.1}}
-    return Job(model, weights_of(model), Feed(data, batch_size, 0), None, objective, {}, 0, **training)
+    return Job(model, weights_of(model), Loader(data, batch_size, 0), None, objective, {}, 0, **training)
 
 
 def test_flops_by_hand():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fling.analysis.inspection.inversion import loss_gradient, reconstruct
 from fling.analysis.inspection.pictures import Normalization, Pictures, check_image_shape, normalizer, statistics
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.model.probing import PathLike
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.weights import Weights
@@ -96,7 +96,7 @@ def audit_client(client: Any, count: int = 1, **options: Any) -> Leakage:
     dataset = client.train_dataloader.dataset
     if not 1 <= count <= len(dataset):
         raise ConfigError(f'count: client {client.client_id} has {len(dataset)} training samples, not {count}')
-    batch = next(iter(Feed(dataset, count, seed=0, train=False)))
+    batch = next(iter(Loader(dataset, count, seed=0, train=False)))
     check_image_shape(batch['input'].shape[1:])
     options = {'shared': client.fed_keys, 'normalization': client.args.data.transforms.get('Normalize'), **options}
     mean, std = statistics(batch['input'], options['normalization'])

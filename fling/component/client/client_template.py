@@ -15,7 +15,7 @@ from fling.component.inference import check_head, infer_task
 from fling.component.model_spec import model_spec_of
 from fling.component.scoring import Scoring, overrides
 from fling.dataset import subset
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.dataset.shard import hold_out
 from fling.engine.frozen import Frozen
 from fling.engine.modules import instantiate
@@ -291,7 +291,7 @@ def loader_of(
     batch_size: int | None = None,
     stream: int | str = 0,
     steps: int | None = None,
-) -> Feed:
+) -> Loader:
     """The client's batches of a dataset in this round. With ``steps``, that many, from where the last round stopped."""
     args, state = client.args, state_of(client)
     size = batch_size or (args.learn.batch_size if train else args.learn.test_batch_size)
@@ -301,7 +301,7 @@ def loader_of(
         epochs = range(first, first + (offset + steps * size - 1) // count + 1)
         orders = [numpy_stream(args.seed, 'order', client.client_id, stream, x).permutation(count) for x in epochs]
         dataset = subset(dataset, np.concatenate(orders)[offset : offset + steps * size])
-    return Feed(
+    return Loader(
         dataset,
         size,
         batch_seed(args.seed, client.client_id, *state.rng_key, stream),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fling.component.broadcast import GlobDict
 from fling.component.scoring import Scoring, overrides
 from fling.component.server.client_scoring import StandIn
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine import loop, oversight
 from fling.engine.job import Batch, Context, Job, Outcome
 from fling.engine.modules import instantiate, weights_of
@@ -107,6 +107,6 @@ class BaseServer(Scoring):
             oversight.current().note(f'The global model is not scored by the cohort engine: {outcome}')
         return loop.run(job)
 
-    def _feed(self, dataset: Any) -> Feed:
+    def _feed(self, dataset: Any) -> Loader:
         size, seed = self.args.learn.test_batch_size, derive(self.args.seed, 'server')
-        return Feed(dataset, size, seed, train=False, device=self.device, dtype=dtype_of(self.args))
+        return Loader(dataset, size, seed, train=False, device=self.device, dtype=dtype_of(self.args))
