@@ -5,6 +5,7 @@ fling inside ``main``, so that ``--help`` never waits for torch.
 """
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -14,12 +15,14 @@ import sys
 from collections.abc import Sequence
 
 from fling import __version__
+from fling.cli._arguments import apply_trust
 from fling.utils.errors import FlingError, Stopped, shortage
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog='fling', description='Fast, reproducible federated learning on PyTorch.')
     parser.add_argument('-v', '--version', action='version', version=f'fling {__version__}')
+    parser.set_defaults(needs_torch=True, trusted=())
     commands = parser.add_subparsers(title='commands', metavar='COMMAND', required=True)
     for found in pkgutil.iter_modules(__path__):
         if found.name.startswith('_'):
@@ -38,6 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors='backslashreplace')
     options = build_parser().parse_args(argv)
     try:
+        if options.needs_torch:
+            gc.disable()  # Looking through torch's objects would take a tenth of the import, and 0.4 s at the exit.
+            importlib.import_module('torch')
+            gc.freeze()
+            gc.enable()
+        apply_trust(options)
         status = options.main(options) or 0
         sys.stdout.flush()
         return status

@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from fling.utils.trust import trust
+
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     about = "a Python file that defines exp_args, a run's config.json, or a bundled name such as digits/fedavg"
@@ -31,14 +33,17 @@ def add_only_transforms(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--only-transforms', action='store_true', help=about)
 
 
-def add_trust(parser: argparse.ArgumentParser) -> None:
+def add_trust(parser: argparse.ArgumentParser, *arguments: str) -> None:
+    """``arguments`` are those that give the paths to trust."""
     about = "execute the code that a run's folder names or holds, although you did not make it"
     parser.add_argument('--trust', action='store_true', help=about)
+    parser.set_defaults(trusted=arguments)
 
 
 def apply_trust(options: argparse.Namespace, *paths: str | Path | None) -> None:
-    """Each path is a run's folder, a file in one, or a folder of runs."""
-    for path in (Path(x).expanduser() for x in paths if x and options.trust):
-        from fling.utils.trust import trust
-
-        trust(path.parent if path.is_file() else path)
+    """To the command's own arguments and ``paths``. Each is a run's folder, a file in one, or a folder of runs."""
+    given = [getattr(options, name) for name in options.trusted]
+    for path in (*paths, *(x for value in given for x in (value if isinstance(value, list) else [value]))):
+        if path and options.trust:
+            place = Path(path).expanduser()
+            trust(place.parent if place.is_file() else place)

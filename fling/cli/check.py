@@ -9,22 +9,19 @@ import argparse
 import collections
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_config(parser)
     _arguments.add_overrides(parser)
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'config')
 
 
 def main(options: argparse.Namespace) -> int:
-    with lasting():
-        from fling.analysis.contract import findings
-        from fling.config import load_config, with_overrides
-        from fling.pipeline import PIPELINES
+    from fling.analysis.contract import findings
+    from fling.config import load_config, with_overrides
+    from fling.pipeline import PIPELINES
 
-    _arguments.apply_trust(options, options.config)
     experiment = load_config(options.config)
     args = with_overrides(experiment.args, _arguments.overrides(options))
     pipeline = next((name for name in experiment.pipelines if isinstance(name, str) and name in PIPELINES), None)

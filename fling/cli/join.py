@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 from fling.serve.protocol import TOKEN_VARIABLE
 from fling.utils.errors import ConfigError, need
 
@@ -33,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "go on with categories that the model does not know, or with code that is not the model's; may be repeated"
     parser.add_argument('--allow-changed', action='append', choices=('data', 'code'), help=about)
     _arguments.add_only_transforms(parser)
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'config')
 
 
 def main(options: argparse.Namespace) -> None:
@@ -46,12 +45,10 @@ def main(options: argparse.Namespace) -> None:
     if options.save and not os.access(options.save.parent, os.W_OK):
         raise ConfigError(f'--save: {options.save.parent} is not a folder that can be written to')
     need('httpx', 'serve')
-    with lasting():
-        from fling.config import load_config
-        from fling.serve.join import take_part
-        from fling.serve.remote import Remote
+    from fling.config import load_config
+    from fling.serve.join import take_part
+    from fling.serve.remote import Remote
 
-    _arguments.apply_trust(options, options.config)
     config = load_config(options.config).args if options.config else None
     overrides, confirmed = _arguments.overrides(options), 0
     overrides |= {'other.allow_changed': options.allow_changed} if options.allow_changed else {}

@@ -3,7 +3,6 @@
 import argparse
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,16 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument('what', nargs='?', help=about)
     what.add_argument('--markdown', action='store_true', help='print the whole config reference')
     parser.add_argument('-c', '--config', help='also list what this file registers')
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'config')
 
 
 def main(options: argparse.Namespace) -> None:
-    with lasting():
-        from fling.analysis.listing import catalog, reference
+    from fling.analysis.listing import catalog, reference
 
     if options.config:
         from fling.config import load_config
 
-        _arguments.apply_trust(options, options.config)
         load_config(options.config, as_main=False)
     print(reference().rstrip() if options.markdown else catalog(options.what))

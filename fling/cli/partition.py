@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError
 from fling.utils.files import refuse_overwriting
 from fling.utils.nested import flatten
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('-p', '--pipeline', help='by default the one that the file itself would run')
     parser.add_argument('-s', '--seed', type=int, help="default: the config's")
     _arguments.add_overrides(parser)
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'config')
     parser.add_argument('--test', action='store_true', help='show the test data rather than the training data')
     parser.add_argument('--clients', type=int, default=50, metavar='N', help='show the first N (default: 50)')
     about = 'also write a figure (.png, .pdf, .svg) or the counts (.csv); may be repeated'
@@ -23,17 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
+    from fling.analysis import who_holds_what
+    from fling.analysis.text import write
+    from fling.config.overrides import with_overrides
+    from fling.config.source import load_data_config
+    from fling.pipeline.start import pipeline_of
+
     for path in options.output:
         if path.suffix.lower() not in ('.png', '.pdf', '.svg', '.csv'):
             raise ConfigError(f'-o {path}: the name should end in .png, .pdf, .svg or .csv')
-    with lasting():
-        from fling.analysis import who_holds_what
-        from fling.analysis.text import write
-        from fling.config.overrides import with_overrides
-        from fling.config.source import load_data_config
-        from fling.pipeline.start import pipeline_of
-
-    _arguments.apply_trust(options, options.config)
     experiment = load_data_config(options.config)
     if options.seed is None and (problem := experiment.seed_problem()):
         raise ConfigError(problem)

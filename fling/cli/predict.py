@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError, DataError
 
 
@@ -21,18 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = 'go on although your code has been edited since training'
     parser.add_argument('--allow-changed', action='append', default=[], choices=('code',), help=about)
     _arguments.add_only_transforms(parser)
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'model', 'config')
 
 
 def main(options: argparse.Namespace) -> int:
     """A file that cannot be read is reported and does not stop the others; the status is then 2."""
+    from fling.config import load_config
+    from fling.serve.predict import Predictor
+
     if options.top < 1:
         raise ConfigError('--top: should be at least 1')
-    with lasting():
-        from fling.config import load_config
-        from fling.serve.predict import Predictor
-
-    _arguments.apply_trust(options, options.model, options.config)
     config = load_config(options.config, as_main=False).args if options.config else None
     predictor, status = Predictor(options.model, config, options.allow_changed, options.only_transforms), 0
     for place, ranking in _answers(predictor, options.files):

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError
 
 
@@ -15,18 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--samples', type=int, help='how many of the training samples to use (default: all)')
     parser.add_argument('-s', '--seed', type=int, help="default: the config's")
     _arguments.add_overrides(parser)
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'config')
 
 
 def main(options: argparse.Namespace) -> None:
+    from fling.config import load_config, with_overrides
+    from fling.serve.pretrain import pretrain
+
     for name in ('epochs', 'samples'):
         if getattr(options, name) is not None and getattr(options, name) < 1:
             raise ConfigError(f'--{name}: should be at least 1')
-    with lasting():
-        from fling.config import load_config, with_overrides
-        from fling.serve.pretrain import pretrain
-
-    _arguments.apply_trust(options, options.config)
     experiment = load_config(options.config)
     config = with_overrides(experiment.args, _arguments.overrides(options))
     if options.seed is None and 'seed' not in config and (problem := experiment.seed_problem()):

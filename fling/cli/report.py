@@ -3,8 +3,6 @@
 import argparse
 import sys
 
-from fling.cli._startup import lasting
-
 
 def score(text: str) -> float:
     """``0.8`` or ``80%``."""
@@ -31,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f'--{option}', action='append', default=[], metavar='KEY', help=about)
     about = 'rename an algorithm, a row or a column, as in --name mine Ours; may be repeated'
     parser.add_argument('--name', nargs=2, action='append', default=[], metavar=('OLD', 'NEW'), help=about)
+    parser.set_defaults(needs_torch=False)
 
 
-@lasting()
 def main(options: argparse.Namespace) -> None:
     from fling.analysis.report import Report
     from fling.analysis.text import printable

@@ -3,7 +3,6 @@
 import argparse
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,14 +10,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('-p', '--pipeline', help='by default the one that the file itself would run')
     parser.add_argument('-s', '--seed', type=_arguments.seeds, metavar='0,1,2', help='one run and folder for each seed')
     _arguments.add_overrides(parser)
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'config')
     parser.add_argument('-pc', '--print_config', action='store_true', help='show the resolved config first')
 
 
 def main(options: argparse.Namespace) -> None:
-    with lasting():
-        from fling.pipeline.start import run_config
+    from fling.pipeline.start import run_config
 
-    _arguments.apply_trust(options, options.config)
     overrides = _arguments.overrides(options) | ({'other.print_config': True} if options.print_config else {})
     run_config(options.config, options.pipeline, options.seed, overrides)

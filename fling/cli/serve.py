@@ -6,7 +6,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 from fling.utils.errors import need
 
 
@@ -23,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
+    import torch
+
+    from fling.engine.memory import keep_freed_memory
     from fling.serve.settings import load_settings
 
     settings = load_settings(
@@ -30,17 +32,11 @@ def main(options: argparse.Namespace) -> None:
     )
     _arguments.apply_trust(options, settings.test_config)
     if options.go_back is not None:
-        with lasting():
-            from fling.serve.going_back import go_back
+        from fling.serve.going_back import go_back
 
         print(go_back(settings, options.go_back))
         return
-    with lasting():
-        server_module = need('fling.serve.server', 'serve')
-    import torch
-
-    from fling.engine.memory import keep_freed_memory
-
+    server_module = need('fling.serve.server', 'serve')
     keep_freed_memory()  # Fresh pages for each update would cost five times what checking it does.
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # A close must leave a core for the routes.
     logging.basicConfig(format='%(asctime)s %(message)s', datefmt='%Y-%m-%d %H:%M:%S')

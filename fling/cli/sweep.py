@@ -5,7 +5,6 @@ import shlex
 import sys
 
 from fling.cli import _arguments
-from fling.cli._startup import lasting
 from fling.utils.errors import ConfigError, DataError
 
 
@@ -19,15 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('-p', '--pipeline', help='by default the one that each file itself would run')
     parser.add_argument('-o', '--output', metavar='DIR', help='default: logging/sweep_<first config>')
     parser.add_argument('-n', '--dry-run', action='store_true', help='list the runs and what would be done with each')
-    _arguments.add_trust(parser)
+    _arguments.add_trust(parser, 'config')
 
 
 def main(options: argparse.Namespace) -> int:
     """The status is 1 if a run failed. One that diverged is a result like any other."""
-    with lasting():
-        from fling.analysis.sweep import run_sweep
-        from fling.analysis.sweep.grid import parse_axis
-        from fling.analysis.text import aligned
+    from fling.analysis.sweep import run_sweep
+    from fling.analysis.sweep.grid import parse_axis
+    from fling.analysis.text import aligned
 
     grid = {}
     for key, values in map(parse_axis, options.grid):
@@ -35,7 +33,6 @@ def main(options: argparse.Namespace) -> int:
             raise ConfigError(f'-g {key}: it is given twice; list all its values in one, with commas')
         grid[key] = values
     how = {'overrides': _arguments.overrides(options), 'pipeline': options.pipeline, 'dry_run': options.dry_run}
-    _arguments.apply_trust(options, *options.config)
     sweep = run_sweep(options.config, grid, options.seed, options.output, trust=options.trust, **how)
     if options.dry_run:
         print(*aligned([[x.action, str(x.path)] for x in sweep.results]), sep='\n')

@@ -1,12 +1,13 @@
 """Local workers that start once and take tasks from a common queue."""
 
+import itertools
 import queue
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -176,32 +177,19 @@ class MultiprocessingLauncher(Launcher):
     def _results(self, call: _Call, tasks: Iterator[Any], processes: int) -> Iterator[Any]:
         futures: deque[Future] = deque()
         try:
-            if not self.ordered:
-                yield from self._as_finished(call, tasks, futures)
-                return
             while True:
-                for _, task in zip(range(LOOK_AHEAD * processes - len(futures)), tasks, strict=False):
+                for task in itertools.islice(tasks, LOOK_AHEAD * processes - len(futures)):
                     futures.append(Future())
                     self._pool.tasks.put((call, task, futures[-1]))
                 if not futures:
                     return
                 if futures[0].done() or not self._help():
+                    if not self.ordered:
+                        futures.rotate(-futures.index(wait(futures, return_when=FIRST_COMPLETED).done.pop()))
                     yield futures.popleft().result()
         finally:
             for future in futures:
                 future.cancel()
-
-    def _as_finished(self, call: _Call, tasks: Iterator[Any], futures: deque[Future]) -> Iterator[Any]:
-        """All tasks are queued at once, so the workers go on even while this process is busy with one."""
-        finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
-        for task in tasks:
-            futures.append(Future())
-            futures[-1].add_done_callback(finished.put)
-            self._pool.tasks.put((call, task, futures[-1]))
-        for _ in futures:
-            while finished.empty() and self._help():
-                pass
-            yield finished.get().result()
 
     def _help(self) -> bool:
         """Use the time until the next result is ready; false if there is nothing to do but wait."""

@@ -5,7 +5,6 @@ from torch import nn
 
 from fling.aggregation.privacy import add_noise, clip
 from fling.analysis.inspection import audit_client, audit_leakage, loss_gradient, psnr, reconstruct, recover_labels
-from fling.analysis.inspection.inversion import _Distance
 from fling.utils.errors import ConfigError, DataError, DivergedError
 from fling.utils.streams import torch_stream
 
@@ -96,16 +95,6 @@ def test_a_client_is_audited_on_its_own_pixels_and_on_what_it_shares():
     assert seen == ['layers.0.weight', 'layers.0.bias']
     torch.testing.assert_close(audit.originals[0], get_dataset({'data': {'dataset': 'digits'}}, True)[0]['input'])
     assert audit.psnr > 25
-
-
-@pytest.mark.parametrize('length', [None, 3.0])
-def test_the_distance_and_its_written_out_derivative(length):
-    torch.manual_seed(0)
-    parts = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (4,))]
-    flat, direction = torch.cat([part.flatten() for part in parts]), F.normalize(torch.randn(10).double(), dim=0)
-    expected = (flat / length - direction).square().sum() if length else 2 - 2 * F.cosine_similarity(flat, direction, 0)
-    torch.testing.assert_close(_Distance.apply(direction, length, *parts), expected)
-    assert torch.autograd.gradcheck(lambda *each: _Distance.apply(direction, length, *each), parts)
 
 
 def test_mistakes():

@@ -3,7 +3,6 @@ import torch
 from torch import nn
 
 from fling.analysis.inspection import Pictures, conv_kernels, maximize_activation
-from fling.analysis.inspection.pictures import total_variation, total_variation_slope
 from fling.utils.errors import ConfigError
 
 
@@ -29,12 +28,6 @@ def test_a_linear_unit_is_excited_most_by_the_signs_of_its_weights(scale):
     model[1].weight.data = torch.randn(3, 16).sign() * scale
     found = maximize_activation(model, '1', (1, 4, 4), units=[2, 0], steps=40)
     assert torch.equal(found.images.flatten(1), (model[1].weight[[2, 0]] > 0).float())
-
-
-def test_the_slope_of_the_total_variation_is_autograd_s():
-    images = torch.rand(2, 3, 4, 5).round(decimals=1).requires_grad_()
-    (expected,) = torch.autograd.grad(total_variation(images) * 120, images)
-    torch.testing.assert_close(total_variation_slope(images.detach()), expected)
 
 
 def test_decay_balances_the_gradient():

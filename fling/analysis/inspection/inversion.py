@@ -4,19 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fling.analysis.inspection.pictures import (
-    Normalization,
-    normalizer,
-    total_variation,
-    total_variation_slope,
-)
+from fling.analysis.inspection.pictures import Normalization, normalizer, total_variation
 from fling.engine.optimizers import local_optimizer
 from fling.model.features import features_and_logits, head_of
 from fling.model.probing import frozen_copy, placed_for, predict, twice_differentiable
@@ -26,6 +20,8 @@ from fling.utils.streams import torch_stream
 from fling.utils.weights import Weights
 
 Method = Literal['cosine', 'idlg', 'dlg']
+_Mismatch = Callable[[Tensor, Tensor], Tensor]
+"""From images and labels to how far their gradient is from the target."""
 
 TRIAL_STEPS = 12
 
@@ -36,47 +32,6 @@ class _Search(BaseOptions):
     restarts: PositiveInt
     smoothness: NonNegative
     seed: Count
-
-
-class _Distance(torch.autograd.Function):
-    """The squared distance of a gradient, divided by ``length`` or else by its own, from a unit ``direction``.
-
-    For unit vectors that is 2 (1 - cosine), without the cosine's loss of precision near 1. Autograd would take twice
-    as many passes over the gradient for the derivative as are written out here.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, direction: Tensor, length: float | None, *parts: Tensor) -> Tensor:
-        ours = torch.cat([part.reshape(-1) for part in parts])
-        ctx.scale = 1 / (length or ours.dot(ours).sqrt().clamp_min(1e-20))
-        apart = ours.mul_(ctx.scale) - direction
-        distance = apart.dot(apart)
-        ctx.slope = apart if length else apart.addcmul_(ours, distance, value=-0.5)  # without its part along ours
-        ctx.shapes = [part.shape for part in parts]
-        return distance
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        pieces = (ctx.slope * (2 * ctx.scale * outer)).split([shape.numel() for shape in ctx.shapes])
-        return None, None, *(piece.view(shape) for piece, shape in zip(pieces, ctx.shapes, strict=True))
-
-
-@dataclass(frozen=True)
-class _Mismatch:
-    """Of images and labels: their gradient's distance from the target, plus ``prior`` times their total variation."""
-
-    distance: Callable[[Tensor, Tensor], Tensor]
-    prior: float
-
-    def value(self, images: Tensor, labels: Tensor) -> Tensor:
-        return self.distance(images, labels).detach().add(total_variation(images.detach()), alpha=self.prior)
-
-    def slopes(self, images: Tensor, labels: Tensor) -> Sequence[Tensor]:
-        """For each of the unknowns."""
-        slopes = torch.autograd.grad(self.distance(images, labels), _unknowns(images, labels))
-        if not self.prior:
-            return slopes
-        return slopes[0].add(total_variation_slope(images.detach()), alpha=self.prior / images.numel()), *slopes[1:]
 
 
 def _watched_copy(model: nn.Module, names: Iterable[str] | None) -> tuple[nn.Module, dict[str, Tensor]]:
@@ -185,12 +140,14 @@ def reconstruct(
     if not 0 < length < math.inf:
         raise DivergedError(f'the gradient has norm {length}, so there is nothing to match')
 
-    def distance(images: Tensor, labels: Tensor) -> Tensor:
+    def mismatch(images: Tensor, labels: Tensor) -> Tensor:
         labels = labels.softmax(1) if labels.is_floating_point() else labels
-        ours = _gradient(predict(model, normalize(images)), labels, watched, create_graph=True)
-        return _Distance.apply(direction, None if method == 'cosine' else length, *ours)
+        parts = _gradient(predict(model, normalize(images)), labels, watched, create_graph=True)
+        ours = torch.cat([part.reshape(-1) for part in parts])
+        # Between unit vectors the squared distance is 2 (1 - cosine), without the cosine's loss of precision near 1.
+        apart = ours / (ours.dot(ours).clamp_min(1e-36).sqrt() if method == 'cosine' else length) - direction
+        return apart.dot(apart) + (2 * smoothness * total_variation(images) if method == 'cosine' else 0)
 
-    mismatch = _Mismatch(distance, 2 * smoothness if method == 'cosine' else 0)
     normalize = normalizer(placed_for(model, torch.zeros(0, *shape[1:])), normalization)
     direction = torch.cat([part.reshape(-1) for part in target.values()]) / length
     solvers: list[Callable[..., None]] = (
@@ -210,7 +167,7 @@ def reconstruct(
                 _try_each_class(mismatch, images, labels)
             solve(mismatch, images, labels, steps)
             images = images.detach().nan_to_num(0.5).clamp(0, 1)
-            score = float(mismatch.value(images, labels).nan_to_num(math.inf))
+            score = float(mismatch(images, labels).detach().nan_to_num(math.inf))
         attempts.append((score, images.cpu(), (labels.argmax(1) if labels.is_floating_point() else labels).cpu()))
     return min(attempts, key=lambda attempt: attempt[0])[1:]
 
@@ -224,7 +181,7 @@ def _try_each_class(mismatch: _Mismatch, images: Tensor, logits: Tensor) -> None
             row.copy_(candidate)
             trial = images.clone(), logits.clone()
             _adam(mismatch, *trial, TRIAL_STEPS, signed=False)
-            scores.append(mismatch.value(*trial))
+            scores.append(mismatch(*trial).detach())
         row.copy_(leaning[torch.stack(scores).argmin()])
 
 
@@ -237,7 +194,7 @@ def _adam(mismatch: _Mismatch, images: Tensor, labels: Tensor, steps: int, signe
     optimizer = local_optimizer(unknowns, 'adam', betas=(0.9, 0.99), eps=1e-12, fused=True)
     for step in range(steps):
         optimizer.param_groups[0]['lr'] = 0.05 * (1 + math.cos(math.pi * step / steps))
-        for unknown, slope in zip(unknowns, mismatch.slopes(images, labels), strict=True):
+        for unknown, slope in zip(unknowns, torch.autograd.grad(mismatch(images, labels), unknowns), strict=True):
             unknown.grad = (slope.sign() if signed else slope).contiguous()  # The fused step reads raw memory.
         optimizer.step()
         images.detach().clamp_(0, 1)
@@ -253,7 +210,7 @@ def _lbfgs(mismatch: _Mismatch, images: Tensor, labels: Tensor, steps: int) -> N
     def closure() -> Tensor:
         optimizer.zero_grad()
         # L-BFGS drops curvature below a fixed 1e-10, which an unscaled objective would reach long before the end.
-        objective = 1e6 * (mismatch.distance(images, labels) + (images - images.clamp(0, 1)).square().mean())
+        objective = 1e6 * (mismatch(images, labels) + (images - images.clamp(0, 1)).square().mean())
         objective.backward(inputs=unknowns)
         return objective.detach()
 

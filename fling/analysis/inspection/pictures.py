@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fling.analysis.text import plural, printable
@@ -45,12 +44,6 @@ def check_image_shape(shape: Sequence[int]) -> None:
 def total_variation(images: Tensor) -> Tensor:
     """The absolute differences between neighbouring pixels, summed and divided by the number of pixels."""
     return (images.diff(dim=2).abs().sum() + images.diff(dim=3).abs().sum()) / images.numel()
-
-
-def total_variation_slope(images: Tensor) -> Tensor:
-    """Its gradient, times the number of pixels."""
-    down, across = F.pad(images.diff(dim=2).sign_(), (0, 0, 1, 1)), F.pad(images.diff(dim=3).sign_(), (1, 1))
-    return -(down.diff(dim=2) + across.diff(dim=3))
 
 
 @dataclass(frozen=True)

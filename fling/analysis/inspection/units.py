@@ -6,13 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from fling.analysis.inspection.pictures import (
-    Normalization,
-    Pictures,
-    check_image_shape,
-    normalizer,
-    total_variation_slope,
-)
+from fling.analysis.inspection.pictures import Normalization, Pictures, check_image_shape, normalizer, total_variation
 from fling.engine.optimizers import local_optimizer
 from fling.model.probing import channels_last, find_layer, frozen_copy, placed_for
 from fling.utils.errors import ConfigError, DivergedError, suggest
@@ -115,7 +109,7 @@ def maximize_activation(
         optimizer = local_optimizer([images], 'adam', maximize=True, fused=True)
         for step in range(steps):
             (ascent,) = torch.autograd.grad(probe.activations(normalize(images)).gather(1, own).sum(), images)
-            roughness = total_variation_slope(images.detach())
+            (roughness,) = torch.autograd.grad(total_variation(images), images)
             images.grad = _unit_length(ascent.contiguous()).sub_(_unit_length(roughness), alpha=smoothness)
             images.grad.sub_(images.detach(), alpha=decay / blank.numel() ** 0.5)
             optimizer.param_groups[0]['lr'] = lr * (1 - step / steps)

@@ -1,13 +1,15 @@
 """The registries' entries and the bundled configs, each with its description and options."""
 
 import ast
-import importlib
 import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fling import pipeline
 from fling.analysis.listing.fields import Option, options_of
 from fling.config.dicts import flatten
+from fling.config.source import bundled
+from fling.model.build import FROM_DATASET
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.options import signature_options
 from fling.utils.registry_utils import GROUP_REGISTRY, REGISTRIES, is_builtin
@@ -63,10 +65,9 @@ def names(kind: str) -> list[str]:
     if kind not in KINDS:
         raise ConfigError(f'unknown kind {kind!r}; {suggest(kind, KINDS)}')
     if kind == 'configs':
-        return list(importlib.import_module('fling.config.source').bundled())
+        return list(bundled())
     if kind == 'pipelines':
-        return list(importlib.import_module('fling.pipeline').PIPELINES)
-    importlib.import_module('fling.aggregation.compression')  # It brings its own registry.
+        return list(pipeline.PIPELINES)
     found = REGISTRIES[str(KINDS[kind].registry)].names()
     return sorted({x.removesuffix('_client') for x in found} - {'base'}) if kind == 'algorithms' else found
 
@@ -78,10 +79,10 @@ def entries(kind: str) -> list[Entry]:
 
 def entry(kind: str, name: str) -> Entry:
     if kind == 'configs':
-        file = importlib.import_module('fling.config.source').bundled()[name]
+        file = bundled()[name]
         return Entry(name, ast.get_docstring(ast.parse(file.read_bytes())) or '')
     if kind == 'pipelines':
-        return Entry(name, _doc(getattr(importlib.import_module('fling.pipeline'), name)))
+        return Entry(name, _doc(getattr(pipeline, name)))
     about = KINDS[kind]
     registry = REGISTRIES[str(about.registry)]
     thing = registry.get(name if name in registry else f'{name}_client')
@@ -92,8 +93,6 @@ def entry(kind: str, name: str) -> Entry:
         owners = [thing, *([GROUP_REGISTRY.get(implies['group.name'])] if 'group.name' in implies else [])]
         options = [option for owner in owners if hasattr(owner, 'Options') for option in options_of(owner.Options)]
     if kind == 'models':
-        from fling.model.build import FROM_DATASET
-
         options = [option for option in options if option.name not in FROM_DATASET]
     options = [
         replace(x, default=repr(implies.pop(key))) if (key := f'learn.{x.name}') in implies else x for x in options

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from fling.analysis import text
 from fling.analysis.listing.entries import KINDS, Entry, entries, entry, names
 from fling.analysis.listing.fields import Option, options_of
-from fling.config import schema
+from fling.config import parts, schema
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.options import BaseOptions
+from fling.utils.selectors import Selector
 
 _INTRODUCTION = """# Config reference
 
@@ -53,22 +54,22 @@ def catalog(what: str | None = None) -> text.Text:
 
 def reference() -> str:
     """``docs/config.md``."""
-    parts = [_INTRODUCTION, '## Keys']
+    blocks = [_INTRODUCTION, '## Keys']
     for section, options in _sections():
         rows = [[f'`{x.name}`', _code(x.default), _prose(x.values), _prose(x.about)] for x in options]
-        parts += [f'### {section}', text.markdown_table([['Key', 'Default', 'Values', 'Meaning'], *rows])]
+        blocks += [f'### {section}', text.markdown_table([['Key', 'Default', 'Values', 'Meaning'], *rows])]
     for kind, about in KINDS.items():
         if about.registry is None:
             continue
         found = entries(kind)
-        parts += [
+        blocks += [
             f'## {kind.replace("_", " ").capitalize()}',
             f'{_heading(kind, "`")} {_REMARKS.get(kind, "")}'.strip(),
         ]
         rows = [[f'`{x.name}`', _prose(x.summary), '<br>'.join(_option_cells(x))] for x in found]
         width = 3 if about.section else 2
-        parts.append(text.markdown_table([row[:width] for row in (['Name', 'What it is', 'Options'], *rows)]))
-    return '\n\n'.join(parts) + '\n'
+        blocks.append(text.markdown_table([row[:width] for row in (['Name', 'What it is', 'Options'], *rows)]))
+    return '\n\n'.join(blocks) + '\n'
 
 
 def _spelling(name: str) -> str:
@@ -76,9 +77,6 @@ def _spelling(name: str) -> str:
 
 
 def _sections() -> Iterator[tuple[str, list[Option]]]:
-    from fling.config import parts
-    from fling.utils.selectors import Selector
-
     inner: dict[str, type[BaseOptions]] = {
         'client.faults': parts.Faults,
         'client.timing': parts.Timing,
