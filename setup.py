@@ -28,6 +28,7 @@ EXTRAS['dev'] = [
     'ruff',
     'mypy',
     'import-linter',
+    'griffelib>=2',
 ]
 
 setup(

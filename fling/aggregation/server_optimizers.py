@@ -30,6 +30,7 @@ class ServerOptimizer(ABC):
 
     def __init__(self, lr: float) -> None:
         self.lr = lr
+        """The server's learning rate."""
         self.moments: dict[str, Tensor] = {}
         """What ``state_dict`` gives copies of. Checkpoints hold the attributes, so all of them are public."""
 
@@ -54,6 +55,7 @@ class ServerOptimizer(ABC):
         return dict(Weights(self.moments).clone())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from what ``state_dict`` gave."""
         self.moments = dict(Weights(state).clone())
 
     def _moment(self, key: str, like: Tensor, start: float = 0.0) -> Tensor:

@@ -36,7 +36,10 @@ def unwrap(tensors: Weights) -> Any:
 
 @dataclass
 class Upload:
-    """What one client sent. ``upload['update']`` gives a field: ``Weights``, or a tensor for a tensor or a number."""
+    """What one client sent. ``upload['update']`` gives a field: ``Weights``, or a tensor for a tensor or a number.
+
+    ``client_id`` is the sender, ``fields`` holds every field as ``Weights``, and ``nbytes`` is their size in transit.
+    """
 
     client_id: int
     samples: int

@@ -11,7 +11,13 @@ from fling.engine.job import Context, Outcome
 
 @dataclass
 class Phase:
-    """Some epochs of training, or one pass of evaluation. Whatever is left out is as the config says."""
+    """Some epochs of training, or one pass of evaluation.
+
+    ``epochs``, ``lr``, ``batch_size`` and whatever else is left out are as the config and the round say.
+
+    Example:
+        >>> outcome = yield Phase(epochs=1, trainable=self.select(name='contain', roles=['head']))
+    """
 
     weights: Mapping[str, Tensor] | None = None
     """Where to start. By default the client's own weights, and then the result becomes its own weights.

@@ -45,9 +45,9 @@ from fling.utils.streams import seed_everything
 
 
 def compile_config(args: Mapping[str, Any], seed: int | None = None) -> EasyDict:
-    """The start of a hand-written pipeline: ``resolve_config``, an unused log folder, and seeded global generators.
+    """Start a round loop of your own: check the config, fill in its defaults, and seed the global generators.
 
-    No other process's run goes to that folder for as long as the config is referenced.
+    The result's ``other.logging_path`` is an unused folder, which no other run takes while the result is referenced.
     """
     config = resolve_config(*starting(args, seed))
     if config.other.trackers:

@@ -21,6 +21,8 @@ from fling.utils.errors import ConfigError, DataError
 class Source(Dataset):
     """A dataset that is read in blocks of samples. A subclass sets ``targets`` and implements ``read``.
 
+    It may also set ``class_names``, ``domain_names`` and, for tokens, ``vocab_size``. ``path`` is ``data.data_path``.
+
     Args:
         cfg: The whole config. The keys of ``data`` that ``Options`` declares are checked, and kept in ``options``.
         train: Whether this is the training split.
@@ -30,6 +32,7 @@ class Source(Dataset):
         """The keys of ``data`` that this dataset reads."""
 
     default_augmentation: ClassVar[Mapping[str, Any]] = {}
+    """The dataset's own transforms, in the form of ``data.transforms``."""
     streams = False
     """Whether ``read`` is slow enough to be run ahead, on other threads."""
     threads = 2

@@ -200,6 +200,7 @@ class Pool:
         self.size = len(dataset)
         self.key = derive(seed, 'partition', int(train))
         self.rng = numpy_stream(self.key)
+        """The NumPy generator to draw from, which follows from the partition's seed."""
 
     @functools.cached_property
     def _targets(self) -> np.ndarray:

@@ -23,6 +23,8 @@ _CLIENT_ROW = b'{"clients":'
 class Run:
     """A finished, unfinished or diverged run. Pipelines return one, and ``Run(path)`` opens a run's folder later.
 
+    ``path`` is that folder, and ``config`` the resolved config.
+
     Example:
         ``Run('logging/digits_fedavg').metrics['train/train_loss']`` is a dict from round to loss.
     """

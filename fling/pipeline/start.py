@@ -47,8 +47,11 @@ def run_config(
 ) -> list[Run]:
     """Do what ``python FILE`` does, with the pipeline, the seeds and the overrides put into each run that it starts.
 
-    It does so once for each seed, and several get a folder each, ``seed_<n>``.
-    A file that starts no run gives its ``exp_args``.
+    Args:
+        config: A file or a bundled name such as ``digits/fedavg``. A file that starts no run gives its ``exp_args``.
+        pipeline: A built-in pipeline's name; by default the one that the file calls.
+        seeds: It runs once for each, and several get a folder each, ``seed_<n>``.
+        overrides: Values by dotted key or by any unambiguous tail of one, such as ``{'lr': 0.1}``.
     """
     path, seeds = find_config(config), list(dict.fromkeys(seeds or ()))
     runs = []

@@ -31,6 +31,7 @@ class Driver(Session):
         group: The ``ParameterServerGroup``.
         logger: The run's ``Logger``.
         memo: The pipeline's own state, which checkpoints keep.
+        scheduler: The ``LRScheduler``.
         everyone: The ids of all clients.
         latest: What was last logged under each prefix.
         figures: What this round has logged, by tag.

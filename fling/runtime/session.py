@@ -50,8 +50,11 @@ class Session:
     """Everything that a run holds open. Once the constructor has returned, the first round can be played."""
 
     pipeline = 'generic_model_pipeline'
+    """The name under which the run is recorded, and by which ``resume`` finds the pipeline."""
     personalized = False
+    """Whether each client's model is scored on its own test data, whatever the algorithm."""
     defaults: ClassVar[dict[str, Any]] = {}
+    """Config values that apply unless the config has its own."""
 
     def __init__(self, args: Mapping[str, Any], seed: int = 0) -> None:
         self.args = self.configure(args, seed)
@@ -90,6 +93,7 @@ class Session:
         return config
 
     def close(self) -> None:
+        """End the workers and release the run's folder. It saves no checkpoint."""
         self._exit.close()
 
     def _open(self) -> None:

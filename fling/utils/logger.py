@@ -65,6 +65,7 @@ class Logger:
             file.write(f'{time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.fixed_time))} {text}\n')
 
     def add_scalar(self, tag: str, scalar_value: Any, global_step: int = 0) -> None:
+        """Log one number under a tag such as ``train/loss``."""
         prefix, _, name = tag.rpartition('/')
         self.add_scalars_dict(prefix, {name: scalar_value}, global_step)
 

@@ -39,7 +39,10 @@ Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 
 
 class BaseOptions(pydantic.BaseModel):
-    """A set of typed settings. The docstring under a field is its entry in the config reference."""
+    """The base of a class's ``Options``: a pydantic model whose fields become config keys, such as ``mu: float = 0.1``.
+
+    The docstring under a field is its entry in ``fling list``.
+    """
 
     model_config = pydantic.ConfigDict(
         extra='forbid', frozen=True, defer_build=True, arbitrary_types_allowed=True, protected_namespaces=()

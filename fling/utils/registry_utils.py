@@ -19,7 +19,7 @@ def is_builtin(entry: Any) -> bool:
 
 
 class Registry:
-    """Named components of one kind.
+    """Named components of one kind, such as ``CLIENT_REGISTRY`` or ``MODEL_REGISTRY`` in this module.
 
     Built-ins register themselves in ``homes`` and in the modules of the last of those, which are imported on first
     use, starting with the one called like the entry. A user's entry hides a built-in of the same name.

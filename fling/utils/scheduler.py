@@ -50,7 +50,10 @@ def check_schedule(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class LRScheduler:
-    """The schedule that ``args`` (``learn.scheduler``) names, times (t + 1) / warmup_rounds while that is below 1."""
+    """Each round's learning rate: ``base_lr`` under the schedule that ``args``, a ``learn.scheduler``, names.
+
+    During the warm-up it is multiplied by (round + 1) / warmup_rounds.
+    """
 
     def __init__(self, base_lr: float, args: Mapping[str, Any]) -> None:
         self.base_lr = base_lr
@@ -58,5 +61,6 @@ class LRScheduler:
         self._warmup = max(1, self._schedule.pop('warmup_rounds'))
 
     def get_lr(self, train_round: int) -> float:
+        """The learning rate of a round, counted from 0."""
         lr = build_named(SCHEDULE_REGISTRY, self._schedule, self.base_lr, train_round)
         return lr * min(1, (train_round + 1) / self._warmup)

@@ -87,6 +87,7 @@ class Weights(Mapping[str, Tensor]):
         return Weights, (self._tensors,)
 
     def only(self, names: Iterable[str]) -> 'Weights':
+        """The tensors of these names."""
         return Weights((name, self[name]) for name in names)
 
     def map(self, function: Callable[..., Tensor], *others: Any) -> 'Weights':
@@ -101,9 +102,11 @@ class Weights(Mapping[str, Tensor]):
         return self.map(lambda a, b: torch.add(a, b, alpha=alpha), other)
 
     def zeros(self) -> 'Weights':
+        """Zeros of the same names, shapes and types."""
         return self.map(torch.zeros_like)
 
     def clone(self) -> 'Weights':
+        """Detached copies."""
         return self.map(lambda tensor: tensor.detach().clone())
 
     def dot(self, other: Mapping[str, Tensor]) -> Tensor:
@@ -117,6 +120,7 @@ class Weights(Mapping[str, Tensor]):
 
     @property
     def nbytes(self) -> int:
+        """The size of all tensors."""
         return sum(map(nbytes_of_tensor, self.values()))
 
     def __or__(self, other: Mapping[str, Tensor]) -> 'Weights':

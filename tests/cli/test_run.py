@@ -65,7 +65,7 @@ def test_the_files_own_pipeline(run_file, capsys):
         (GUARD + 'raise SystemExit("needs an argument")', [], "exits with 'needs an argument'"),
         ('cut = dict(', [], 'never closed (my config.py, line 7)'),
         ('exp_args["extra"] = exp_args', ['-p', 'generic'], 'contain itself'),
-        ('', ['-p', 'generic', '-e', 'loss:mse', '-e', 'quiet:true'], 'need a target for each output'),
+        ('', ['-p', 'generic', '-e', 'loss:mse', '-e', 'quiet:true'], 'need one output for each target'),
         ('del exp_args', [], 'must define exp_args'),
         ('', ['-c', 'digits/fedav'], "did you mean 'digits/fedavg'"),
     ],

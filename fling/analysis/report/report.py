@@ -69,6 +69,7 @@ class Report:
         self.unplaced = [entry for entry in self._entries if not entry.record]
         """The runs that are too damaged to tell which cell they belong to."""
         self.notes = capped([f'{entry.path} {entry.why}.' for entry in self.unplaced])
+        """Sentences on the runs that are left out, and on what the labels hide."""
         self.title = Path(os.path.commonpath([place.absolute() for place in places])).resolve().name or 'Report'
         self.select, self.target, self.metric = select, target, choose_metric(found, metric)
         for key, score in (('target', target), *(('limits', limit) for limit in (() if limits is None else limits))):
@@ -106,10 +107,12 @@ class Report:
         return page.tables(self.tables, self.notes)
 
     def text(self) -> str:
+        """The tables and notes, for a terminal."""
         notes = '\n'.join(text.printable(note) for note in self.notes)
         return '\n\n'.join(filter(None, [*(table.text() for table in self.tables), notes]))
 
     def markdown(self) -> str:
+        """The tables and notes, in Markdown."""
         notes = '\n'.join(f'- {text.markdown(note)}' for note in self.notes)
         return '\n\n'.join(filter(None, [*(table.markdown() for table in self.tables), notes])) + '\n'
 
@@ -135,6 +138,7 @@ class Report:
         return records
 
     def csv(self) -> str:
+        """The ``records``, for a spreadsheet."""
         records = self.records()
         rows = ([str(x) if isinstance(x, list) else x for x in record.values()] for record in records)
         return text.spreadsheet([list(records[0]), *rows])

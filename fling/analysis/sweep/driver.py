@@ -38,7 +38,7 @@ from fling.utils.trust import trust as trust_folder
 
 @dataclass(repr=False)
 class Sweep:
-    """A sweep's folder, and what became of each of its runs."""
+    """A sweep's folder, ``path``, and the ``results``: what became of each of its runs."""
 
     path: Path
     results: list[Result]
@@ -53,6 +53,7 @@ class Sweep:
         return Report([result.path for result in self.results], **options)
 
     def summary(self) -> str:
+        """One line that counts the runs by their status."""
         counts = ', '.join(f'{n:,} {status}' for status, n in Counter(x.status for x in self.results).items())
         return f'{plural(len(self.results), "run")} in {self.path}: {counts}.'
 

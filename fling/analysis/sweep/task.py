@@ -37,7 +37,7 @@ from fling.utils.trust import trust
 
 @dataclass
 class Result:
-    """What became of one run."""
+    """What became of the ``run`` with this ``seed`` in the folder ``path``, and how many ``seconds`` it took."""
 
     path: Path
     settings: dict[str, Any]

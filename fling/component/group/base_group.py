@@ -45,6 +45,7 @@ class ParameterServerGroup:
     Attributes:
         clients: A sequence of all clients.
         server: The ``BaseServer``, whose ``glob_dict`` holds the shared tensors.
+        server_optimizer: The one that ``group.server_optimizer`` names, or ``None``.
 
     Example:
         A server that takes half of each step::
