@@ -27,7 +27,12 @@ A hook carries state to the next step by assigning an existing key a new value o
 
 
 class Step(ABC):
-    """One optimizer step of one client, as the ``gradient`` hook sees it."""
+    """One optimizer step of one client, as the ``gradient`` hook sees it.
+
+    Example:
+        >>> def gradient(self, step):
+        ...     return step.grad() + 0.01 * (step.weights - step.context['anchor'])
+    """
 
     weights: Weights
     """The parameters being trained, as they are before this step."""
@@ -41,24 +46,37 @@ class Step(ABC):
     def grad(
         self, weights: Mapping[str, Tensor] | None = None, batch: Batch | None = None, track: bool = True
     ) -> Weights:
-        """The objective's gradient at ``weights`` on ``batch``; by default at this step's own.
+        """The objective's gradient, from one forward and backward pass.
 
-        A pass with ``track=False`` leaves no trace: its metrics, buffers and context changes are dropped.
+        Args:
+            weights: A value for each trained parameter; by default ``self.weights``.
+            batch: By default ``self.batch``.
+            track: If false, the pass's metrics and its changes to buffers and to the context are dropped.
+
+        Returns:
+            A gradient for each trained parameter, of its shape; zeros where the loss does not depend on it.
         """
 
     @abstractmethod
     def log(self, **metrics: Tensor) -> None:
-        """Report 0-d tensors beside the objective's metrics."""
+        """Log 0-d tensors beside the objective's metrics, as in ``step.log(grad_norm=gradient.norm())``."""
 
 
 @dataclass
 class Outcome:
-    """The result of a job, or of its epochs so far."""
+    """The result of a phase, or of its epochs so far.
+
+    Example:
+        >>> outcome = yield Phase(train=False, data=self.train_dataset)
+        >>> self.send(loss=outcome.metrics['test_loss'])
+    """
 
     weights: Weights
     """Every parameter and buffer."""
     context: Context
+    """As the last step has left it."""
     steps: int
+    """The number of batches."""
     read: Reading
     samples: int
     """The number of samples behind ``metrics``."""

@@ -242,6 +242,22 @@ class SetFunction(SetMetric):
         return None if value != value and not output.isnan().any() else value
 
 
+class SampleLoss(SetFunction):
+    """A registered loss of tokens or pixels, whose outputs are too large to keep. It gets one sample at a time."""
+
+    reducible = True
+
+    def summary(self, task: Task, output: Tensor, target: Tensor) -> Any:
+        sums = torch.zeros(2, dtype=torch.float64).numpy()
+        for one, its_target in zip(output.to(self.device).split(1), target.to(self.device).split(1), strict=True):
+            if count := float(task.count(its_target)):
+                sums += [count * float(self.function(one, its_target)), count]
+        return sums
+
+    def value(self, summary: Any) -> float | None:
+        return summary[0] / summary[1] if summary[1] else None
+
+
 class TorchMetric(SetMetric):
     """A registered torchmetrics metric. Only copies of it are updated."""
 

@@ -83,11 +83,11 @@ class Scorer:
                 metrics[f'{split}_{metric}'] = _carrying(shown, MeanOf(len(target), mean.finish), value, count)
             else:
                 metrics[f'{split}_{metric}'] = Statistic(OutputsFor(metric, name, str(output.device)), (output, target))
-        if criterion is self._loss and not self._built_in_loss and split != 'train' and output.dim() <= 2:
-            # A registered loss need not be a mean over samples: with class weights it is not.
-            logged = _carrying(
-                loss.detach(), OutputsFor(self._loss_name, name, str(output.device), True), output, target
-            )
+        registered = criterion is self.criterion and not self._built_in_loss
+        if registered and split != 'train' and output.shape[:1] == target.shape[:1]:
+            # It need not be a mean over samples: with class weights it is not, nor is a batch's Dice loss.
+            kind = OutputsFor(self._loss_name, name, str(output.device), 'set' if output.dim() <= 2 else 'sample')
+            logged = _carrying(loss.detach(), kind, output, target)
         else:
             count = count if type(task).count is Task.count else torch.as_tensor(task.count(target), device=loss.device)
             logged = _carrying(loss.detach(), MeanOf(len(target)), loss.detach(), count)

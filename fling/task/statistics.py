@@ -1,5 +1,6 @@
 """What a step reports for each metric, and how such reports add up to the metric of a whole set."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.task.metrics import SetFunction, SetMetric, get_metric
+from fling.task.metrics import SampleLoss, SetFunction, SetMetric, get_metric
 from fling.utils.errors import ConfigError
 from fling.utils.losses import IGNORED
 from fling.utils.monitor import Score, VariableMonitor
 from fling.utils.registry_utils import LOSS_REGISTRY, TASK_REGISTRY
 
+_Batch = tuple[np.ndarray, np.ndarray]
 _REDUCE_AT_BYTES = 2**24
 _MAX_BYTES = 2**31
 
@@ -30,7 +32,8 @@ class OutputsFor(NamedTuple):
     metric: str
     task: str
     device: str
-    is_loss: bool = False
+    loss: str = ''
+    """If ``metric`` names a loss, what that is applied to: the ``'set'``, or each ``'sample'``."""
 
 
 @dataclass
@@ -79,7 +82,7 @@ def as_array(tensor: Tensor) -> np.ndarray:
 class Collected:
     """The state of a metric that is no mean: a summary of some batches, and the outputs and targets of the others."""
 
-    def __init__(self, kind: OutputsFor, batches: list[tuple[np.ndarray, np.ndarray]], summary: Any = None) -> None:
+    def __init__(self, kind: OutputsFor, batches: list[_Batch], summary: Any = None) -> None:
         self.kind, self.batches, self.summary = kind, batches, summary
         self.nbytes = sum(output.nbytes + target.nbytes for output, target in batches)
 
@@ -108,31 +111,40 @@ class Collected:
         metric = self._metric()
         if metric.reducible:
             self._reduce(metric)
-        summary = self.summary if metric.reducible else self._summary(metric)
+            summary = self.summary
+        else:
+            self.batches = [_joined(self.batches)]
+            summary = self._summary(metric, self.batches[0])
         value = None if summary is None else metric.value(summary)
         return Score.of(value, Collected(self.kind, list(self.batches), self.summary))
 
     def _metric(self) -> Any:
-        name, _, device, is_loss = self.kind
-        return SetFunction(LOSS_REGISTRY.get(name), device) if is_loss else get_metric(name, device)
+        name, _, device, loss = self.kind
+        if loss:
+            return (SetFunction if loss == 'set' else SampleLoss)(LOSS_REGISTRY.get(name), device)
+        return get_metric(name, device)
 
-    def _summary(self, metric: SetMetric) -> Any:
-        outputs, targets = zip(*self.batches, strict=True)
-        self.batches = [(_joined(outputs, 0), _joined(targets, IGNORED))]
+    def _summary(self, metric: SetMetric, batch: _Batch) -> Any:
         with torch.no_grad():  # on copies, since a user's function may write into its arguments
-            return metric.summary(TASK_REGISTRY.get(self.kind.task)(), *map(torch.tensor, self.batches[0]))
+            return metric.summary(TASK_REGISTRY.get(self.kind.task)(), *map(torch.tensor, batch))
 
     def _reduce(self, metric: SetMetric) -> None:
-        if self.batches and (summary := self._summary(metric)) is not None:
-            self._add(metric, summary)
+        for _, alike in itertools.groupby(self.batches, lambda batch: batch[0].shape[1:]):
+            if (summary := self._summary(metric, _joined(list(alike)))) is not None:
+                self._add(metric, summary)
         self.batches, self.nbytes = [], 0
 
     def _add(self, metric: SetMetric, summary: Any) -> None:
         self.summary = summary if self.summary is None else metric.merged(self.summary, summary)
 
 
-def _joined(arrays: tuple[np.ndarray, ...], fill: int) -> np.ndarray:
-    """Batches end to end. Those with shorter sequences or smaller images are padded."""
+def _joined(batches: list[_Batch]) -> _Batch:
+    outputs, targets = zip(*batches, strict=True)
+    return _end_to_end(outputs, 0), _end_to_end(targets, IGNORED)
+
+
+def _end_to_end(arrays: tuple[np.ndarray, ...], fill: int) -> np.ndarray:
+    """Batches with shorter sequences or smaller images are padded."""
     if len(shapes := {x.shape[1:] for x in arrays}) > 1:
         largest = np.max(list(shapes), 0)
         widths = ([(0, 0), *((0, gap) for gap in largest - x.shape[1:])] for x in arrays)

@@ -10,7 +10,10 @@ from support import python
 from task.problems import config, data_of, run_problem, scores
 from torch.nn import functional as F
 
+from fling import jit
 from fling.component.client import get_client
+from fling.engine.cohort import scores as kernels
+from fling.engine.cohort.program import Program
 from fling.pipeline import personalized_model_pipeline
 from fling.task import statistics
 from fling.task.scores import summarize
@@ -198,6 +201,17 @@ def test_registered_losses_and_metrics_get_the_whole_set(tmp_path, registered, l
     assert 'median_worst_tenth' not in scores(run)
 
 
+def test_a_registered_loss_of_pixels_does_not_depend_on_the_batch_size(tmp_path, registered):
+    def soft_dice(output, y):
+        return 1 - 2 * (output.sigmoid() * y).sum() / (output.sigmoid() + y).sum()
+
+    LOSS_REGISTRY.register('soft_dice')(soft_dice)
+    x, y = data_of('mask')
+    for size in (5, 100):
+        run = run_problem(tmp_path / str(size), 'mask', learn=dict(loss='soft_dice', test_batch_size=size))
+        assert scores(run)['loss'] == pytest.approx(np.mean(list(map(soft_dice, output_of(run, x), y))))
+
+
 def test_top5_and_a_torchmetrics_perplexity_skip_ignored_tokens(tmp_path, registered):
     from torchmetrics.text import Perplexity
 
@@ -243,3 +257,15 @@ def test_a_default_run_does_not_import_torchmetrics(tmp_path):
         f'import sys, fling.pipeline as p; p.generic_model_pipeline({settings}); print("torchmetrics" in sys.modules)'
     )
     assert python('-c', code, cwd=tmp_path).stdout.split()[-1] == 'False'
+
+
+@pytest.mark.skipif(bool(jit.unavailable()), reason='needs the CPU kernels')
+def test_the_default_loss_and_accuracy_take_one_kernel_each(tmp_path, monkeypatch):
+    programs, build = [], Program.__init__
+    monkeypatch.setattr(Program, '__init__', lambda self, *parts: build(self, *parts) or programs.append(self))
+    run_problem(tmp_path, 'hidden classes', learn=dict(engine='cohort'))
+    assert programs
+    for program in programs:
+        operators = {node.op for node in program.graph.nodes}
+        assert operators >= {kernels.accuracy, kernels.cross_entropy}
+        assert not operators & {torch.ops.aten.ne.Scalar, torch.ops.aten.argmax.default, torch.ops.aten.sum.default}
