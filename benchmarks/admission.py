@@ -13,17 +13,17 @@ from peer.export import fling_config
 from peer.workloads import WORKLOADS
 
 from fling.engine import audit
-from fling.engine.cohort import auditor, repertoire
+from fling.engine.cohort import cache, lockstep
 from fling.engine.python.shared import SharedState
 from fling.pipeline import Simulation
 from fling.runtime import supervision
 
 PARTS = {
-    'recording': [(repertoire, 'record')],
-    'premises': [(repertoire, '_entry'), (repertoire.Circumstances, 'groups'), (supervision, 'shared_state')],
+    'recording': [(cache, 'record')],
+    'cache key': [(cache, '_entry'), (cache.CacheKey, 'groups'), (supervision, 'shared_state')],
     'shared state': [(SharedState, 'change')],
-    'audit': [(x, name) for x in (audit.Audit, auditor.Auditor) for name in ('__init__', 'start', 'finish')]
-    + [(auditor.Auditor, 'note')],
+    'audit': [(x, name) for x in (audit.Audit, lockstep.StackAudit) for name in ('__init__', 'start', 'finish')]
+    + [(lockstep.StackAudit, 'note')],
 }
 
 

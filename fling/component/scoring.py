@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fling.engine.job import Batch, Context
+from fling.engine.job import Batch, Context, as_batch
 from fling.engine.process import device_of, dtype_of
-from fling.engine.step import as_batch
 from fling.task.scorer import Scorer, scorer_of
 from fling.task.tasks import Task
 from fling.utils.lazy import from_config

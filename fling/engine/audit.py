@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fling import jit
-from fling.engine import oversight
 from fling.engine.job import Batch, Context, Job
 from fling.engine.modules import instantiate, live_tensors
 from fling.engine.optimizers import local_optimizer
@@ -47,22 +46,13 @@ class Audit:
     STEPS = 2
     """The steps that are audited from a job's start: with the second, the optimizer has a state."""
 
-    @classmethod
-    def if_due(cls, job: Job) -> 'Audit | None':
-        kind = job.objective, job.gradient, job.train, job.trainable, len(leaves_of(job.context, ()))
-        return cls(job) if job.feed.device.type != 'meta' and oversight.current().wants_audit(kind) else None
-
     def __init__(self, job: Job) -> None:
         self.steps = 0
         self._job, self._model = job, instantiate(job.model, job.weights)
         self._trained = {name: x for name, x in self._model.named_parameters() if job.train and name in job.trainable}
-        self._optimizer = (
-            local_optimizer(self._trained.values(), **job.optimizer) if job.train and job.optimizer else None
-        )
-        dtypes = {job.autocast, job.feed.dtype, *(x.dtype for x in job.weights.values() if x.is_floating_point())} - {
-            None
-        }
-        self._precision = max(_PRECISIONS.get(dtype, _HALF) for dtype in dtypes)  # type: ignore[arg-type]
+        self._optimizer: Any = job.train and job.optimizer and local_optimizer(self._trained.values(), **job.optimizer)
+        dtypes = {job.autocast, job.feed.dtype, *(x.dtype for x in job.weights.values() if x.is_floating_point())}
+        self._precision = max(_PRECISIONS.get(dtype, _HALF) for dtype in dtypes if dtype)
 
     def start(
         self,
@@ -74,9 +64,8 @@ class Audit:
     ) -> None:
         """``generator`` is the state from which the step draws; by default that of the global one."""
         self._load(weights)
-        self._buffers = {
-            name: x.clone() for name, x in weights.items() if name not in dict(self._model.named_parameters())
-        }
+        parameters = dict(self._model.named_parameters())
+        self._buffers = {name: x.clone() for name, x in weights.items() if name not in parameters}
         self._inputs = _cloned({'context': context, 'batch': batch, 'second': second_batch})
         self._generator = global_generator(self._job.feed.device).get_state() if generator is None else generator
 
@@ -149,7 +138,6 @@ class Audit:
         return results
 
     def _check_optimizer(self, gradients: Gradients, weights: Mapping[str, Tensor]) -> None:
-        assert self._optimizer
         moves = {name: _distance(weights[name], x) for name, x in self._trained.items()}
         for name, parameter in self._trained.items():
             gradient = gradients.get(name)

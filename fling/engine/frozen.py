@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.engine import kernels
+from fling.engine.backends import cpu
 from fling.engine.modules import frozen_tensors, instantiate
 from fling.model import FEATURE_MODE, features_and_logits
 from fling.model.features import takes_mode
@@ -15,21 +15,40 @@ from fling.utils.weights import Weights
 
 
 class Frozen:
-    """An architecture and weights. Calling it runs them in evaluation mode, without gradients, and changes nothing.
+    """A model that is only read, such as a teacher. A client's ``frozen`` method makes one, to put in its context.
 
-    It answers ``mode='compute-feature-logit'`` even if the architecture's ``forward`` has no such argument.
+    Calling it runs the model in evaluation mode, without gradients, and changes nothing. With
+    ``mode='compute-feature-logit'`` it returns features ``[batch, width]`` and logits ``[batch, classes]``, even if
+    the architecture's ``forward`` has no such argument.
+
+    Attributes:
+        model: The architecture. Its own weights are not used.
+        weights: The parameters and buffers that it runs with.
+
+    Example:
+        In a subclass of ``BaseClient``::
+
+            def context(self):
+                return {'teacher': self.frozen(self.global_weights)}
+
+            def objective(self, model, batch, context):
+                loss = F.mse_loss(model(batch['x']), context['teacher'](batch['x']))
+                return loss, {'distance': loss.detach()}
     """
 
-    def __init__(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, weights: Mapping[str, Tensor], module: nn.Module | None = None) -> None:
+        """``module`` is a copy of the architecture that already holds the weights. By default a call makes one."""
+        self.model, self._module = model, module
         self.weights = weights if isinstance(weights, Weights) else Weights(weights)
-        self._copies: dict[tuple[Any, ...] | None, nn.Module] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         by_head = kwargs.get('mode') == FEATURE_MODE and not takes_mode(self.model)
         if by_head:
             del kwargs['mode']
-        module = self._module_for(args, kwargs)
+        if (module := self._module) is None:
+            module = self._module = instantiate(self.model, self.weights).eval()
+            if cpu.suits(self.weights.values()):
+                cpu.hold_constant(module)
         with torch.no_grad():
             return features_and_logits(module, *args or [kwargs]) if by_head else module(*args, **kwargs)
 
@@ -37,25 +56,6 @@ class Frozen:
     def tensors(self) -> Weights:
         """Its weights, and the architecture's frozen parameters."""
         return Weights(frozen_tensors(self.model)) | self.weights
-
-    def on(self, module: nn.Module) -> 'Frozen':
-        """A teacher that runs on this very module, which holds the weights."""
-        teacher = Frozen(self.model, self.weights)
-        teacher._copies[None] = module
-        return teacher
-
-    def _module_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
-        """A private module. In an admitted step on the kernels, it is prepared for the path that the call takes."""
-        simple = len(args) == 1 and isinstance(args[0], Tensor)
-        simple = simple and all(isinstance(x, str | bool) for x in kwargs.values()) and kernels.in_use()
-        key = tuple(kwargs.items()) if simple else None
-        if key not in self._copies:
-            self._copies[key] = module = instantiate(self.model, self.weights).eval()
-            if simple:
-                kernels.fold_batch_norms(module, self.model, kwargs)
-            if kernels.suits(self.weights.values()):
-                kernels.hold_constant(module)
-        return self._copies[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Frozen, (self.model, self.weights)

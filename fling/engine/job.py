@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fling.dataset.batches import Feed
 from fling.engine import oversight
 from fling.engine.readings import Reading
+from fling.engine.trees import leaves_of
 from fling.utils import torch_internals
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
@@ -132,8 +133,23 @@ class Job:
     def is_plain(self) -> bool:
         return self.plain or oversight.current().plain or bool(torch_internals.missing())
 
+    def is_audit_due(self) -> bool:
+        """In an audited chunk of clients, true for the first job of each kind."""
+        if not (watch := oversight.current()).audit or self.feed.device.type == 'meta':
+            return False
+        kind = self.objective, self.gradient, self.train, self.trainable, len(leaves_of(self.context, ()))
+        is_new = kind not in watch.audited
+        watch.audited.add(kind)
+        return is_new
+
     def report_epoch(self, epoch: int, outcome: Outcome) -> None:
         """Call ``after_epoch``, on random streams of its own."""
         assert self.after_epoch
         with seeded(self.seed, 'after epoch', epoch):
             self.after_epoch(outcome)
+
+
+def as_batch(data: Mapping[str, Any]) -> Batch:
+    """A loader's batch as the hooks get it: ``x``, ``y``, and the samples' other keys."""
+    others = {key: value for key, value in data.items() if key not in ('input', 'class_id', 'x', 'y')}
+    return {'x': data['input'], 'y': data['class_id'], **others}

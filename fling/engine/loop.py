@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset.batches import Feed
-from fling.engine import kernels, oversight, plain
+from fling.engine import oversight, plain
 from fling.engine.audit import Audit
-from fling.engine.job import Batch, Context, Job, Outcome
+from fling.engine.backends import cpu
+from fling.engine.job import Batch, Context, Job, Outcome, as_batch
 from fling.engine.modules import instantiate, is_sealed, weights_of
 from fling.engine.optimizers import local_optimizer
 from fling.engine.oversight import Demotion, Unsupported
 from fling.engine.readings import Tally
-from fling.engine.step import PureStep, apply, as_batch
+from fling.engine.step import PureStep, apply
 from fling.model import features_and_logits
 from fling.model.classifier import Classifier
 from fling.utils.streams import generators_kept
@@ -26,7 +27,7 @@ def run(job: Job) -> Outcome:
     """Do a job by its hooks. All of a step runs on the kernels only if it is admitted; else a built-in model does."""
     if job.is_plain():
         return plain.run(job)
-    if not kernels.suits(job.weights.values(), job.feed.batch_size):
+    if not cpu.suits(job.weights.values(), job.feed.batch_size):
         return plain.run(job, local_optimizer)
     try:
         _admit(job)
@@ -34,7 +35,7 @@ def run(job: Job) -> Outcome:
     except Unsupported as refusal:
         oversight.current().note(f"Some steps run on torch's own kernels, except inside built-in models: {refusal}")
     audit_builtin_model(job)
-    with kernels.fast_builtin_models(job.weights.values(), job.feed.batch_size):
+    with cpu.fast_builtin_models(job.weights.values(), job.feed.batch_size):
         return plain.run(job, local_optimizer)
 
 
@@ -42,31 +43,27 @@ def run_epochs(job: Job, model: nn.Module, take_step: plain.TakeStep) -> Outcome
     """As ``plain.run_epochs``, for steps that may be any Python."""
     if job.is_plain():
         return plain.run_epochs(job, model, take_step)
-    with kernels.fast_builtin_models(model.parameters(), getattr(job.feed, 'batch_size', None) or 1):
+    with cpu.fast_builtin_models(model.parameters(), getattr(job.feed, 'batch_size', None) or 1):
         return plain.run_epochs(job, model, take_step, local_optimizer)
 
 
 def audit_builtin_model(job: Job) -> None:
     """A step that may be any Python cannot be repeated. The kernels that it gets are audited on the model alone."""
     built_in = isinstance(job.model, Classifier) and is_sealed(job.model) and isinstance(job.feed, Feed)
-    if job.is_plain() or not (built_in and len(job.feed) and kernels.suits(job.weights.values(), job.feed.batch_size)):
+    if job.is_plain() or not (built_in and len(job.feed) and cpu.suits(job.weights.values(), job.feed.batch_size)):
         return
     job = dataclasses.replace(job, objective=_squared_output, gradient=None, context={}, optimizer=None)
-    if audit := Audit.if_due(job):
+    if job.is_audit_due():
+        audit = Audit(job)
         model, batch = instantiate(job.model, job.weights), {'x': job.feed.first_batch()['input']}
         audit.start(job.weights, {}, batch, None)
         with generators_kept(), plain.prepared(model, job):
             step = PureStep(job, model, batch, None, 0.0)
             try:
-                with kernels.FastKernels():
+                with cpu.FastKernels():
                     gradients = step.take()
-            except (
-                RuntimeError,
-                TypeError,
-                AttributeError,
-                ValueError,
-            ):  # the client has its own preprocessing
-                return
+            except (RuntimeError, TypeError, AttributeError, ValueError):
+                return  # The client has its own preprocessing.
         audit.finish(gradients, step.metrics, weights_of(model), {})
 
 
@@ -76,7 +73,7 @@ def _squared_output(_: Any, model: nn.Module, batch: Batch, __: Context) -> tupl
 
 
 def _admit(job: Job) -> None:
-    from fling.engine.cohort.repertoire import admit_to_kernels
+    from fling.engine.cohort.cache import admit_to_kernels
 
     admit_to_kernels(job)
 
@@ -105,8 +102,8 @@ def _run_on_kernels(job: Job) -> Outcome:
     feeds: dict[str, Any] = {'feed': copy.copy(job.feed), 'second_feed': copy.copy(job.second_feed)}
     fast = dataclasses.replace(job, context=context, after_epoch=job.after_epoch and after_epoch, **feeds)
     model = instantiate(job.model, _laid_out(job.weights, torch.channels_last))
-    named = list((model if job.train else kernels.hold_constant(model)).named_parameters())
-    audit = Audit.if_due(job)
+    named = list((model if job.train else cpu.hold_constant(model)).named_parameters())
+    audit = Audit(job) if job.is_audit_due() else None
 
     def take_step(data: Any, second: Any, tally: Tally, optimizer: Any) -> None:
         nonlocal audit
@@ -114,7 +111,7 @@ def _run_on_kernels(job: Job) -> Outcome:
         if audit:
             audit.start(weights_of(model), _laid_out(context, torch.contiguous_format), step.batch, step.second_batch)
         try:
-            with kernels.FastKernels():
+            with cpu.FastKernels():
                 gradients = step.take()
         except (RuntimeError, AssertionError) as error:  # if the error is the step's own, it comes up again
             raise Unsupported(str(error)) from error

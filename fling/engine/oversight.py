@@ -46,18 +46,12 @@ class Oversight:
     unchecked: bool = False
     """Whether a client's own code has run since the last ``check``."""
     notes: dict[str, None] = field(default_factory=dict)
-    _audited: set[Hashable] = field(default_factory=set)
+    audited: set[Hashable] = field(default_factory=set)
+    """The kinds of job that have been audited."""
 
     def note(self, text: str) -> None:
         """Have the run's log say that a fast path was not taken."""
         self.notes[text] = None
-
-    def wants_audit(self, kind: Hashable) -> bool:
-        """True once for each kind of job."""
-        if not self.audit or kind in self._audited:
-            return False
-        self._audited.add(kind)
-        return True
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

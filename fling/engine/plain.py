@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.engine.job import Job, Outcome
+from fling.engine.job import Job, Outcome, as_batch
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.readings import Tally, mean_of
-from fling.engine.step import as_batch, step_on
+from fling.engine.step import step_on
 from fling.utils.optimizer import get_optimizer
 from fling.utils.streams import seeded
 

@@ -99,7 +99,7 @@ class Comparison:
         if wholes[0] is not None or wholes[1] is not None:
             same = self.same(*wholes) and _place(ours) == _place(theirs)
         else:
-            same = id(ours) in self._weights or (recipes.is_dense(ours) and torch.equal(_bytes(ours), _bytes(theirs)))
+            same = id(ours) in self._weights or (recipes.is_dense(ours) and same_bits(ours, theirs))
         extras = recipes.extras_of(ours), recipes.extras_of(theirs)
         return same and (not any(extras) or self.same(*extras))
 
@@ -114,8 +114,9 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.storage_offset(), tensor.stride(), tensor.requires_grad
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+def same_bits(ours: Tensor, theirs: Tensor) -> bool:
+    flat = [x.detach().clone(memory_format=torch.contiguous_format).view(-1) for x in (ours, theirs)]
+    return torch.equal(flat[0].view(torch.uint8), flat[1].view(torch.uint8))
 
 
 def _method(method: Any) -> tuple[Any, ...]:

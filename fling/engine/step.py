@@ -148,9 +148,3 @@ def step_on(
     """Train or evaluate on one batch, by the job's hooks."""
     step = ModuleStep(job, model, batch, second_batch, optimizer.param_groups[0]['lr'] if job.train else 0.0)
     apply(step, step.take(), monitor, optimizer)
-
-
-def as_batch(data: Mapping[str, Any]) -> Batch:
-    """A loader's batch as the hooks get it: ``x``, ``y``, and the samples' other keys."""
-    others = {key: value for key, value in data.items() if key not in ('input', 'class_id', 'x', 'y')}
-    return {'x': data['input'], 'y': data['class_id'], **others}

@@ -1,4 +1,4 @@
-"""Contexts and batches are nested containers. These functions find the tensors in them."""
+"""Finds the tensors in contexts and batches, which are nested containers, and lines up those of several clients."""
 
 import weakref
 from collections import OrderedDict
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from fling.engine.frozen import Frozen
-from fling.engine.job import Job
 from fling.engine.modules import frozen_tensors
 from fling.engine.oversight import Unsupported
 from fling.utils.weights import Weights
@@ -80,7 +79,8 @@ def columns_of(trees: Sequence[Any], path: Path) -> Columns:
     return columns
 
 
-def job_columns(jobs: Sequence[Job]) -> Columns:
+def job_columns(jobs: Sequence[Any]) -> Columns:
+    """The weights and contexts of jobs of one kind."""
     weights, contexts = [job.weights for job in jobs], [job.context for job in jobs]
     frozen = _frozen_columns(jobs[0].model, ('weights',))
     return frozen | columns_of(weights, ('weights',)) | columns_of(contexts, ('context',))
@@ -104,3 +104,17 @@ def replace_leaves(
     if isinstance(tree, Mapping):
         return Weights(items) if isinstance(tree, Weights) else type(tree)(items)  # type: ignore[call-arg]
     return type(tree)(items.values())
+
+
+def clients_in(*args: Any) -> int:
+    """For stacked tensors, whose first axis has an entry for each client, or just one if they share it."""
+    return max([x.shape[0] for arg in args for x in (arg if type(arg) is tuple else (arg,)) if isinstance(x, Tensor)])
+
+
+def spread(tensor: Tensor, clients: int) -> Tensor:
+    """``tensor`` with one entry for each client, without a copy."""
+    return tensor if tensor.shape[0] == clients else tensor.expand(clients, *tensor.shape[1:])
+
+
+def spread_each(clients: int, *tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else spread(tensor, clients) for tensor in tensors]

@@ -19,7 +19,8 @@ from fling.component.client.stored import copy_of, release_shared
 from fling.component.client.uploads import collect, diverged
 from fling.component.scoring import overrides
 from fling.dataset.base import reads_in_blocks
-from fling.engine import kernels, loop, oversight
+from fling.engine import loop, oversight
+from fling.engine.backends import cpu
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
 from fling.engine.oversight import Demotion, Unsupported
@@ -208,7 +209,7 @@ def _start_alone(client: BaseClient, action: str, keywords: Mapping[str, Any]) -
             loop.audit_builtin_model(work.make_job(client, Phase(weights, data=client.train_dataset, epochs=1), 0))
         if not overrides(client, BaseClient, action):
             return work.finish(_work(client, action, keywords))
-        fast = kernels.fast_builtin_models(weights.values(), client.args.learn.batch_size)
+        fast = cpu.fast_builtin_models(weights.values(), client.args.learn.batch_size)
         with own_randomness(client, action, *rng_key), fast:
             result = getattr(client, action)(**keywords)
     if action == 'train' and state_of(client).rng_key == rng_key:  # its own `train` did not call ours

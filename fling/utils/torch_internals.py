@@ -97,10 +97,6 @@ fused_adam_ = _find('torch:_fused_adam_')
 fused_adamw_ = _find('torch:_fused_adamw_')
 
 onednn_linear = _onednn_op('_linear_pointwise.default')
-onednn_convolution = _onednn_op('_convolution_pointwise.default')
-onednn_transposed_convolution = _onednn_op('_convolution_transpose_pointwise.default')
-onednn_reorder_weight = _onednn_op('_reorder_convolution_weight')
-onednn_has_bfloat16 = _onednn_op('_is_mkldnn_bf16_supported')
 
 log_api_usage = getattr(torch._C, '_log_api_usage_once', None)
 """torchvision's functions call it, and nothing here does."""

@@ -11,7 +11,7 @@ from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.component.client import BaseClient, ClientTemplate
 from fling.component.group import ParameterServerGroup
 from fling.dataset import get_dataset, subset
-from fling.engine.kernels import mode
+from fling.engine.backends.cpu import mode
 from fling.engine.optimizers import local_optimizer
 from fling.engine.readings import Tally
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume
@@ -502,6 +502,6 @@ def test_a_loop_of_ones_own_over_a_built_in_model_is_only_rounded_differently(tm
     config = tiny(tmp_path, algorithm=client(train=train), model=dict(name='resnet4'), learn=learn)
     ours, fast = saved_weights(generic_model_pipeline(config)), len(calls)
     monkeypatch.setattr(mode, 'suits', lambda *_: False)
-    monkeypatch.setattr('fling.engine.kernels.suits', lambda *_: False)
+    monkeypatch.setattr('fling.engine.backends.cpu.suits', lambda *_: False)
     torch.testing.assert_close(ours, saved_weights(generic_model_pipeline(config)), rtol=1e-3, atol=1e-5)
     assert len(calls) == fast > 0 or not jit.supports(torch.float32, torch.device('cpu'))

@@ -3,9 +3,8 @@
 import torch
 
 from fling.engine.cohort.calls import ValueGuard
-from fling.engine.cohort.chance import Stream
 from fling.engine.cohort.memory import copy_with_strides
-from fling.engine.cohort.program import Program
+from fling.engine.cohort.program import ClientRng, Program
 from fling.engine.cohort.recorder import Recorder
 
 CPU = torch.device('cpu')
@@ -43,7 +42,7 @@ def replay(program, clients, arrange=lambda stack: stack):
         inputs['input', index] = arrange(torch.stack(column[:1] if all(x is column[0] for x in column) else column))
     before = {path: stack.clone() for path, stack in inputs.items()}
     with torch.inference_mode():
-        outputs = program(inputs, [Stream(seed, CPU) for seed in range(len(clients))])
+        outputs = program(inputs, [ClientRng(seed, CPU) for seed in range(len(clients))])
     assert all(inputs[path].allclose(before[path], 0, 0, equal_nan=True) for path in inputs), 'an input was written to'
     return [[x[client % len(x)] for x in outputs.values()] for client in range(len(clients))]
 

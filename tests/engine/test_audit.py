@@ -10,8 +10,8 @@ from torch import nn
 
 from fling import jit
 from fling.component.client import BaseClient
-from fling.engine.cohort import optimizers, rewrite, rules, scores
-from fling.engine.kernels import direct, winograd
+from fling.engine.backends.cpu import convolution, scores, winograd
+from fling.engine.cohort import optimizers, rewrite, rules
 from fling.pipeline import generic_model_pipeline
 from fling.runtime.supervision import is_audited
 from fling.utils.registry_utils import CLIENT_REGISTRY
@@ -93,7 +93,7 @@ def test_the_audit_catches_a_kernel_under_a_users_train_step(tmp_path, monkeypat
             criterion(self.model(batch_data['x']), batch_data['y']).backward()
             optimizer.step()
 
-    spoil(monkeypatch, direct.Direct, 'forward', lambda y: y + 0.05 * y.abs())
+    spoil(monkeypatch, convolution.Direct, 'forward', lambda y: y + 0.05 * y.abs())
     monkeypatch.setitem(CLIENT_REGISTRY.own, 'free_client', Free)
     sections = dict(model=dict(name='resnet4'), algorithm='free')
     auto, plain = (generic_model_pipeline(tiny(tmp_path, learn=dict(engine=x), **sections)) for x in ('auto', 'plain'))
@@ -154,7 +154,7 @@ def test_rounding_demotes_nothing(tmp_path, sections):
 
 
 def test_the_plain_engine_uses_no_kernel_recording_or_optimizer_of_ours(tmp_path, monkeypatch):
-    for target in ('jit.calls._run', 'engine.cohort.repertoire.record', 'engine.loop.local_optimizer'):
+    for target in ('jit.compiler._run', 'engine.cohort.cache.record', 'engine.loop.local_optimizer'):
         monkeypatch.setattr(f'fling.{target}', None)
     config = tiny(tmp_path, model=dict(name='resnet4'), algorithm='fedmoon', learn=dict(engine='plain'))
     assert generic_model_pipeline(config).last('train/fedmoon_loss') > 0

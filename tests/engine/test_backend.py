@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from support import python
 
 from fling import jit
-from fling.engine.cohort import narrow, scores
-from fling.engine.cohort.narrow import Layer, planar
-from fling.engine.kernels import linear, masks, norms, onednn, pooling
-from fling.engine.kernels.convolution import conv2d
-from fling.engine.kernels.direct import Direct
-from fling.engine.kernels.pooling import Window
-from fling.engine.kernels.products import products, with_contiguous_rows
-from fling.engine.kernels.winograd import Winograd
-from fling.jit import Array, calls, kernel, loop, shared_loop
+from fling.engine.backends.cpu import linear, masks, narrow, norms, pooling, scores
+from fling.engine.backends.cpu.convolution import Direct, conv2d
+from fling.engine.backends.cpu.narrow import planar
+from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.engine.backends.cpu.pooling import Window
+from fling.engine.backends.cpu.products import products, with_contiguous_rows
+from fling.engine.backends.cpu.winograd import Winograd
+from fling.jit import compiler
+from fling.jit.compiler import checking_bounds, kernel, lanes_of
+from fling.jit.language import Array, loop, shared_loop
 
 CPU = torch.device('cpu')
 pytestmark = pytest.mark.skipif(not jit.supports(torch.float32, CPU), reason='the kernels are for x86')
@@ -63,8 +64,8 @@ USES = {
     **dict.fromkeys(['norms._gradient_sums', 'norms._input_gradient'], batch_norm_backward),
     'scores._cross_entropy': lambda: scores.cross_entropy(ones(1, 2, 3), places(1, 2).long(), -100, 1.0),
     'scores._accuracy': lambda: scores.accuracy(ones(1, 2, 3), places(1, 2).long(), -100),
-    'forward._convolve': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
-    'backward._filter_gradient': lambda: narrow.convolve_backward(LAYER, ones(1, 1, 3, 4, 4), X, WEIGHT, (0, 1, 1)),
+    'dense._convolve': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
+    'dense._filter_gradient': lambda: narrow.convolve_backward(LAYER, ones(1, 1, 3, 4, 4), X, WEIGHT, (0, 1, 1)),
     'sparse._backward': lambda: narrow.unpool_and_convolve(LAYER, G, WINNERS, X, WEIGHT, ALL),
     'planar._forward': lambda: planar.convolve_and_pool(LAYER, True, X, WEIGHT, None),
     'planar._filter_gradient': lambda: planar.filter_gradient(LAYER, G, WINNERS, X, ALL),
@@ -73,13 +74,13 @@ USES = {
 
 @pytest.fixture
 def nothing_compiled(monkeypatch):
-    monkeypatch.setattr(calls, '_cache', calls._Cache(checked=False))
+    monkeypatch.setattr(compiler, '_cache', compiler._Cache(checked=False))
 
 
 @pytest.fixture
 def spoil(monkeypatch, nothing_compiled):
     """Makes each real number that one kernel stores a thousandth too large."""
-    store, compile_kernel = Array.store, calls.compile_kernel
+    store, compile_kernel = Array.store, compiler.compile_kernel
 
     def wrong_store(array, number, count=None):
         store(array, number if str(array.element).startswith('i') else number * 1.001, count)
@@ -91,7 +92,7 @@ def spoil(monkeypatch, nothing_compiled):
                     patch.setattr(Array, 'store', wrong_store)
                 return compile_kernel(function, *rest)
 
-        monkeypatch.setattr(calls, 'compile_kernel', compile_wrongly)
+        monkeypatch.setattr(compiler, 'compile_kernel', compile_wrongly)
 
     return only
 
@@ -107,7 +108,7 @@ def test_a_wrong_kernel_is_refused_at_every_call(name, spoil):
 def test_a_kernel_that_does_not_compile_is_refused_but_can_be_prepared(monkeypatch, nothing_compiled):
     USES['products._dots']()
     variants = jit.compiled()
-    monkeypatch.setattr(calls, '_cache', calls._Cache(checked=False))
+    monkeypatch.setattr(compiler, '_cache', compiler._Cache(checked=False))
     monkeypatch.delattr('llvmlite.binding.create_pass_builder')
     jit.prepare(variants)
     with pytest.raises(jit.KernelError, match='_dots could not be compiled'):
@@ -115,14 +116,10 @@ def test_a_kernel_that_does_not_compile_is_refused_but_can_be_prepared(monkeypat
 
 
 def test_onednn_is_tested_too(monkeypatch):
-    real = onednn.onednn_convolution
     monkeypatch.setattr(linear, 'onednn_linear', lambda x, weight, bias, *_: x @ weight + bias)
-    monkeypatch.setattr(onednn, 'onednn_convolution', lambda x, weight, bias, *rest: real(x, weight, None, *rest))
-    linear._test_onednn.cache_clear(), onednn._test.cache_clear()
+    linear._test_onednn.cache_clear()
     with pytest.raises(jit.KernelError, match='linear'):
         linear.matmul(ones(128, 128), ones(128, 128))
-    with pytest.raises(jit.KernelError, match='convolution'):
-        onednn.tested_onednn((1, 1), (0, 0))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +158,7 @@ def test_turned_off(nothing_compiled):
         lambda: pooling.max_pool(HALVING, ones(1, 2, 2, 1).expand(1, 2, 2, 9), False),
         lambda: pooling.max_pool(Window((2, 2), (1, 1), (1, 1)), ones(1, 0, 2, 1), False),
         lambda: pooling.max_pool_backward(HALVING, ones(1, 2, 2, 1), places(1, 1, 1, 1), (4, 4)),
-        lambda: Direct((4, 4), (3, 3), (1, 1), (1, 1)).forward(ones(3, 3, 2, 5), ones(9, 6, 5), None),
+        lambda: Direct((4, 4), (3, 3), (1, 1), (1, 1)).forward(ones(3, 3, 2, 5), ones(9, 6, 5), None, None),
         lambda: Winograd((8, 8)).backward(ones(4, 4, 2, 5), ones(4, 4, 2, 5), ones(36, 5, 5), (True, True)),
         lambda: products(ones(1, 2, 3).to('meta'), ones(1, 3, 4)),
         lambda: products(torch.ones(1, 2, 3, dtype=torch.cfloat).conj().imag, ones(1, 3, 4)),
@@ -182,10 +179,10 @@ def overrun(how, x, place):
             target[place].store(x.repeat(1), 2)
 
 
-@pytest.mark.parametrize(('how', 'last'), [('read', 2), ('write', 2), ('scratch', 2 + jit.lanes_of(torch.float32))])
+@pytest.mark.parametrize(('how', 'last'), [('read', 2), ('write', 2), ('scratch', 2 + lanes_of(torch.float32))])
 def test_the_bounds_check_is_exact(how, last):
     memory = torch.zeros(12)
-    with jit.checking_bounds():
+    with checking_bounds():
         overrun(how, memory[4:8], 0), overrun(how, memory[4:8], last)
         for place in (-1, last + 1):
             with pytest.raises(jit.KernelError, match='out of bounds'):
@@ -296,7 +293,7 @@ def test_no_access_is_out_of_bounds_and_no_result_depends_on_old_scratch_memory(
     rng, threads = random.Random(seed), torch.get_num_threads()
     torch.set_num_threads(rng.choice([1, 3]))
     try:
-        with jit.checking_bounds():
+        with checking_bounds():
             results = family(rng, rng.choice([torch.float32, torch.float64]))
     finally:
         torch.set_num_threads(threads)
@@ -305,8 +302,8 @@ def test_no_access_is_out_of_bounds_and_no_result_depends_on_old_scratch_memory(
 
 ON_A_SMALL_STACK = """
 import threading, torch
-from fling.engine.cohort import narrow
-from fling.engine.kernels.products import products
+from fling.engine.backends.cpu import narrow
+from fling.engine.backends.cpu.products import products
 
 def work():
     torch.set_num_threads(2)

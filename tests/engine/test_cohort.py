@@ -19,14 +19,15 @@ from fling import jit
 from fling.dataset.base import ArraySource
 from fling.dataset.batches import Feed
 from fling.dataset.shard import Shard
-from fling.engine import cohort, loop, plain, readings
-from fling.engine.cohort import engine, narrow
-from fling.engine.cohort.lowrank import History, Span
-from fling.engine.cohort.repertoire import Repertoire
+from fling.engine import loop, plain, readings
+from fling.engine.backends.cpu import narrow
+from fling.engine.cohort import engine
+from fling.engine.cohort.cache import ProgramCache
+from fling.engine.cohort.linear import SampleBasis, StepHistory
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
-from fling.engine.oversight import Oversight
+from fling.engine.oversight import Oversight, Unsupported
 from fling.utils.weights import Row, Weights
 
 UNEQUAL = (9, 14, 8, 3, 14, 11)
@@ -80,9 +81,9 @@ def by_plain(job):
 
 def by_cohort(jobs):
     with Oversight(insist=True, audit=True).applied():
-        outcomes = cohort.run(jobs)
+        outcomes = engine.run(jobs)
     for outcome in outcomes:
-        if isinstance(outcome, cohort.Unsupported):
+        if isinstance(outcome, Unsupported):
             raise outcome
     return outcomes
 
@@ -310,7 +311,7 @@ def test_optimizers_agree(optimizer):
 
 @pytest.mark.skipif(not jit.supports(torch.float64, torch.device('cpu')), reason='the kernels are for x86')
 def test_pooled_convolutions_take_the_fused_kernels():
-    graph = Repertoire(make_jobs(lenet(), (1, 16, 16))).first.graph
+    graph = ProgramCache(make_jobs(lenet(), (1, 16, 16))).first.graph
     convolutions = [node.op for node in graph.nodes if isinstance(node.args[0], narrow.Layer)]
     assert convolutions == [narrow.convolve_and_pool] * 2 + [narrow.unpool_and_convolve, narrow.planar.filter_gradient]
     left = [str(node.op) for node in graph.nodes if node.outs[0] and len(node.outs[0].shape) == 4]
@@ -370,7 +371,7 @@ def test_a_pooled_map_that_is_read_again_keeps_its_gradient():
 
 @pytest.mark.parametrize('name', MODELS)
 def test_models_agree_on_the_kernels_for_large_stacks(name, monkeypatch):
-    monkeypatch.setattr('fling.engine.cohort.linear._MIN_KERNEL_WORK', 1)
+    monkeypatch.setattr('fling.engine.backends.cpu.products._MIN_KERNEL_WORK', 1)
     monkeypatch.setattr('fling.engine.cohort.images._MIN_KERNEL_ENTRIES', 1)
     build, shape = MODELS[name]
     assert_agree(make_jobs(build(), shape, optimizer=MOMENTUM))
@@ -511,7 +512,7 @@ def test_weighted_sums(optimizer):
     rows, start = [outcome.weights for outcome in by_cohort(jobs)], jobs[0].weights
     stack = rows[0].stack
     assert all(isinstance(row, Row) and row.stack is stack for row in rows)
-    assert isinstance(stack._tensors['2.weight'], History)
+    assert isinstance(stack._tensors['2.weight'], StepHistory)
     factors, expected = torch.rand(len(jobs), dtype=torch.float64), [by_plain(job).weights for job in jobs]
     for name in start:
         for base in (start[name], None, start[name] + 1):
@@ -542,10 +543,10 @@ def picture_jobs(pictures, **fields):
 @pytest.mark.parametrize(
     ('transforms', 'fields', 'form'),
     [
-        (None, {'optimizer': PLAIN}, Span),
-        (None, {'kind': Proximal, 'context': HOOKS[Proximal]}, Span),
-        ({'horizontal_flip': {'p': 0.5}}, {}, History),
-        (None, {'kind': Repeated, 'context': lambda *_: {'times': 2}}, History),
+        (None, {'optimizer': PLAIN}, SampleBasis),
+        (None, {'kind': Proximal, 'context': HOOKS[Proximal]}, SampleBasis),
+        ({'horizontal_flip': {'p': 0.5}}, {}, StepHistory),
+        (None, {'kind': Repeated, 'context': lambda *_: {'times': 2}}, StepHistory),
     ],
 )
 def test_a_first_layer_reuses_its_products_only_if_the_samples_recur(transforms, fields, form):
@@ -710,8 +711,8 @@ def test_what_cannot_be_stacked_is_refused_without_effects(name):
     for client, job in enumerate(jobs):
         job.hooks.client_id, job.hooks.counts = client, torch.ones(3)
     attributes = set(vars(jobs[0].model))
-    for refusal in cohort.run(jobs):
-        assert isinstance(refusal, cohort.Unsupported) and reason in str(refusal)
+    for refusal in engine.run(jobs):
+        assert isinstance(refusal, Unsupported) and reason in str(refusal)
     assert (
         not CALLS and not Odd.history and not Odd.steps and not Odd.clock.now and set(vars(jobs[0].model)) == attributes
     )
@@ -731,13 +732,13 @@ def test_each_client_may_hold_a_loss_with_settings_but_not_with_tensors():
     stacks = [outcome.weights.stack for outcome in assert_agree(jobs)]
     assert stacks[0] is stacks[1] is not stacks[2]
     jobs[2].hooks.loss = nn.CrossEntropyLoss(torch.rand(3), label_smoothing=0.1)
-    assert ['self.loss' in str(outcome) for outcome in cohort.run(jobs)] == [False, False, True]
+    assert ['self.loss' in str(outcome) for outcome in engine.run(jobs)] == [False, False, True]
 
 
 def test_a_refusal_spares_the_other_kinds():
     jobs = make_jobs(small(), (6,), (8,) * 4)
     jobs[0].optimizer, jobs[2].context = {'name': 'rmsprop', 'lr': 0.1}, {'queue': collections.deque()}
-    outcomes = cohort.run(jobs)
+    outcomes = engine.run(jobs)
     assert 'rmsprop' in str(outcomes[0]) and 'deque' in str(outcomes[2])
     assert outcomes[1].steps == outcomes[3].steps == 4
 
@@ -745,7 +746,7 @@ def test_a_refusal_spares_the_other_kinds():
 def test_a_token_out_of_range_does_not_read_a_neighbour():
     jobs = make_jobs(MODELS['attention'][0](), 'tokens', (4, 4, 4), epochs=1)
     jobs[1].feed.dataset[0]['input'][2] = 11
-    assert all('out of bounds' in str(outcome) for outcome in cohort.run(jobs))
+    assert all('out of bounds' in str(outcome) for outcome in engine.run(jobs))
 
 
 class OnlyMeta(TorchDispatchMode):

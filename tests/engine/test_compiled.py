@@ -16,20 +16,14 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from fling import jit
-from fling.engine.cohort import scores
-from fling.engine.cohort.linear import add_to_rows
-from fling.engine.cohort.narrow import (
-    Layer,
-    convolve,
-    convolve_and_pool,
-    convolve_backward,
-    planar,
-    unpool_and_convolve,
-)
-from fling.engine.kernels import masks
-from fling.engine.kernels.norms import batch_norm, batch_norm_backward
-from fling.engine.kernels.pooling import Window, max_pool, max_pool_backward
-from fling.engine.kernels.products import products
+from fling.engine.backends.cpu import masks, scores
+from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool, planar
+from fling.engine.backends.cpu.narrow.dense import convolve_backward
+from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.engine.backends.cpu.narrow.sparse import unpool_and_convolve
+from fling.engine.backends.cpu.norms import batch_norm, batch_norm_backward
+from fling.engine.backends.cpu.pooling import Window, max_pool, max_pool_backward
+from fling.engine.backends.cpu.products import add_to_rows, products
 
 pytestmark = pytest.mark.skipif(not jit.supports(torch.float32, torch.device('cpu')), reason='the kernels are for x86')
 

@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fling.engine.kernels import FastKernels, fast_builtin_models, hold_constant, suits
-from fling.engine.kernels.convolution import conv2d
-from fling.engine.kernels.linear import matmul
+from fling.engine.backends.cpu import FastKernels, fast_builtin_models, hold_constant, suits
+from fling.engine.backends.cpu.convolution import conv2d
+from fling.engine.backends.cpu.linear import matmul
 from fling.model import get_model
 
 pytestmark = pytest.mark.skipif(not suits([torch.empty(64, 64, 3, 3)]), reason='the kernels are for x86')
@@ -96,9 +96,9 @@ def test_constant_weights_are_packed_once_and_again_after_a_write():
     layer = hold_constant(nn.Conv2d(3, 32, 3, bias=False))
     with torch.no_grad(), FastKernels():
         first = layer(x)
-        (packed,) = layer.weight.packed_copies.values()
+        (packed,) = layer.weight.packed_filters.values()
         layer(x)
-        assert [id(copy) for copy in layer.weight.packed_copies.values()] == [id(packed)]
+        assert [id(copy) for copy in layer.weight.packed_filters.values()] == [id(packed)]
         layer.weight.mul_(2)
         assert torch.equal(layer(x), 2 * first)
 
@@ -221,7 +221,7 @@ def test_joining_images(dim):
 @pytest.mark.parametrize('training', [True, False])
 def test_large_linear_layers_and_attention(training, monkeypatch):
     calls = []
-    monkeypatch.setattr('fling.engine.kernels.linear.matmul', lambda *args: calls.append(1) or matmul(*args))
+    monkeypatch.setattr('fling.engine.backends.cpu.linear.matmul', lambda *args: calls.append(1) or matmul(*args))
     model = nn.TransformerEncoderLayer(128, 2, 192, 0, nn.ReLU(inplace=True), batch_first=True).train(training)
     (x,) = draw((8, 33, 128))
 
@@ -297,7 +297,7 @@ def resnet():
 
 def test_builtin_models_use_the_kernels_unless_a_hook_could_tell(resnet, monkeypatch):
     calls, layouts = [], []
-    monkeypatch.setattr('fling.engine.kernels.mode.conv2d', lambda *args: calls.append(1) or conv2d(*args))
+    monkeypatch.setattr('fling.engine.backends.cpu.mode.conv2d', lambda *args: calls.append(1) or conv2d(*args))
     (x,) = draw((8, 3, 8, 8))
     with fast_builtin_models(resnet.parameters(), 8):
         resnet(x)

@@ -17,13 +17,13 @@ from torch.utils.checkpoint import checkpoint
 
 from fling.dataset.batches import Feed
 from fling.engine import loop
+from fling.engine.backends.cpu import FastKernels
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
-from fling.engine.kernels import FastKernels, fold_batch_norms
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.optimizers import local_optimizer
 from fling.engine.plain import prepared
-from fling.model import FEATURE_MODE, features_and_logits, get_model
+from fling.model import features_and_logits, get_model
 
 SGD = {'lr': 0.01, 'momentum': 0.9, 'weight_decay': 0.01}
 
@@ -160,8 +160,6 @@ def test_teachers_anchors_and_after_epoch():
 
 
 class Branching(nn.Module):
-    """Only ``only_norm`` may be folded into its convolution, and not if ``peek`` is set."""
-
     def __init__(self):
         super().__init__()
         names = ('only', 'shared', 'twice', 'read', 'hooked')
@@ -197,12 +195,6 @@ def test_a_teacher_computes_what_its_module_would(kind, keywords):
         features, logits = features_and_logits(teacher, x)
     torch.testing.assert_close((exact.fc(features.double()).float(), logits), (exact(x.double()).float(),) * 2)
     assert model.training and all(torch.equal(tensor, before[name]) for name, tensor in weights_of(model).items())
-
-
-def test_every_batch_norm_of_a_resnet_is_folded(resnet):
-    folded = copy.deepcopy(resnet).eval()
-    fold_batch_norms(folded, resnet, {'mode': FEATURE_MODE})
-    assert [sum(type(layer) is nn.BatchNorm2d for layer in net.modules()) for net in (resnet, folded)] == [6, 0]
 
 
 def test_an_error_in_after_epoch_does_not_repeat_the_epoch():

@@ -93,9 +93,9 @@ def test_chunks_by_hand():
 def test_stacking_does_not_import_the_compiler():
     script = f"""
 import runpy, sys, torch
-from fling.engine import cohort
+from fling.engine.cohort import engine
 job = runpy.run_path({__file__!r})['job_for'](torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.LayerNorm(3)), (4,))
-assert [outcome.steps for outcome in cohort.run([job, job])] == [3, 3]
+assert [outcome.steps for outcome in engine.run([job, job])] == [3, 3]
 assert not {{'torch._dynamo', 'sympy'}} & set(sys.modules)
 """
     subprocess.run([sys.executable, '-c', script], check=True)

@@ -8,7 +8,8 @@ from support import python
 SETTINGS = """
 import os, pickle, random, torch, warnings
 from torch import backends as b
-from fling.engine.process import Runtime, torch_settings
+from fling.engine.process import Runtime
+from fling.engine.settings import torch_settings
 from fling.engine.settings import repeatable_on_gpu, set_torch_settings
 
 warnings.simplefilter('ignore')

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import same_bits, tiny
 
-from fling.engine.cohort import repertoire
+from fling.engine.cohort import cache
 from fling.pipeline import Simulation
 from fling.utils.losses import cross_entropy
 from fling.utils.registry_utils import LOSS_REGISTRY, MODEL_REGISTRY
@@ -33,8 +33,8 @@ def builtin_with_scaled_head():
 
 @pytest.fixture
 def recordings(monkeypatch):
-    calls, record = [], repertoire.record
-    monkeypatch.setattr(repertoire, 'record', lambda *args, **kwargs: calls.append(1) or record(*args, **kwargs))
+    calls, record = [], cache.record
+    monkeypatch.setattr(cache, 'record', lambda *args, **kwargs: calls.append(1) or record(*args, **kwargs))
     return calls
 
 
@@ -53,7 +53,7 @@ def test_reuse_changes_no_bit(tmp_path, algorithm, recordings, monkeypatch):
                 recordings.clear()
                 simulation.play_round()
             results.append((len(recordings), dict(simulation.group.broadcast.weights)))
-        monkeypatch.setattr(repertoire, '_outlives_its_client', lambda *_: False)
+        monkeypatch.setattr(cache, '_outlives_its_client', lambda *_: False)
     assert same_bits(results[0][1], results[1][1]) and results[1][0] > 0
     assert results[0][0] == 0 or algorithm in ('perfedavg', 'apfl')  # which may read the learning rate
 

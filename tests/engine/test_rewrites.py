@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from engine.replaying import CPU, assert_replays, plainly, random_clients, record, replay, with_gradients
 
 from fling import jit
-from fling.engine.cohort import narrow, scores
+from fling.engine.backends.cpu import narrow, scores
+from fling.engine.backends.cpu.norms import group_norm
 from fling.engine.cohort.calls import ValueGuard
-from fling.engine.cohort.lowrank import History
+from fling.engine.cohort.linear import StepHistory
 from fling.engine.cohort.optimizers import SGD, optimizer_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recorder import Recorder
-from fling.engine.kernels.group_norm import group_norm
 from fling.engine.oversight import Unsupported
+from fling.jit.compiler import checking_bounds
 
 aten = torch.ops.aten
 needs_kernels = pytest.mark.skipif(not jit.supports(torch.float64, CPU), reason='the kernels are for x86')
@@ -244,7 +245,7 @@ def test_options_that_torch_rejects_are_not_trained_with(settings):
 
 
 def test_a_full_history_loses_no_product():
-    history, row = History(torch.zeros(2, 2), 1, capacity=1), torch.ones(1, 1, 2)
+    history, row = StepHistory(torch.zeros(2, 2), 1, capacity=1), torch.ones(1, 1, 2)
     history.add_to(history.coefficients, [(1.0, row, row)], 0)
     with pytest.raises(Unsupported, match='more products'):
         history.add_to(history.coefficients, [(1.0, row, row)], 0)
@@ -302,7 +303,7 @@ def test_the_group_norm_kernel_and_two_derivatives_agree_with_torch(layout, shap
 
 @needs_kernels
 def test_the_group_norm_kernel_stays_within_its_tensors():
-    with jit.checking_bounds():
+    with checking_bounds():
         for channels, side in itertools.product((1, 7, 16, 33, 70), (2, 6, 9)):
             tensors = random_clients((2, channels, side, side), (channels,), (channels,))[0]
             ours, theirs = (

@@ -155,7 +155,7 @@ assert list(t.own_parameters(norm)) == ['weight', 'bias']
 assert t.has_alias(x) and t.has_hooks(norm) and t.tensor_hooks(x) and t.ambient_hooks() != t.ambient_hooks()
 
 from fling import jit
-import fling.engine.kernels.convolution
+import fling.engine.backends.cpu.convolution
 assert not jit.supports(x.dtype, x.device)
 assert jit.unavailable() in (None, 'llvmlite is not installed')
 """

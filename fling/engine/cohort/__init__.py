@@ -1,11 +1,8 @@
 """The cohort engine: many clients in one stacked step.
 
-One client's step is recorded as it runs (``recording``, ``recorder``), if its Python and its operators are admitted. It
-is then rewritten (``rewrite``) and turned into a ``program`` whose operators have an axis of clients (``rules``,
-``images``, ``linear``, ``narrow``). ``lockstep`` replays that for a stack of clients, with stacked ``optimizers`` and
-``lowrank`` weights. ``engine`` decides who is stacked with whom, and ``repertoire`` when a recording still holds.
+``engine`` decides which clients are stacked together, and ``lockstep`` takes a stack through the batches that
+``schedule`` serves. At each step it calls a ``program`` from the ``cache``, and then the stacked ``optimizers``.
+
+A program is made once. One client's step is recorded as it runs (``recording``, ``recorder``, ``calls``), its ``graph``
+is rewritten (``rewrite``, ``fusion``), and each operator gets an axis of clients (``rules``, ``images``, ``linear``).
 """
-
-from fling.utils.lazy import exports
-
-__getattr__ = exports(__name__, {'run': 'fling.engine.cohort.engine', 'Unsupported': 'fling.engine.oversight'})

@@ -6,10 +6,8 @@ where the recorder saw it. Any other call may have read values, a layout or an a
 """
 
 import enum
-import functools
 import numbers
-from collections.abc import Iterator
-from types import EllipsisType, FunctionType, NoneType
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fling.engine.backends.cpu.mode import undispatched
+from fling.engine.cohort.graph import flat_results
 from fling.engine.cohort.recorder import Recorder
 
 _QUESTIONS = frozenset(
@@ -50,13 +50,6 @@ _PLAIN = (
 )
 
 
-@functools.cache
-def _unguarded(function: FunctionType) -> FunctionType:
-    """One of torch's Python functions, without its detour to ``__torch_function__``."""
-    never = dict.fromkeys(('has_torch_function', 'has_torch_function_unary'), lambda _: False)
-    return FunctionType(function.__code__, function.__globals__ | never, argdefs=function.__defaults__)
-
-
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
@@ -73,7 +66,7 @@ class ValueGuard(TorchFunctionMode):
             return function(*args, **kwargs)
         if function in _BACKWARD_PASSES:
             with self:  # torch leaves a mode during a call, but a backward pass runs the user's hooks and functions
-                return _unguarded(function)(*args, **kwargs)
+                return undispatched(function)(*args, **kwargs)
         name = _name_of(function)
         if name == 'grad' and isinstance(args[0], torch.nn.Parameter):
             recorder.refuse("the step reads a parameter's .grad; step.grad() gives the gradients")
@@ -101,7 +94,7 @@ class ValueGuard(TorchFunctionMode):
         varying, refuse = [], self.recorder.refuse
         may_decline = name.startswith('__') and not name.endswith('item__')  # as in ``tensor * weights``
         for place, argument in (*enumerate(args), *kwargs.items()):
-            for leaf in _leaves(argument):
+            for leaf in flat_results(argument):
                 if not isinstance(leaf, Tensor):
                     if not (_is_plain(leaf) or may_decline):
                         refuse(f'the step gives {name} an object of type {type(leaf).__name__}')
@@ -116,7 +109,7 @@ class ValueGuard(TorchFunctionMode):
         return varying
 
     def _check_result(self, name: str, result: Any, varying: list[Tensor], seen: set[int]) -> None:
-        leaves = [leaf for leaf in _leaves(result) if leaf is not None]
+        leaves = [leaf for leaf in flat_results(result) if leaf is not None]
         if not all(isinstance(leaf, Tensor) for leaf in leaves):
             self.recorder.refuse(f"the step reads a tensor's values, layout or address with {name}")
         seen.update(id(torch.func.debug_unwrap(leaf)) for leaf in leaves)
@@ -134,16 +127,6 @@ def _name_of(function: Any) -> str:
         return name
     attribute = getattr(function.__self__, 'fget', function.__self__).__name__
     return attribute if name == '__get__' else f'{attribute}='
-
-
-def _leaves(thing: Any) -> Iterator[Any]:
-    if isinstance(thing, slice):
-        thing = thing.start, thing.stop, thing.step
-    if isinstance(thing, list | tuple):
-        for item in thing:
-            yield from _leaves(item)
-    else:
-        yield thing
 
 
 def _is_plain(leaf: Any) -> bool:

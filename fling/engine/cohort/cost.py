@@ -3,14 +3,15 @@
 import math
 from typing import NamedTuple
 
+from fling.engine.backends.cpu.convolution import suits_winograd
+from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool
+from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.engine import kind_of, stack_width
 from fling.engine.cohort.graph import Node
 from fling.engine.cohort.linear import product
-from fling.engine.cohort.narrow import Layer, convolve, convolve_and_pool
-from fling.engine.cohort.repertoire import Repertoire
 from fling.engine.cohort.rules import aten
 from fling.engine.job import Job
-from fling.engine.kernels.convolution import suits_winograd
 from fling.engine.trees import job_columns
 
 
@@ -32,17 +33,17 @@ class Cost(NamedTuple):
 def cost_of(job: Job) -> Cost:
     """Raises ``Unsupported`` if the cohort engine cannot run ``job``."""
     kind_of(job, {})
-    repertoire = Repertoire([job])
-    graph = repertoire.first.graph
+    programs = ProgramCache([job])
+    graph = programs.first.graph
     values = graph.inputs | graph.outputs
-    updates = [pair for terms in repertoire.first.terms.values() for _, *pair in terms.products]
+    updates = [pair for terms in programs.first.terms.values() for _, *pair in terms.products]
     work = sum(map(_multiply_adds, graph.nodes))
     work += sum(math.prod(values[left].shape) * values[right].shape[1] for left, right in updates)
     recurrent = any(word in str(node.op) for node in graph.nodes for word in ('_rnn', '_lstm', '_gru'))
-    width = stack_width(repertoire, job, job_columns([job]))
+    width = stack_width(programs, job, job_columns([job]))
     tiled = sum(map(_multiply_adds, filter(_tiled, graph.nodes)))
     pooled = any(node.op is convolve_and_pool for node in graph.nodes)
-    return Cost(2 * work, len(graph.nodes), recurrent, width, 2 * tiled, repertoire.first.peak_bytes, pooled)
+    return Cost(2 * work, len(graph.nodes), recurrent, width, 2 * tiled, programs.first.peak_bytes, pooled)
 
 
 def _tiled(node: Node) -> bool:

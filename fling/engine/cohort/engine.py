@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from fling.engine import oversight
+from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.lockstep import Client, Lockstep
-from fling.engine.cohort.lowrank import best_form
-from fling.engine.cohort.optimizers import optimizer_of
-from fling.engine.cohort.repertoire import Repertoire
+from fling.engine.cohort.optimizers import best_form, optimizer_of
 from fling.engine.cohort.schedule import repeats_its_samples
 from fling.engine.job import Job, Outcome
 from fling.engine.oversight import OutOfTurn, Unsupported
@@ -123,18 +122,18 @@ def kind_of(job: Job, forms: dict[int, Hashable]) -> tuple[Any, ...]:
 def _run_kind(clients: list[Client], everyone: list[Client]) -> list[Result]:
     jobs = [client.job for client in clients]
     try:
-        repertoire = Repertoire(jobs)
-        _check_written_tensors(jobs, repertoire.in_place, everyone)
+        programs = ProgramCache(jobs)
+        _check_written_tensors(jobs, programs.in_place, everyone)
     except Unsupported as refusal:
         return [refusal] * len(clients)
-    if len(repertoire.groups) > 1:
+    if len(programs.groups) > 1:
         reason = 'a step hook reads values on self that differ between clients; put them in the context, as tensors'
-        found = _run_groups(clients, repertoire.groups, reason, everyone)
+        found = _run_groups(clients, programs.groups, reason, everyone)
         return [found[place] for place in range(len(clients))]
     columns, results = job_columns(jobs), list[Result]()
     while rest := clients[len(results) :]:
-        stacks = math.ceil(len(rest) / stack_width(repertoire, rest[0].job, columns))
-        results += _run_stack(rest[: math.ceil(len(rest) / stacks)], repertoire)
+        stacks = math.ceil(len(rest) / stack_width(programs, rest[0].job, columns))
+        results += _run_stack(rest[: math.ceil(len(rest) / stacks)], programs)
     return results
 
 
@@ -148,9 +147,9 @@ def _check_written_tensors(jobs: Sequence[Job], paths: frozenset[Path], everyone
                 raise Unsupported(f'the step writes into context{list(path[1:])}, whose memory has other users')
 
 
-def stack_width(repertoire: Repertoire, job: Job, columns: Columns) -> int:
+def stack_width(programs: ProgramCache, job: Job, columns: Columns) -> int:
     """How many clients no larger than ``job``'s step together: as many as keep a step's memory in the cache."""
-    program, optimizer = repertoire.first, repertoire.optimizer
+    program, optimizer = programs.first, programs.optimizer
     own = {path: column[0].nbytes for path, column in columns.items() if len(column) > 1}
     if optimizer is not None:
         for name in job.trainable:
@@ -160,11 +159,11 @@ def stack_width(repertoire: Repertoire, job: Job, columns: Columns) -> int:
     return max(1, min(_MAX_WIDTH, budget // (1 + program.peak_bytes + sum(own.values()))))
 
 
-def _run_stack(clients: list[Client], repertoire: Repertoire) -> list[Result]:
+def _run_stack(clients: list[Client], programs: ProgramCache) -> list[Result]:
     job = clients[0].job
     epochs = 1 if job.after_epoch else _epochs(job)
     try:
-        lockstep = Lockstep(clients, repertoire)
+        lockstep = Lockstep(clients, programs)
         for _ in range(epochs):
             lockstep.run_epoch()
     except Unsupported as refusal:

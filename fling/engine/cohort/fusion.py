@@ -5,20 +5,13 @@ import math
 import torch
 
 from fling import jit
-from fling.engine.cohort import scores
+from fling.engine.backends.cpu import narrow, scores
+from fling.engine.backends.cpu.narrow import planar
+from fling.engine.backends.cpu.pooling import Window
 from fling.engine.cohort.graph import Graph, Node, Value
 from fling.engine.cohort.images import window_of
-from fling.engine.cohort.narrow import (
-    Layer,
-    convolve,
-    convolve_and_pool,
-    convolve_backward,
-    planar,
-    unpool_and_convolve,
-)
 from fling.engine.cohort.rewrite import Editor
 from fling.engine.cohort.rules import MEAN, aten
-from fling.engine.kernels.pooling import Window
 from fling.utils.torch_internals import aten_op
 
 _HALVING = Window((2, 2), (2, 2), (0, 0))
@@ -37,12 +30,12 @@ def use_narrow_kernels(graph: Graph) -> None:
     graph.nodes = [_narrow(editor, node) or node for node in graph.nodes]
     editor = Editor(graph)
     for index, node in enumerate(graph.nodes):
-        conv = node.op is aten.max_pool2d_with_indices.default and editor.source(node.args[0], convolve)
+        conv = node.op is aten.max_pool2d_with_indices.default and editor.source(node.args[0], narrow.convolve)
         if conv and len(editor.users[node.args[0]]) == 1 and window_of(node) == _HALVING:
-            graph.nodes[index] = Node(convolve_and_pool, conv.args, node.outs)
+            graph.nodes[index] = Node(narrow.convolve_and_pool, conv.args, node.outs)
     editor, changes = Editor(graph), _Changes()
     for node in graph.nodes:
-        changes |= _with_relu(editor, node) if node.op is convolve_and_pool else {}
+        changes |= _with_relu(editor, node) if node.op is narrow.convolve_and_pool else {}
     _replace(graph, changes)
 
 
@@ -51,12 +44,12 @@ def _replace(graph: Graph, changes: _Changes) -> None:
 
 
 def _narrow(editor: Editor, node: Node) -> Node | None:
-    if node.op is aten.convolution.default and (layer := Layer.of(node.args[0], node.args[1], node.args[3:])):
-        return Node(convolve, (layer, *node.args[:3]), node.outs)
+    if node.op is aten.convolution.default and (layer := narrow.Layer.of(node.args[0], node.args[1], node.args[3:])):
+        return Node(narrow.convolve, (layer, *node.args[:3]), node.outs)
     if node.op is not aten.convolution_backward.default:
         return None
     g, x, weight, _, *options, wanted = node.args
-    if not (layer := Layer.of(x, weight, options)):
+    if not (layer := narrow.Layer.of(x, weight, options)):
         return None
     unpool = editor.source(g, aten.max_pool2d_with_indices_backward.default)
     if unpool and len(editor.users[g]) == 1:
@@ -64,8 +57,8 @@ def _narrow(editor: Editor, node: Node) -> Node | None:
         if not wanted[0] and window_of(unpool) == _HALVING and planar.suits(layer, x.dtype):
             return Node(planar.filter_gradient, (layer, slopes, winners, x, wanted), node.outs)
         if 3 * math.prod(slopes.shape) <= math.prod(g.shape) and layer.fits_in_strips(x.dtype):
-            return Node(unpool_and_convolve, (layer, slopes, winners, x, weight, wanted), node.outs)
-    return Node(convolve_backward, (layer, g, x, weight, wanted), node.outs)
+            return Node(narrow.unpool_and_convolve, (layer, slopes, winners, x, weight, wanted), node.outs)
+    return Node(narrow.convolve_backward, (layer, g, x, weight, wanted), node.outs)
 
 
 def _with_relu(editor: Editor, pool: Node) -> _Changes:
@@ -79,7 +72,7 @@ def _with_relu(editor: Editor, pool: Node) -> _Changes:
         return {}
     changes = {id(pool): Node(pool.op, (*pool.args, True), (relu.outs[0], winners)), id(relu): None}
     for back in editor.users[winners]:  # type: ignore[index]
-        if not back or back.op not in (unpool_and_convolve, planar.filter_gradient):
+        if not back or back.op not in (narrow.unpool_and_convolve, planar.filter_gradient):
             return {}
         mask = editor.source(back.args[1], aten.threshold_backward.default)
         if not mask or mask.args[1:] != (relu.outs[0], 0):

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fling.engine.sameness import same_bits
 from fling.engine.trees import Path
 from fling.utils.torch_internals import OpOverload, op_function, op_schema
-
-_SEQUENCES = (list, tuple)
 
 
 class Value(NamedTuple):
@@ -49,9 +48,9 @@ class Graph:
         """Bit for bit: NaN is the same as NaN, but 0.0 is not -0.0, and 1 is neither 1.0 nor ``True``."""
         return (
             (self.inputs, self.outputs) == (other.inputs, other.outputs)
-            and _same(tuple(self.nodes), tuple(other.nodes))
+            and repr(self.nodes) == repr(other.nodes)
             and self.constants.keys() == other.constants.keys()
-            and all(_same_bits(ours, other.constants[key]) for key, ours in self.constants.items())
+            and all(x.is_meta or same_bits(x, other.constants[key]) for key, x in self.constants.items())
         )
 
     def prune(self) -> None:
@@ -65,19 +64,6 @@ class Graph:
         self.constants = {value: tensor for value, tensor in self.constants.items() if value in needed}
 
 
-def _same(ours: Any, theirs: Any) -> bool:
-    if type(ours) is not type(theirs):
-        return False
-    if type(ours) in (tuple, Node):
-        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
-    return repr(ours) == repr(theirs) if isinstance(ours, float | complex) else ours == theirs
-
-
-def _same_bits(ours: Tensor, theirs: Tensor) -> bool:
-    flat = [each.clone(memory_format=torch.contiguous_format).view(-1) for each in (ours, theirs)]
-    return ours.is_meta or torch.equal(flat[0].view(torch.uint8), flat[1].view(torch.uint8))
-
-
 def values_in(args: tuple[Any, ...]) -> Iterator[Value]:
     for arg in args:
         if type(arg) is Value:
@@ -88,16 +74,8 @@ def values_in(args: tuple[Any, ...]) -> Iterator[Value]:
 
 def substitute(args: Sequence[Any], kind: type, function: Callable[[Any], Any]) -> tuple[Any, ...]:
     """``args`` with ``function`` applied to every ``kind`` in it or in its lists."""
-    return tuple(
-        [
-            function(arg)
-            if isinstance(arg, kind)
-            else substitute(arg, kind, function)
-            if type(arg) in (list, tuple)
-            else arg
-            for arg in args
-        ]
-    )
+    nested = (substitute(arg, kind, function) if type(arg) in (list, tuple) else arg for arg in args)
+    return tuple([function(arg) if isinstance(arg, kind) else arg for arg in nested])
 
 
 class Schema(NamedTuple):
@@ -150,7 +128,7 @@ class OnCopies:
 
 
 def flat_results(result: Any) -> list[Any]:
-    """What an operator returned, as one list."""
-    if not isinstance(result, _SEQUENCES):
-        return [result]
-    return [leaf for item in result for leaf in (flat_results(item) if isinstance(item, _SEQUENCES) else (item,))]
+    """An operator's results or arguments as one list. A slice counts as its three bounds."""
+    if isinstance(result, slice):
+        result = result.start, result.stop, result.step
+    return [leaf for item in result for leaf in flat_results(item)] if isinstance(result, list | tuple) else [result]

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from fling import jit
+from fling.engine.backends.cpu import norms, pooling
+from fling.engine.backends.cpu.pooling import Window
 from fling.engine.cohort.graph import Node, by_position
-from fling.engine.cohort.rules import aten, clients_in, one_by_one, rule, spread
-from fling.engine.kernels import group_norm, norms, pooling
-from fling.engine.kernels.pooling import Window
+from fling.engine.cohort.rules import aten, one_by_one, rule
+from fling.engine.trees import clients_in, spread
 from fling.utils.torch_internals import aten_op
 
 _MAX_REPEATED_WEIGHTS = 2**12
@@ -34,8 +35,8 @@ def join_channels(x: Tensor, clients: int) -> Tensor:
     return x.permute(1, *range(3, x.dim()), 0, 2).contiguous().flatten(-2).movedim(-1, 1)
 
 
-def split_channels(x: Tensor, clients: int) -> Tensor:
-    return torch.unflatten(x, 1, (clients, -1)).transpose(0, 1)
+def split_channels(x: Tensor | None, clients: int) -> Any:
+    return None if x is None else torch.unflatten(x, 1, (clients, -1)).transpose(0, 1)
 
 
 def join_batches(x: Tensor, clients: int) -> Tensor:
@@ -46,8 +47,8 @@ def join_batches(x: Tensor, clients: int) -> Tensor:
     return x.movedim(2, -1).contiguous().flatten(0, 1).movedim(-1, 1)
 
 
-def split_batches(x: Tensor, clients: int) -> Tensor:
-    return torch.unflatten(x, 0, (clients, -1))
+def split_batches(x: Tensor | None, clients: int) -> Any:
+    return None if x is None else torch.unflatten(x, 0, (clients, -1))
 
 
 def _joined(weights: Tensor | None, clients: int) -> Any:
@@ -57,10 +58,6 @@ def _joined(weights: Tensor | None, clients: int) -> Any:
 
 def _vector(weights: Tensor | None, clients: int) -> Any:
     return None if weights is None else _joined(weights, clients).contiguous()
-
-
-def _split(weights: Tensor | None, clients: int) -> Tensor | None:
-    return None if weights is None else split_batches(weights, clients)
 
 
 def _shared(*tensors: Tensor | None) -> bool:
@@ -96,11 +93,13 @@ def convolution_backward(node: Node, g: Tensor, x: Tensor, weight: Tensor, _: An
         g, x, filters = (each.contiguous() for each in (g, x, filters))
     dx, dw, _ = node.op(g, x, filters, None, *geometry, groups * clients, (*wanted[:2], False))
     db = g.sum([0, *range(2, g.dim())]) if wanted[2] else None  # oneDNN takes as long for this as for the filters
-    return (
-        split_channels(dx, clients) if wanted[0] else None,
-        _split(dw, clients) if wanted[1] else None,
-        _split(db, clients),
-    )
+    return _split_gradients(clients, wanted, dx, dw, db)
+
+
+def _split_gradients(clients: int, wanted: Sequence[bool], *gradients: Any) -> tuple[Any, ...]:
+    """Those of a layer's input, weight and bias."""
+    dx, dw, db = (x if want else None for x, want in zip(gradients, wanted, strict=True))
+    return split_channels(dx, clients), split_batches(dw, clients), split_batches(db, clients)
 
 
 @rule(aten.avg_pool2d.default, aten.avg_pool2d_backward.default)
@@ -184,9 +183,8 @@ def _batch_norm(node: Node, x: Tensor, *args: Any) -> Sequence[Tensor | None]:
         y, *saved = norms.batch_norm(_rows(x), weight, bias, updated, momentum, eps)
         y = y.as_strided(x.shape, x.stride())
     else:
-        y, *saved = node.op(
-            _for_batch_norm(x) if training else x, weight, bias, *(updated or running), training, momentum, eps
-        )
+        x = _for_batch_norm(x) if training else x
+        y, *saved = node.op(x, weight, bias, *(updated or running), training, momentum, eps)
     return split_channels(y, clients), *(each.view(clients, len(each) // clients) for each in (*saved, *updated))
 
 
@@ -202,7 +200,7 @@ def _batch_norm_backward(node: Node, g: Tensor, x: Tensor, *args: Any) -> tuple[
     else:
         g, x = (_for_batch_norm(g), _for_batch_norm(x)) if training else (g, x)
         dx, dw, db = node.op(g, x, *vectors, training, eps, wanted)
-    return split_channels(dx, clients) if wanted[0] else None, _split(dw, clients), _split(db, clients)
+    return _split_gradients(clients, wanted, dx, dw, db)
 
 
 def _join_planes(x: Tensor, clients: int) -> Tensor:
@@ -223,11 +221,10 @@ def _group_norm(node: Node, x: Tensor, weight: Tensor | None, bias: Tensor | Non
         return one_by_one(node, x, weight, bias, *sizes)
     weight, bias = _vector(weight, clients), _vector(bias, clients)
     if _suits_group_kernel(x, weight, bias):
-        results = group_norm.forward(join_channels(x, clients), groups * clients, weight, bias, eps)
+        results = norms.group_norm_forward(join_channels(x, clients), groups * clients, weight, bias, eps)
     else:
-        results = node.op(
-            _join_planes(x, clients), weight, bias, batch, channels * clients, area, groups * clients, eps
-        )
+        x = _join_planes(x, clients)
+        results = node.op(x, weight, bias, batch, channels * clients, area, groups * clients, eps)
     return [split_channels(each, clients) for each in results]
 
 
@@ -241,8 +238,8 @@ def _group_norm_backward(
         return one_by_one(node, g, x, mean, rstd, weight, *sizes)
     saved = join_channels(mean, clients), join_channels(rstd, clients), _vector(weight, clients)
     if _suits_group_kernel(x, g, *saved):
-        dx, dw, db = group_norm.backward(join_channels(g, clients), join_channels(x, clients), *saved)
+        dx, dw, db = norms.group_norm_backward(join_channels(g, clients), join_channels(x, clients), *saved)
     else:
         g, x = _join_planes(g, clients), _join_planes(x, clients)
         dx, dw, db = node.op(g, x, *saved, batch, channels * clients, area, groups * clients, wanted)
-    return split_channels(dx, clients) if wanted[0] else None, _split(dw, clients), _split(db, clients)
+    return _split_gradients(clients, wanted, dx, dw, db)

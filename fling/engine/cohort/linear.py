@@ -1,78 +1,180 @@
-"""Stacked matrix products."""
+"""Stacked linear layers, whose weights may be held in a low-rank form instead of as matrices.
 
+The layer's gradient is a sum of one outer product per sample, and SGD only adds multiples of gradients and of the
+weights. So a client's matrix is ``(1 + d) * base`` plus a few outer products, where ``base`` is the common start. All
+clients then share one large product with ``base``, and their weighted sum is one product too. This is the same
+arithmetic in another order: nothing is approximated.
+"""
+
+import copy
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from fling import jit
-from fling.engine.cohort.graph import Node
-from fling.engine.cohort.rules import aten, rule, spread
-from fling.engine.kernels.linear import matmul
-from fling.engine.kernels.products import products
-from fling.jit import Array, Number, Pairs, Run, dummy, kernel, loop, multiply_add, self_test, shared_loop, strips
+from fling.engine.backends.cpu.linear import matmul
+from fling.engine.backends.cpu.products import add_each_matmul, add_to_rows, each_matmul
+from fling.engine.cohort.schedule import StackedSamples
+from fling.engine.oversight import Unsupported
+from fling.engine.trees import spread
 
-_MIN_KERNEL_WORK = 2**17
-"""Multiply-adds below which a kernel of our own is not worth compiling."""
-
-
-def _suits_kernel(left: Tensor, right: Tensor) -> bool:
-    """It is about twice as fast as torch's batched product."""
-    return left.numel() * right.shape[2] >= _MIN_KERNEL_WORK and jit.supports(left.dtype, left.device)
+Products = Sequence[tuple[float, Tensor, Tensor]]
+"""``(c, left, right)`` stands for each client's ``c * left.T @ right``."""
 
 
-def each_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``torch.bmm``, plus a row for each client."""
-    start = None if bias is None else bias.unsqueeze(1)
-    if _suits_kernel(left, right):
-        return products(left, right, start=start)
-    return torch.bmm(left, right) if start is None else torch.bmm(left, right).add_(start)
+class LowRank(ABC):
+    """Several clients' matrices. The optimizer treats ``coefficients`` as the weights; each client's first is ``d``."""
 
+    def __init__(self, base: Tensor, clients: int, coefficients: int) -> None:
+        self.base = base
+        self.coefficients = base.new_zeros(clients, 1 + coefficients)
+        self.rows = slice(0, clients)
+        self._scaled = [False]  # whether d may differ from 0; a list, so that slices share it
 
-def add_each_matmul(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
-    """``total.baddbmm_``."""
-    if _suits_kernel(left, right) and total.stride(2) == 1:
-        return products(left, right, out=total, start=total, alpha=alpha, beta=beta)
-    return total.baddbmm_(left, right, beta=beta, alpha=alpha)
+    def __getitem__(self, rows: slice) -> Self:
+        part = copy.copy(self)
+        part.rows, part.coefficients = rows, self.coefficients[rows]
+        return part
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.coefficients), *self.base.shape
 
-def add_to_rows(total: Tensor, places: Tensor, rows: Tensor, alpha: float) -> None:
-    """``total[client, places[client, i]] += alpha * rows[client, i]``, for places that are in range."""
-    if jit.supports(total.dtype, total.device) and total.stride(2) == rows.stride(2) == 1 and rows.dtype is total.dtype:
-        _add_to_rows(None, total, places, rows, float(alpha))
-    else:
-        total.scatter_add_(1, places[..., None].expand_as(rows), rows * alpha)
+    def add_to(self, coefficients: Tensor, products: Products, of_base: float) -> None:
+        """Add ``products + of_base * base`` to the weights or the velocity that ``coefficients`` stand for."""
+        self._add_to(coefficients, products)
+        if of_base:
+            coefficients[:, 0] += of_base
+            self._scaled[0] = True
 
+    def dense(self) -> Tensor:
+        return self._add_products(torch.addcmul(self.base, self.base, self.coefficients[:, :1, None]))
 
-@kernel
-def _add_to_rows(_: None, total: Array, places: Array, rows: Array, alpha: Number) -> None:
-    for client in shared_loop(rows.shape[0]):
-        for row in loop(rows.shape[1]):
-            target, source = total[client, places[client, row].scalar()], rows[client, row]
-            for column, count in strips(rows.shape[2], rows.lanes):
-                target[column].store(
-                    multiply_add(source[column].vector(count), alpha, target[column].vector(count)), count
-                )
+    def one(self, row: int) -> Tensor:
+        """One client's matrix. Looking changes nothing for the steps that follow."""
+        return self[row : row + 1].dense()[0]
 
+    def weighted_change(self, factors: Tensor) -> Tensor:
+        """sum(factors[i] * (weights of client i - base))."""
+        left, right = self._all_products(factors)
+        change = matmul(left.mT, right)
+        return change.addcmul_(self.base, factors @ self.coefficients[:, 0]) if self._scaled[0] else change
 
-@self_test(_add_to_rows)
-def _test_add_to_rows(run: Run, _: None, total: Tensor, places: Tensor, rows: Tensor, alpha: float) -> Pairs:
-    total, places, rows = dummy(total, 2, 4, 19), dummy(places, 2, 5).abs(), dummy(rows, 2, 5, 19)
-    expected = total.scatter_add(1, places[..., None].expand_as(rows), rows * 0.5)
-    run(total, places, rows, 0.5)
-    return [(total, expected)]
-
-
-class Implicit(ABC):
-    """Several clients' weight matrices, held in a form that is quicker to train than the matrices themselves."""
+    def _scale(self, y: Tensor) -> Tensor:
+        return y.addcmul_(y, self.coefficients[:, :1, None]) if self._scaled[0] else y
 
     @abstractmethod
     def multiply(self, x: Tensor, transposed: bool) -> Tensor:
         """A new ``x @ weights``, or ``x @ weights.T``."""
 
+    @abstractmethod
+    def _add_to(self, coefficients: Tensor, products: Products) -> None: ...
 
-def product(x: Tensor, weight: Tensor | Implicit, transposed: bool, bias: Tensor | None) -> Tensor:
+    @abstractmethod
+    def _add_products(self, weights: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _all_products(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        """The two sides of every client's outer products, as rows; the left ones times their client's factor."""
+
+
+class StepHistory(LowRank):
+    """The products are ``c[r] * outer(left[r], right[r])``, one for each sample at each step so far."""
+
+    def __init__(self, base: Tensor, clients: int, capacity: int) -> None:
+        super().__init__(base, clients, capacity)
+        self._left = base.new_empty(clients, capacity, base.shape[0])
+        self._right = base.new_empty(clients, capacity, base.shape[1])
+        self._filled = [0] * clients
+
+    def _rank(self) -> int:
+        """The length of the longest list among the rows, to which the others are padded with zeros."""
+        filled = self._filled[self.rows]
+        rank = max(filled)
+        if min(filled) < rank:
+            for row, length in enumerate(filled, self.rows.start):
+                if length < rank:
+                    self._left[row, length:rank] = 0
+                    self._right[row, length:rank] = 0
+                    self._filled[row] = rank
+        return rank
+
+    def multiply(self, x: Tensor, transposed: bool) -> Tensor:
+        rank, x = self._rank(), spread(x, self.coefficients.shape[0])
+        y = self._scale(matmul(x.flatten(0, 1), self.base.mT if transposed else self.base).view(*x.shape[:2], -1))
+        if rank:
+            near, far = (self._right, self._left) if transposed else (self._left, self._right)
+            overlaps = each_matmul(x, near[self.rows, :rank].mT).mul_(self.coefficients[:, None, 1 : 1 + rank])
+            add_each_matmul(y, overlaps, far[self.rows, :rank])
+        return y
+
+    def _add_to(self, coefficients: Tensor, products: Products) -> None:
+        stop = self._rank()
+        for factor, left, right in products:
+            start, stop = stop, stop + left.shape[1]
+            if stop > self._left.shape[1]:
+                raise Unsupported('the step adds more products to a weight than its first batch did for each sample')
+            self._left[self.rows, start:stop], self._right[self.rows, start:stop] = left, right
+            coefficients[:, 1 + start : 1 + stop] = factor  # these were 0
+        self._filled[self.rows] = [stop] * self.coefficients.shape[0]
+
+    def _add_products(self, weights: Tensor) -> Tensor:
+        rank = self._rank()
+        left = self._left[self.rows, :rank] * self.coefficients[:, 1 : 1 + rank, None]
+        return add_each_matmul(weights, left.mT, self._right[self.rows, :rank])
+
+    def _all_products(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        rank = self._rank()
+        left = self._left[:, :rank] * (self.coefficients[:, 1 : 1 + rank] * factors[:, None])[..., None]
+        return left.flatten(0, 1), self._right[:, :rank].flatten(0, 1)
+
+
+class SampleBasis(LowRank):
+    """For a layer that reads the samples themselves: the products are ``outer(a[i], sample i)``, one for each sample.
+
+    The samples' products with ``base`` and with each other are computed once, however many epochs follow. A step looks
+    them up for the batch that ``data`` has just served.
+    """
+
+    def __init__(self, base: Tensor, data: StackedSamples) -> None:
+        self._data, self._length = data, max(data.sizes)
+        super().__init__(base, len(data.sizes), self._length * base.shape[0])
+        self._samples = data.inputs.flatten(1)
+        self._outputs = matmul(self._samples, base.mT)
+        self._overlaps = base.new_zeros(len(self._samples), self._length)
+        for rows, size, places in data.runs():
+            samples = self._samples[places].view(rows.stop - rows.start, size, -1)
+            self._overlaps[places, :size] = each_matmul(samples, samples.mT).flatten(0, 1)
+
+    def _by_sample(self, coefficients: Tensor) -> Tensor:
+        return coefficients[:, 1:].view(-1, self._length, self.base.shape[0])
+
+    def multiply(self, x: Tensor, transposed: bool) -> Tensor:
+        places = self._data.places
+        y = self._scale(self._outputs.index_select(0, places).view(*x.shape[:2], -1))
+        overlaps = self._overlaps.index_select(0, places).view(*x.shape[:2], -1)
+        return add_each_matmul(y, overlaps, self._by_sample(self.coefficients))
+
+    def _add_to(self, coefficients: Tensor, products: Products) -> None:
+        for factor, left, _ in products:
+            add_to_rows(self._by_sample(coefficients), self._data.positions, spread(left, len(coefficients)), factor)
+
+    def _add_products(self, weights: Tensor) -> Tensor:
+        left = self._by_sample(self.coefficients)
+        for rows, size, places in self._data.runs(self.rows):
+            samples = self._samples[places].view(rows.stop - rows.start, size, -1)
+            add_each_matmul(weights[rows], left[rows, :size].mT, samples)
+        return weights
+
+    def _all_products(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        left = self._by_sample(self.coefficients) * factors[:, None, None]
+        parts = [left[rows, :size].flatten(0, 1) for rows, size, _ in self._data.runs()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts), self._samples
+
+
+def product(x: Tensor, weight: Tensor | LowRank, transposed: bool, bias: Tensor | None) -> Tensor:
     """Each client's ``x @ weight + bias``, or with ``weight.T``. A bias is ``[clients, columns]``."""
     if not isinstance(weight, Tensor):
         y = weight.multiply(x, transposed)
@@ -83,8 +185,3 @@ def product(x: Tensor, weight: Tensor | Implicit, transposed: bool, bias: Tensor
     else:
         return each_matmul(spread(x, weight.shape[0]), weight.mT if transposed else weight, bias)
     return y if bias is None else y.add_(bias.unsqueeze(1))
-
-
-@rule(aten.bmm.default)
-def _bmm(node: Node, left: Tensor, right: Tensor) -> Any:
-    return torch.matmul(left, right)

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from fling.engine import readings
-from fling.engine.cohort.auditor import Auditor
-from fling.engine.cohort.chance import Stream
-from fling.engine.cohort.lowrank import Form, History, LowRank, Span, best_form
-from fling.engine.cohort.program import Program
-from fling.engine.cohort.repertoire import Repertoire
-from fling.engine.cohort.rules import spread
-from fling.engine.cohort.schedule import Batches, Resident, streamed
+from fling.engine.audit import Audit
+from fling.engine.cohort.cache import ProgramCache
+from fling.engine.cohort.linear import LowRank, SampleBasis, StepHistory
+from fling.engine.cohort.optimizers import Form, best_form
+from fling.engine.cohort.program import ClientRng, Program
+from fling.engine.cohort.schedule import Batches, StackedSamples, one_client, streamed
 from fling.engine.job import Job, Outcome
 from fling.engine.oversight import Unsupported
-from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves
-from fling.task.statistics import Collected, MeanOf, as_array
+from fling.engine.step import Gradients
+from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves, spread
+from fling.task.statistics import Collected, MeanOf, Statistic, as_array
 from fling.utils.monitor import VariableMonitor, mean_score
 from fling.utils.streams import derive
 from fling.utils.torch_internals import foreach_copy_, storage_id
@@ -31,20 +31,22 @@ from fling.utils.weights import Row, Stack
 
 @dataclass
 class Client:
-    """A job under way."""
+    """A job and its progress."""
 
     job: Job
-    stream: Stream = field(init=False)
+    rng: ClientRng = field(init=False)
     epoch: int = 0
     steps: int = 0
     optimizer: dict[Path, Tensor] = field(default_factory=dict)
     """The optimizer's buffers, while the job pauses between epochs."""
 
     def __post_init__(self) -> None:
-        self.stream = Stream(derive(self.job.seed), self.job.feed.device)
+        self.rng = ClientRng(derive(self.job.seed), self.job.feed.device)
 
 
 class Trained(Stack):
+    """A stack's weights after training. Low-rank ones are formed only if somebody asks for a client's own."""
+
     def __init__(self, tensors: Mapping[str, Tensor | LowRank], size: int, shared: Mapping[str, Tensor]) -> None:
         self.names, self.size = tuple(tensors), size
         self._tensors, self._shared = dict(tensors), shared
@@ -122,21 +124,68 @@ class _Metrics:
         return results
 
 
-class Lockstep:
-    """``clients`` come largest first, so those that still have a batch are always the first few."""
+class StackAudit:
+    """Audits a stack's first and last client: their first steps, and one step with each further batch size."""
 
-    def __init__(self, clients: Sequence[Client], repertoire: Repertoire) -> None:
-        self.clients, self.repertoire, self.size = clients, repertoire, len(clients)
+    def __init__(self, clients: Sequence[Client]) -> None:
+        self._clients, self._audits = clients, {row: Audit(clients[row].job) for row in (0, len(clients) - 1)}
+        self._programs: set[Program] = set()
+
+    def start(self, program: Program, rows: slice, batches: Batches, state: Mapping[Path, Any]) -> None:
+        """Before a step of the clients in ``rows``."""
+        self._first, self._weights = rows.start, {}
+        for row, audit in self._audits.items():
+            if rows.start <= row < rows.stop and (audit.steps < Audit.STEPS or program not in self._programs):
+                self._programs.add(program)
+                (weights, context), data = self._state_of(row, state), one_client(batches, row - rows.start)
+                audit.start(weights, context, data['batch'], data['second'], self._clients[row].rng.state.clone())
+                self._weights[row] = weights
+
+    def note(self, program: Program, values: Mapping[Path, Any]) -> None:
+        """Before the optimizer's step. ``values`` are the program's inputs and outputs."""
+        self._results = {}
+        for row, weights in self._weights.items():
+            own = {path: _row(x, row - self._first) for path, x in values.items() if isinstance(x, Tensor)}
+            metrics = {name: Statistic(kind, (own[a].clone(), own[b].clone())) for name, kind, a, b in program.metrics}
+            gradients: Gradients = {name: own['gradient', name].clone() for name in program.gradients}
+            own |= {('weights', name): x for name, x in weights.items()}
+            for name, terms in program.terms.items():
+                parts = [factor * own[left].T @ own[right] for factor, left, right in terms.products]
+                parts += [factor * own[path] for factor, path in terms.others]
+                gradients[name] = sum(parts, terms.own * weights[name])
+            self._results[row] = gradients, metrics
+
+    def finish(self, state: Mapping[Path, Any]) -> None:
+        for row, results in self._results.items():
+            self._audits[row].finish(*results, *self._state_of(row, state))
+
+    def _state_of(self, row: int, state: Mapping[Path, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """A client's weights and context. Its teachers are those of its job, which no step changes."""
+        own = {path: _row(x, row) for path, x in state.items() if path[0] in ('weights', 'context')}
+        job = self._clients[row].job
+        plain = {path: own[path].contiguous() for path in leaves_of(job.context, ('context',), teachers=False)}
+        return {name: own['weights', name] for name in job.weights}, replace_leaves(job.context, ('context',), plain)
+
+
+def _row(held: Tensor | LowRank, row: int) -> Tensor:
+    return held.one(row) if isinstance(held, LowRank) else held[row % len(held)]
+
+
+class Lockstep:
+    """Steps a stack of clients. They come largest first, so those that still have a batch are always the first few."""
+
+    def __init__(self, clients: Sequence[Client], programs: ProgramCache) -> None:
+        self.clients, self.programs, self.size = clients, programs, len(clients)
         self.job = clients[0].job
-        self.optimizer = repertoire.optimizer
+        self.optimizer = programs.optimizer
         self.columns = job_columns([client.job for client in clients])
         self.state: dict[Path, Any] = {}
         """Tensors with a first axis of 1 or of all clients, and ``LowRank`` weights."""
         self._owned: set[Path] = set()
         self._owned_memory: set[int] = set()
         self._metrics = _Metrics(self.size)
-        self._resident: Resident | None = None
-        self._auditor = Auditor(clients)
+        self._samples: StackedSamples | None = None
+        self._audit = StackAudit(clients) if not clients[0].steps and self.job.is_audit_due() else None
         trained = self.job.trainable if self.job.train else ()
         for path, column in self.columns.items():
             if path[0] == 'weights' and path[1] in trained:
@@ -146,7 +195,7 @@ class Lockstep:
 
     def _add_trained(self, name: str, column: list[Tensor]) -> None:
         assert self.optimizer is not None
-        form = best_form(self.repertoire.first, name, self.job, self.columns, len(self.optimizer.buffers))
+        form = best_form(self.programs.first, name, self.job, self.columns, len(self.optimizer.buffers))
         if form.kind is None:
             like = self._own(('weights', name), _stacked(column, self.size))
         else:
@@ -163,54 +212,57 @@ class Lockstep:
         return tensor
 
     def _low_rank(self, form: Form, start: Tensor) -> LowRank:
-        if form.kind is History:
-            return History(start, self.size, form.rank)
-        self._resident = self._resident or Resident([client.job.feed for client in self.clients])
-        return Span(start, self._resident)
+        if form.kind is StepHistory:
+            return StepHistory(start, self.size, form.rank)
+        self._samples = self._samples or StackedSamples([client.job.feed for client in self.clients])
+        return SampleBasis(start, self._samples)
 
     def run_epoch(self) -> None:
         jobs, epoch = [client.job for client in self.clients], self.clients[0].epoch
         seconds = [job.second_feed for job in jobs if job.train and job.second_feed]
-        steps = self._resident.steps(epoch) if self._resident else streamed([job.feed for job in jobs], seconds, epoch)
+        steps = self._samples.steps(epoch) if self._samples else streamed([job.feed for job in jobs], seconds, epoch)
         for rows, batches in steps:
             self._step(rows, batches)
         for client in self.clients:
             client.epoch += 1
 
     def _step(self, rows: slice, batches: Batches) -> None:
-        program, clients = self.repertoire.program_for(batches), self.clients[rows]
-        if program is not self.repertoire.first:
+        program, clients = self.programs.program_for(batches), self.clients[rows]
+        if program is not self.programs.first:
             self._check_low_rank(program)
         written = [path for path in program.written if path not in batches]
         for path in written:
             if path not in self._owned:
                 self._own(path, _stacked(self.columns[path], self.size))
-        audited = self._auditor.start(program, rows, batches, self.state)
+        if self._audit:
+            self._audit.start(program, rows, batches, self.state)
         with torch.inference_mode():
             values = batches | self.state
             if len(clients) < self.size:
                 values.update({path: x[rows] for path, x in self.state.items() if x.shape[0] > 1})
-            outputs = program(values, [client.stream for client in clients])
+            outputs = program(values, [client.rng for client in clients])
             for path, tensor in outputs.items():
                 if path[0] == 'unreached' and not tensor.is_meta and tensor.any():
                     raise Unsupported(f'the gradient hook moves {path[1]}, which the loss does not depend on')
                 if storage_id(tensor) in self._owned_memory:  # about to be overwritten
                     outputs[path] = tensor.clone()
-            self._auditor.note(audited, program, outputs | values)
+            if self._audit:
+                self._audit.note(program, outputs | values)
             for path in written:
                 values[path].copy_(outputs[path])
             if self.optimizer is not None:
                 self.optimizer.step(program, outputs | values, [client.steps for client in clients])
-        self._auditor.finish(audited, self.state)
+        if self._audit:
+            self._audit.finish(self.state)
         self._metrics.add(program, outputs, rows, batches['batch', 'y'].shape[1])
         for client in clients:
             client.steps += 1
 
     def _check_low_rank(self, program: Program) -> None:
         """The forms were chosen by the first batch's program."""
-        for name, terms in self.repertoire.first.terms.items():
+        for name, terms in self.programs.first.terms.items():
             weight = self.state['weights', name]
-            fit = program.reading_samples if isinstance(weight, Span) else program.multiplications
+            fit = program.reading_samples if isinstance(weight, SampleBasis) else program.multiplications
             if isinstance(weight, LowRank) and (name not in fit or program.terms[name].others != terms.others):
                 raise Unsupported(f'the step uses {name} in different ways for different batch sizes')
 
@@ -227,8 +279,8 @@ class Lockstep:
         for row, client in enumerate(self.clients):
             job, context = client.job, dict(client.job.context)
             leaves = {path: self.state[path][row].clone(memory_format=torch.contiguous_format) for path in carried}
-            for path, tensor in leaves_of(context, ('context',)).items() if self.repertoire.in_place else ():
-                if path in self.repertoire.in_place:
+            for path, tensor in leaves_of(context, ('context',)).items() if self.programs.in_place else ():
+                if path in self.programs.in_place:
                     tensor.copy_(leaves.pop(path))
             context |= {key: replace_leaves(context[key], ('context', key), leaves) for key in {p[1] for p in leaves}}
             held = Row(stack, row) if job.train else job.weights

@@ -1,22 +1,26 @@
-"""torch's SGD, Adam and AdamW, for weights with a first axis of clients."""
+"""torch's SGD, Adam and AdamW for weights with a first axis of clients, and the form in which they hold a weight."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.linear import add_each_matmul
-from fling.engine.cohort.lowrank import LowRank
+from fling.engine.backends.cpu.products import add_each_matmul
+from fling.engine.cohort.linear import LowRank, SampleBasis, StepHistory
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rewrite import Terms
-from fling.engine.cohort.rules import spread
-from fling.engine.cohort.schedule import equal_runs
+from fling.engine.cohort.schedule import equal_runs, repeats_its_samples
+from fling.engine.job import Job
 from fling.engine.oversight import Unsupported
-from fling.engine.trees import Path
+from fling.engine.trees import Columns, Path, spread
 from fling.utils.torch_internals import fused_adam_, fused_adamw_
 
 _HOW_TORCH_RUNS_IT = ('foreach', 'fused', 'capturable', 'differentiable')
+_MIN_ENTRIES = 2**14
+_MEMORY_PASS = 3
+"""The cost of reading a client's own entry, in multiply-adds."""
 
 
 class SGD(NamedTuple):
@@ -147,3 +151,41 @@ def _is_valid(optimizer: Optimizer) -> bool:
     else:
         usual = optimizer.momentum > 0 and not optimizer.dampening if optimizer.nesterov else optimizer.momentum >= 0
     return usual and optimizer.lr >= 0 and optimizer.weight_decay >= 0
+
+
+class Form(NamedTuple):
+    kind: type[LowRank] | None
+    """``None`` for the matrices themselves."""
+    rank: int
+    entries: int
+    """What a step reads of one client's."""
+
+
+def best_form(program: Program, name: str, job: Job, columns: Columns, buffers: int) -> Form:
+    """The cheapest way to hold a trained weight, for clients that are no larger than ``job``'s.
+
+    A low-rank form needs clients that start alike, and a gradient whose other terms are multiples of that start.
+    Costs are per sample. Each of the optimizer's ``buffers`` takes about two more passes over what it updates.
+    """
+    start, uses = job.weights[name], program.multiplications.get(name)
+    entries = start.numel()
+    dense = Form(None, 0, entries * (1 + buffers))
+    if not uses or job.after_epoch or entries < _MIN_ENTRIES:
+        return dense
+    for path in (('weights', name), *(path for _, path in program.terms[name].others)):
+        if len(columns.get(path, ())) != 1 or columns[path][0] is not start:
+            return dense
+    (outputs, inputs), samples = start.shape, len(job.feed.dataset)
+    rank = math.ceil(program.products_per_sample(name)) * samples * job.epochs
+    reading = _MEMORY_PASS / min(samples, job.feed.batch_size)
+    small = 1 + reading
+    history = Form(StepHistory, rank, rank * (outputs + inputs))
+    costs = {
+        dense: entries * ((uses + 1) * small + 2 * buffers * reading),
+        history: entries * (uses + 1) + uses * history.entries / 2 * small,
+    }
+    if name in program.reading_samples and job.second_feed is None and repeats_its_samples(job.feed):
+        once = 2 * entries + 1.5 * samples * inputs
+        span = Form(SampleBasis, samples, samples * outputs * (2 + buffers))
+        costs[span] = once / job.epochs + samples * outputs * (uses * small + (2 + 2 * buffers) * reading)
+    return min(costs, key=costs.__getitem__)

@@ -4,19 +4,59 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from fling.engine.backends.cpu import masks
 from fling.engine.cohort import fusion, images, rewrite  # noqa: F401 (images adds its rules)
-from fling.engine.cohort.chance import Stream, draw
-from fling.engine.cohort.graph import Graph, Node, Value, is_random, values_in
-from fling.engine.cohort.rules import stacked_form
+from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, is_random, values_in
+from fling.engine.cohort.memory import fills_memory
+from fling.engine.cohort.rules import aten, client_by_client, stacked_form
 from fling.engine.trees import Path
+from fling.utils.streams import global_generator
+from fling.utils.torch_internals import foreach_copy_
 
-_STREAMS = -1
-"""The slot that holds the clients' random streams."""
+
+class ClientRng:
+    """The state that torch's global generator would have if this client had seeded it and were its only user."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.seed, self.device = seed, device
+
+    @functools.cached_property
+    def state(self) -> Tensor:
+        return torch.Generator(global_generator(self.device).device).manual_seed(self.seed).get_state()
+
+
+def _draw(node: Node, rngs: Sequence[ClientRng], *args: Any) -> Any:
+    """Random operators fill memory in order, so they get tensors with the strides that they were recorded with."""
+    if node.op == OnCopies(aten.bernoulli_.float) and masks.suits(len(rngs) * args[0][0].numel(), args[0]):
+        like = args[0].new_empty_strided(args[0].shape[1:], node.strides[0])
+        if fills_memory(like):
+            states = torch.stack([rng.state for rng in rngs])
+            drawn = masks.bernoulli(states, like, args[1])
+            foreach_copy_([rng.state for rng in rngs], states.unbind())
+            return drawn
+    generator = global_generator(rngs[0].device)
+
+    def turns() -> Iterator[int]:
+        for client, rng in enumerate(rngs):
+            generator.set_state(rng.state)
+            yield client
+            rng.state = generator.get_state()
+
+    outer = generator.get_state()
+    try:
+        return client_by_client(node, args, len(rngs), turns())
+    finally:
+        generator.set_state(outer)
+
+
+_RNGS = -1
+"""The slot that holds the clients' random generators."""
 
 
 class _Instruction(NamedTuple):
@@ -48,9 +88,7 @@ class Program:
         self.written = [path for path in graph.outputs if path in graph.inputs]
         self.gradients = [path[1] for path in graph.outputs if path[0] == 'gradient']
         paths = [path for path in graph.outputs if path[0] == 'metric']
-        self.metrics = [
-            (first[1], first[2], first, second) for first, second in zip(paths[::2], paths[1::2], strict=True)
-        ]
+        self.metrics = [(a[1], a[2], a, b) for a, b in zip(paths[::2], paths[1::2], strict=True)]
         """For each ``Statistic``: its name, its kind, and the paths of its two tensors."""
         used = {value for node in graph.nodes for value in values_in(node.args)} | set(graph.outputs.values())
         self._inputs = [(path, value.id) for path, value in graph.inputs.items() if value in used]
@@ -74,7 +112,7 @@ class Program:
         slots = [self._slot_of(arg) for arg in node.args]
         outs = tuple(value and value.id for value in node.outs)
         if is_random(node.op):
-            self._append(functools.partial(draw, node), [_STREAMS, *slots], outs)
+            self._append(functools.partial(_draw, node), [_RNGS, *slots], outs)
         else:
             self._append(stacked_form(node), slots, outs)
 
@@ -112,13 +150,13 @@ class Program:
             held -= sum(sizes.get(slot, 0) for slot in instruction.spent)
         return peak
 
-    def __call__(self, inputs: Mapping[Path, Any], streams: Sequence[Stream]) -> dict[Path, Tensor]:
+    def __call__(self, inputs: Mapping[Path, Any], rngs: Sequence[ClientRng]) -> dict[Path, Tensor]:
         """The step's outputs. The inputs are left unchanged.
 
         An output may be a view of an input. The caller must copy such a one before it, or the optimizer, writes there.
         """
         slots = self._slots.copy()
-        slots[_STREAMS] = streams
+        slots[_RNGS] = rngs
         for path, slot in self._inputs:
             slots[slot] = inputs[path]
         for function, fetch, outs, spent in self._instructions:

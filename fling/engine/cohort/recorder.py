@@ -2,7 +2,7 @@
 
 Tensors are told apart by memory and geometry rather than by identity, since autograd hands back saved tensors as new
 objects. A write gives its memory a new value, and the other views of that memory are read from it anew. Whatever does
-not depend on an input or on chance is not recorded: it enters the graph as a constant.
+not depend on an input or on a random draw is not recorded: it enters the graph as a constant.
 
 A value has no layout, so a copy is no node. Each node keeps the strides that its arguments had instead.
 """
@@ -10,25 +10,68 @@ A value has no layout, so a copy is no node. Each node keeps the strides that it
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tag, Tensor
+from torch import Tag, Tensor, nn
 
-from fling.engine.cohort.admission import unmodelled, unrecordable
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, flat_results, is_random, schema_of, substitute
 from fling.engine.cohort.memory import Geometry, copy_with_strides, fills_memory, length_of, read_window, write_window
-from fling.engine.cohort.rules import is_stacked
+from fling.engine.cohort.rules import aten, is_stacked
 from fling.engine.oversight import Unsupported
 from fling.engine.trees import Path
 from fling.utils.streams import global_generator
-from fling.utils.torch_internals import TorchDispatchMode, op_schema, without_function_modes
-from fling.utils.torch_internals import storage_id as memory_of
+from fling.utils.torch_internals import TorchDispatchMode, op_schema, storage_id, without_function_modes
 
-aten = torch.ops.aten
+_REAL_TYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+}
+_READ_MEMORY = {'as_strided_copy', 'as_strided_scatter', '_reshape_alias_copy', 'set', 'resize', 'resize_as'}
+"""Their results depend on more of a memory than the entries of the tensor that they are given."""
+_UNTAGGED_DYNAMIC_SHAPES = {'_pack_padded_sequence', 'histogramdd'}
+
+
+def unmodelled(tensor: Tensor) -> str | None:
+    """Why a graph cannot describe ``tensor``, if it cannot: its values have just a shape, a real type and a device."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return getattr(type(tensor), 'refused_as', f'a tensor of the subclass {type(tensor).__name__}')
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return 'a sparse, nested or oneDNN tensor'
+    if tensor.dtype not in _REAL_TYPES:
+        kind = 'complex' if tensor.is_complex() else 'quantized' if tensor.is_quantized else tensor.dtype
+        return f'a {kind} tensor'
+    if tensor.is_neg():
+        return 'a tensor whose negative bit is set'
+    if any(getattr(tensor, 'names', ())):  # torch 2.14 has no named tensors
+        return 'a named tensor'
+    if not tensor.data_ptr() and tensor.numel() and not tensor.is_meta:
+        return 'a tensor of zeros that has no memory'
+    return None
+
+
+def unrecordable(op: Any, given: Sequence[Any], varies: Callable[[Tensor], bool]) -> str | None:
+    """Why an ATen operator cannot be replayed on other values. ``given`` holds all of its arguments."""
+    schema, name = schema_of(op), op.overloadpacket.__name__
+    if Tag.data_dependent_output in schema.tags:
+        return "the step turns a tensor into a Python value, as .item() and 'if tensor:' do"
+    if op is aten.index.Tensor:
+        dynamic = any(i is not None and i.dtype in (torch.bool, torch.uint8) and varies(i) for i in given[1])
+    else:
+        dynamic = Tag.dynamic_output_shape in schema.tags or name in _UNTAGGED_DYNAMIC_SHAPES
+    if dynamic:
+        return f'the step calls {op}, whose result has a shape that depends on the data, as with a boolean mask'
+    if any(isinstance(arg, torch.Generator) for arg in given):
+        return 'the step draws from a generator of its own'
+    if name.removesuffix('_') in _READ_MEMORY:
+        return f'the step calls {op}, which works on the memory behind a tensor'
+    if 'running_mean' in schema.names and not (schema.written or 'backward' in name or name == 'native_batch_norm'):
+        return f'the step calls {op}, which may write to its arguments without declaring it'
+    return None
+
 
 _EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _READS_SHAPE_ONLY = _EMPTY | {
@@ -78,14 +121,16 @@ class Recorder(TorchDispatchMode):
         """The ``id`` of each tensor that an operator has been given, in order."""
         self.busy = False
         """Whether the calls of torch that are being made are the recorder's own."""
+        self.draws_in_memory_order = False
+        """Whether other layouts would give a random operator's numbers to other entries. Dropout is exempt."""
         self._memories: dict[int, _Memory] = {}
         self._made_here: set[int] = set()
         self._alive: list[Any] = []  # so that no address is used twice
         self._device = device
-        self._chance = np.empty(0)
+        self._rng_state = np.empty(0)
 
     def __enter__(self) -> 'Recorder':
-        self._chance = self._generator_state()
+        self._rng_state = self._generator_state()
         return super().__enter__()
 
     @classmethod
@@ -104,9 +149,9 @@ class Recorder(TorchDispatchMode):
         self.refusal = self.refusal or Unsupported(reason)
         raise self.refusal
 
-    def check_chance(self) -> None:
+    def check_rng(self) -> None:
         """A replay makes the recorded draws one after another, so nothing else may move the generator."""
-        if not np.array_equal(self._generator_state(), self._chance):
+        if not np.array_equal(self._generator_state(), self._rng_state):
             self.refuse("the step seeds or rewinds torch's generator")
 
     def _generator_state(self) -> np.ndarray:
@@ -114,7 +159,7 @@ class Recorder(TorchDispatchMode):
             return global_generator(self._device).get_state().numpy()
 
     def add_input(self, path: Path, example: Tensor) -> Tensor:
-        """A copy of ``example``, with its strides, that stands for each client's tensor at ``path``."""
+        """A copy of ``example``, with its strides, which represents each client's tensor at ``path``."""
         with self._working():
             self.admit(example)
             tensor = copy_with_strides(example.detach(), example.stride())
@@ -127,14 +172,14 @@ class Recorder(TorchDispatchMode):
             self.refuse(f'the step uses {kind}')
 
     def varies(self, tensor: Tensor) -> bool:
-        """Whether ``tensor`` depends on an input or on chance."""
+        """Whether ``tensor`` depends on an input or on a random draw."""
         with self._working():
-            return tensor.layout is torch.strided and memory_of(tensor) in self._memories
+            return tensor.layout is torch.strided and storage_id(tensor) in self._memories
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether nothing outside the step can see a write to ``tensor``. Memory that NumPy holds is not resizable."""
         with self._working():
-            key = memory_of(tensor)
+            key = storage_id(tensor)
             return key in self._memories or key in self._made_here and tensor.untyped_storage().resizable()
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -144,11 +189,11 @@ class Recorder(TorchDispatchMode):
 
     def _admit_operand(self, tensor: Tensor) -> None:
         self.admit(tensor)
-        if tensor.requires_grad and not (memory_of(tensor) in self._memories or memory_of(tensor) in self._made_here):
+        if tensor.requires_grad and not (storage_id(tensor) in self._memories or storage_id(tensor) in self._made_here):
             self.refuse("the step uses a tensor that requires a gradient and is not one of the model's parameters")
 
     def _value_of(self, tensor: Tensor) -> Value:
-        memory = self._memories.get(memory_of(tensor))
+        memory = self._memories.get(storage_id(tensor))
         if memory is None:
             return self._constant(tensor)
         window = Geometry.of(tensor)
@@ -175,6 +220,8 @@ class Recorder(TorchDispatchMode):
         given = [*args, *map(kwargs.get, schema.names[len(args) :], schema.defaults[len(args) :])]
         tensors = _tensors_in(given)
         self.operands += map(id, tensors)
+        if is_random(op) and (positional := _tensors_in(args)):
+            self.draws_in_memory_order |= op is not aten.bernoulli_.float or not positional[0].is_contiguous()
         if packet in _READS_SHAPE_ONLY and not schema.written:
             return self._run_unrecorded(op, args, kwargs, [])
         for tensor in tensors:
@@ -184,7 +231,7 @@ class Recorder(TorchDispatchMode):
             written = _tensors_in(given[3:5])  # its schema does not say so
         if not all(map(self.owns, written)):
             self.refuse('the step writes to a tensor that is neither in the state dict nor in the context')
-        if not is_random(op) and not any(memory_of(tensor) in self._memories for tensor in tensors):
+        if not is_random(op) and not any(storage_id(tensor) in self._memories for tensor in tensors):
             return self._run_unrecorded(op, args, kwargs, tensors)
         if reason := unrecordable(op, given, self.varies):
             self.refuse(reason)
@@ -215,27 +262,27 @@ class Recorder(TorchDispatchMode):
             raise
 
     def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
-        self.check_chance()
+        self.check_rng()
         result = self._run(op, args, kwargs)
         if flat_results(result)[0].device.type != self._device.type:
             self.refuse('the step draws random numbers on another device')
-        self._chance = self._generator_state()
+        self._rng_state = self._generator_state()
         return result
 
     def _run_unrecorded(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         result = op(*args, **kwargs)
-        borrowed = set() if op is aten.lift_fresh.default else set(map(memory_of, tensors))
+        borrowed = set() if op is aten.lift_fresh.default else set(map(storage_id, tensors))
         for tensor in _tensors_in(result):
             self.admit(tensor)
-            if memory_of(tensor) not in borrowed:
-                self._made_here.add(memory_of(tensor))
+            if storage_id(tensor) not in borrowed:
+                self._made_here.add(storage_id(tensor))
                 self._alive.append(tensor.untyped_storage())
         return result.zero_() if op.overloadpacket in _EMPTY else result
 
     def _prepare_write(self, tensor: Tensor, operands: list[Tensor]) -> None:
         """A replay reads all operands before it writes. torch does not, so the two agree only without overlap."""
-        key, window = memory_of(tensor), Geometry.of(tensor)
-        neighbours = {Geometry.of(other) for other in operands if memory_of(other) == key} - {window}
+        key, window = storage_id(tensor), Geometry.of(tensor)
+        neighbours = {Geometry.of(other) for other in operands if storage_id(other) == key} - {window}
         whole = self._memories[key].whole if key in self._memories else window
         if window.may_overlap_itself() or whole.may_overlap_itself() or any(map(window.overlaps, neighbours)):
             self.refuse('the step writes to a tensor whose entries overlap each other or those of another operand')
@@ -250,7 +297,7 @@ class Recorder(TorchDispatchMode):
         if op in _SAME_VALUE:
             self._bind(result, node.args[0])
         elif op in _STRIDED:  # read from the memory when it is needed
-            memory = self._memories[memory_of(result)]
+            memory = self._memories[storage_id(result)]
             if not memory.whole.is_packed(False) or math.prod(memory.whole.shape) != memory.length:
                 self.refuse('the step calls as_strided on a tensor that does not fill its memory')
         elif Tag.inplace_view in schema_of(op).tags:
@@ -297,7 +344,7 @@ class Recorder(TorchDispatchMode):
         return self._append(Node(Tensor.to, (source, like.device, like.dtype), (converted,)))
 
     def _write(self, tensor: Tensor, value: Value) -> None:
-        key, window, length = memory_of(tensor), Geometry.of(tensor), length_of(tensor)
+        key, window, length = storage_id(tensor), Geometry.of(tensor), length_of(tensor)
         self._alive.append(tensor.untyped_storage())
         if fills_memory(tensor):
             self._memories[key] = _Memory(length, window, {window: value})
@@ -309,7 +356,7 @@ class Recorder(TorchDispatchMode):
         memory.views = {memory.whole: after, window: value}
 
     def _bind(self, tensor: Tensor, value: Value) -> Value:
-        key, geometry = memory_of(tensor), Geometry.of(tensor)
+        key, geometry = storage_id(tensor), Geometry.of(tensor)
         if key not in self._memories:
             self._memories[key] = _Memory(length_of(tensor), geometry, {})
             self._alive.append(tensor.untyped_storage())

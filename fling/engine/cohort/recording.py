@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fling import jit
 from fling.engine.ambient import in_autocast, thread_state
-from fling.engine.cohort import scratch
 from fling.engine.cohort.calls import ValueGuard
-from fling.engine.cohort.graph import Graph, flat_results, is_random
+from fling.engine.cohort.graph import Graph
 from fling.engine.cohort.recorder import Recorder
+from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.modules import all_tensors, frozen_tensors, instantiate
 from fling.engine.oversight import Unsupported
 from fling.engine.plain import prepared
-from fling.engine.python.snapshot import Snapshot
+from fling.engine.python.reach import Spent
+from fling.engine.python.snapshot import Items, Snapshot
 from fling.engine.python.tracer import Impure, Tracer
 from fling.engine.step import Gradients, PureStep
 from fling.engine.trees import Path, form_of, leaves_of, replace_leaves, teachers_of
@@ -29,15 +30,13 @@ from fling.utils import torch_internals
 from fling.utils.streams import seeded
 from fling.utils.torch_internals import storage_id
 
-aten = torch.ops.aten
-
 
 @dataclasses.dataclass
 class Recording:
-    """A step's operators, or the reason why it cannot be recorded, and what either follows from."""
+    """A step's operators, or the reason why it cannot be recorded. The first three fields are part of its cache key."""
 
-    premises: Snapshot
-    """The objects outside the client that the step can read."""
+    guards: Snapshot
+    """The objects outside the client that the step can read. The recording is valid while they are unchanged."""
     read: dict[str, Hashable]
     """A fingerprint of each attribute of the client that it reads."""
     rate: float | None = None
@@ -50,17 +49,6 @@ class Recording:
     """Where it leaves tensors on the model that no later step reads."""
     depends_on_layout: str | None = None
     """Why it could not run on tensors in other layouts than torch's."""
-
-
-class _Recorder(Recorder):
-    draws_in_memory_order = False
-    """Whether other layouts would give a random operator's numbers to other entries; dropout is seen to."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_random(op) and (tensors := [x for x in flat_results(args) if isinstance(x, Tensor)]):
-            with self._working():
-                self.draws_in_memory_order |= op is not aten.bernoulli_.float or not tensors[0].is_contiguous()
-        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 class _Step(PureStep):
@@ -140,7 +128,7 @@ class _Trial:
         return 'the operators or constants of the step change from one call to the next'
 
     def take(self, disturbed: bool) -> Recording:
-        recorder = _Recorder(self.job.feed.device)
+        recorder = Recorder(self.job.feed.device)
         self._tracer = tracer = Tracer(self.job.hooks, recorder)
         result = Recording(tracer.outside.snapshot, tracer.read)
         inputs = {
@@ -149,7 +137,7 @@ class _Trial:
         }
         for path, tensor in self._tensors.items():
             tensor.data = inputs[path]
-        trees = replace_leaves(self._trees, (), inputs, lambda path, x: x.on(self._modules[path]))
+        trees = replace_leaves(self._trees, (), inputs, lambda path, x: Frozen(x.model, x.weights, self._modules[path]))
         job = dataclasses.replace(self.job, hooks=tracer.twin, context=trees['context'])
         step, form = _Step(job, self.model, trees['batch'], trees['second'], job.rate), form_of(job.context)
         step.tracer = tracer
@@ -158,7 +146,7 @@ class _Trial:
             after = self._state_after(step, form)
             result.in_place = self._note_state(recorder, inputs, after, step)
             self._note_results(recorder, step, gradients)
-            result.scratch = scratch.set_aside(tracer, self._modules.values())
+            result.scratch = _set_aside(tracer, self._modules.values())
         except Impure:
             result.refusal = tracer.refusal
         except Unsupported as refusal:
@@ -179,7 +167,7 @@ class _Trial:
             with recorder, ValueGuard(recorder), tracer.tracing():
                 self.model.train(self.job.train)  # again, since a model may have a method of its own for this
                 gradients = step.take()
-            recorder.check_chance()
+            recorder.check_rng()
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -269,9 +257,7 @@ class _Trial:
                 if not unused or recorder.varies(gradient) or gradient.is_meta or gradient.any():
                     graph.outputs['unreached' if unused else 'gradient', name] = recorder.value_of(gradient)
         for name, metric in step.metrics.items():
-            if not isinstance(metric, int | float | Statistic) and not (
-                isinstance(metric, Tensor) and metric.numel() == 1
-            ):
+            if not (metric.numel() == 1 if isinstance(metric, Tensor) else isinstance(metric, int | float | Statistic)):
                 raise Unsupported(f'the metric {name} is not a single number')
             statistic = statistic_of(metric, self.job.feed.device)
             for place, tensor in enumerate(statistic.tensors):
@@ -281,3 +267,49 @@ class _Trial:
 def _disturb(tensor: Tensor) -> Tensor:
     """Other values that are valid wherever these are."""
     return tensor * 0.75 if tensor.is_floating_point() else tensor.roll(1)
+
+
+class _Spent(Spent):
+    refused_as = 'a tensor that the step before it left on the model; make it a buffer'
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise Unsupported(f'the step uses {cls.refused_as}')
+
+
+def _set_aside(tracer: Tracer, models: Iterable[nn.Module]) -> tuple[tuple[str, int], ...]:
+    """Each container on the models that the step has put tensors in, and its length. Any other change is refused.
+
+    Such tensors, like the features that a forward pass keeps, are harmless if no later step reads them. To find out,
+    each is replaced by one that cannot be used.
+    """
+    modules = [module for model in models for module in model.modules()]
+    tables = {id(table(x)) for x in modules for table in (torch_internals.own_parameters, torch_internals.own_buffers)}
+    found = []
+    for copy in tracer.modules.snapshot.changes():
+        label = copy.describe()
+        held: Any = copy.container if isinstance(copy, Items) else None
+        if not isinstance(held, dict | list) or id(held) in tables or id(held) in tracer.outside.seen:
+            raise Unsupported(f'the step changes {label}{tracer.places.of(label)}')
+        assert isinstance(copy, Items)
+        before = copy.pairs_before() if isinstance(held, dict) else dict(enumerate(copy.before))
+        now = dict(held if isinstance(held, dict) else enumerate(held))
+        changed = [key for key in now if key not in before or now[key] is not before[key]]
+        if not before.keys() <= now.keys() or not all(_is_tensors(now[key]) for key in changed):
+            raise Unsupported(f'the step changes {label}{tracer.places.of(label)}')
+        for key in changed:
+            held[key] = _spent(now[key])
+        found += [(label, len(held))] + [(label, len(now[key])) for key in changed if isinstance(now[key], list | dict)]
+    return tuple(sorted(found))
+
+
+def _is_tensors(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return bool(value) and all(map(_is_tensors, value.values() if type(value) is dict else value))
+    return isinstance(value, Tensor)
+
+
+def _spent(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty(0).as_subclass(_Spent)
+    return {key: _spent(x) for key, x in value.items()} if type(value) is dict else type(value)(map(_spent, value))

@@ -19,6 +19,7 @@ from fling.engine.cohort.graph import Node, OnCopies, Value, by_position, flat_r
 from fling.engine.cohort.memory import stack_with_strides
 from fling.engine.cohort.operators import BY_VMAP, POINTWISE
 from fling.engine.oversight import Unsupported
+from fling.engine.trees import clients_in, spread, spread_each
 from fling.utils.torch_internals import (
     add_batch_dim,
     aten_op,
@@ -33,8 +34,8 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 RULES: dict[Any, Rule] = {}
 
-MEAN, SUM = 1, 2
-"""The codes of a loss's reduction; 0 is none."""
+MEAN = 1
+"""The code of a loss's reduction; 0 is none, and 2 the sum."""
 
 _VECTOR_LENGTH = 16
 
@@ -60,19 +61,6 @@ def is_stacked(op: Any) -> bool:
 def name_of(op: Any) -> str:
     """``add.Tensor``, or ``relu`` for a default overload."""
     return op.name().removeprefix('aten::')
-
-
-def clients_in(*args: Any) -> int:
-    return max([x.shape[0] for arg in args for x in (arg if type(arg) is tuple else (arg,)) if isinstance(x, Tensor)])
-
-
-def spread(tensor: Tensor, clients: int) -> Tensor:
-    """``tensor`` with one entry for each client, without a copy."""
-    return tensor if tensor.shape[0] == clients else tensor.expand(clients, *tensor.shape[1:])
-
-
-def spread_each(clients: int, *tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else spread(tensor, clients) for tensor in tensors]
 
 
 def shape_of(node: Node, index: int = 0) -> tuple[int, ...]:
@@ -131,9 +119,9 @@ def client_by_client(node: Node, args: Sequence[Any], clients: int, turns: Itera
         strides = next(recorded, None)
         if strides is None:
             return x.contiguous()
-        return (
-            stack_with_strides(spread(x, clients) if copy else x, strides) if copy or x.stride()[1:] != strides else x
-        )
+        if copy:
+            return stack_with_strides(spread(x, clients), strides)
+        return x if x.stride()[1:] == strides else stack_with_strides(x, strides)
 
     stacks = [
         substitute([arg], Tensor, functools.partial(as_recorded, copy=index in written))[0]
@@ -207,14 +195,6 @@ def _convert(node: Node, x: Tensor, *_: Any) -> Tensor:
     return x.to(node.outs[0].device, node.outs[0].dtype)
 
 
-@rule(aten.roll.default)
-def _roll(node: Node, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
-    """torch's own rule rolls 0-d tensors from one client to the next."""
-    if x.dim() == 1:
-        return x
-    return x.roll(shifts, [*map(_past_clients, dims)]) if dims else x.flatten(1).roll(shifts, 1).view(x.shape)
-
-
 @rule(aten.cat.default, aten.stack.default)
 def _join(node: Node, tensors: Sequence[Tensor], dim: int) -> Tensor:
     clients = clients_in(tensors)
@@ -259,12 +239,6 @@ def _argmax(node: Node, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     if dim is None or x.dim() == 1:
         return one_by_one(node, x, dim, keepdim)
     return x.max(_past_clients(dim), keepdim).indices  # the first maximum as well, and quicker than argmax
-
-
-@rule(aten.log_sigmoid_backward.default)
-def _log_sigmoid_backward(node: Node, *tensors: Tensor) -> Tensor:
-    """torch makes the result in the gradient's shape, and warns if it then has to broadcast that."""
-    return node.op(*spread_each(clients_in(*tensors), *tensors))
 
 
 @rule(aten.embedding.default)
@@ -321,11 +295,12 @@ def _mse_loss(node: Node, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return total / math.prod(squares.shape[1:]) if reduction == MEAN else total
 
 
-@rule(aten_op('_cdist_backward.default'))
-def _cdist_backward(node: Node, g: Tensor, left: Tensor, right: Tensor, p: float, distances: Tensor) -> Any:
-    """The operator takes any leading axes, and the clients become one of them."""
-    if left.dim() != right.dim():
-        return one_by_one(node, g, left, right, p, distances)
-    clients = clients_in(g, left, right, distances)
-    g, left, right, distances = (spread(x, clients).contiguous() for x in (g, left, right, distances))
-    return node.op(g, left, right, p, distances).view(clients, *shape_of(node))
+@rule(aten.log_sigmoid_backward.default)
+def _log_sigmoid_backward(node: Node, *tensors: Tensor) -> Tensor:
+    """torch makes the result in the gradient's shape, and warns if it then has to broadcast that."""
+    return node.op(*spread_each(clients_in(*tensors), *tensors))
+
+
+@rule(aten.bmm.default)
+def _bmm(node: Node, left: Tensor, right: Tensor) -> Any:
+    return torch.matmul(left, right)

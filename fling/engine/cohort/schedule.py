@@ -15,8 +15,8 @@ from torch import Tensor
 from fling.dataset.base import reads_in_blocks
 from fling.dataset.batches import Feed, stacked_batches
 from fling.dataset.draws import permutations
+from fling.engine.job import as_batch
 from fling.engine.oversight import Unsupported
-from fling.engine.step import as_batch
 from fling.engine.trees import Path
 
 Batches = dict[Path, Tensor]
@@ -90,7 +90,7 @@ def repeats_its_samples(feed: Feed) -> bool:
     return reads_in_blocks(feed.root) and not (feed.augments and feed.root.transform.draws)
 
 
-class Resident:
+class StackedSamples:
     """All the samples of feeds that repeat them, one client's after another's; it knows which of them a batch holds."""
 
     def __init__(self, feeds: Sequence[Feed]) -> None:

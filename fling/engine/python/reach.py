@@ -31,6 +31,7 @@ _HOOK_TABLES = (collections.OrderedDict, dict, set)
 _METHOD_WRAPPERS = (staticmethod, classmethod, types.MethodType)
 _OF_A_TYPE = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _FIELD_OF_A_TUPLE = type(vars(inspect.Arguments)['args'])
+_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, _FIELD_OF_A_TUPLE)
 _BOUND_IN_C = (types.BuiltinFunctionType, types.MethodWrapperType)
 
 
@@ -162,12 +163,8 @@ class Reach:
             self._hold(thing, [(label, part) for part in parts])
         elif known.is_transparent(kind) and self._may_look_into(kind):
             self._instance(label, thing)
-        elif not (callable(thing) and self._is_harmless(thing)):
+        elif not (callable(thing) and known.is_pure(thing)):
             self._unknown(label, thing)
-
-    def _is_harmless(self, thing: Any) -> bool:
-        """For a library's function or class."""
-        return known.is_pure(thing)
 
     def _may_look_into(self, kind: type) -> bool:
         """A library's object may have methods that do more than change it, as a logger's or a path's do."""
@@ -192,7 +189,7 @@ class Reach:
         if known.is_library(function):
             if known.is_plain_decorator(function):
                 self.add(label, vars(function)['__wrapped__'])
-            elif not self._is_harmless(function):
+            elif not known.is_pure(function):
                 self._unknown(label, function)
             return
         self._functions.add(function.__code__)
@@ -213,7 +210,7 @@ class Reach:
 
     def _class(self, label: str, kind: type) -> None:
         if known.is_library(kind):
-            if not self._is_harmless(kind):
+            if not known.is_pure(kind):
                 self._unknown(label, kind)
             return
         self.snapshot.add(snapshot.ClassAttributes(kind))
@@ -244,9 +241,7 @@ class Reach:
             return self._unknown(label, container)
         if not isinstance(container, tuple | frozenset):
             self.snapshot.add(snapshot.Items(label, container))
-        if len(container) and not isinstance(
-            container, EasyDict
-        ):  # a config's items are attributes, and wait to be named
+        if len(container) and not isinstance(container, EasyDict):  # A config's items count as attributes.
             items = [*container, *container.values()] if isinstance(container, dict) else container
             self._hold(container, [(label, item) for item in items if type(item) not in known.ATOMS])
 
@@ -332,6 +327,4 @@ def _parts_of(thing: Any) -> list[Any] | None:
         return [None if issubclass(Tensor, thing.__objclass__) else thing.__objclass__]
     if isinstance(thing, _BOUND_IN_C) and not isinstance(thing.__self__, types.ModuleType | None):
         return None if type(thing.__self__).__module__.startswith('pybind11') else [thing.__self__]
-    return (
-        [] if isinstance(thing, types.GetSetDescriptorType | types.MemberDescriptorType | _FIELD_OF_A_TUPLE) else None
-    )
+    return [] if isinstance(thing, _DESCRIPTORS) else None

@@ -59,9 +59,8 @@ class SharedState(Reach):
     def _cannot_watch(self, label: str, thing: Any) -> None:
         stateless = callable(thing) or hasattr(type(thing), '__get__') or isinstance(thing, types.ModuleType)
         caches = hasattr(thing, 'cache_info') and _is_own_function(inspect.unwrap(thing))  # its results can be changed
-        if caches or not (
-            stateless or isinstance(thing, _PASS_NOTHING_ON) or thing is sys.stdout or thing is sys.stderr
-        ):
+        only_output = isinstance(thing, _PASS_NOTHING_ON) or thing is sys.stdout or thing is sys.stderr
+        if caches or not (stateless or only_output):
             self.unwatchable = self.unwatchable or describe(label, thing) + self._places.of(label)
 
     def _function(self, label: str, function: types.FunctionType) -> None:

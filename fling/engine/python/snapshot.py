@@ -1,21 +1,25 @@
-"""Copies of the state of Python objects, to tell whether it has changed and to put it back."""
+"""Tells whether Python objects have the same state: a ``Snapshot`` over time, a ``fingerprint`` between clients."""
 
 import collections
 import contextlib
+import functools
 import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from types import CellType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from easydict import EasyDict
 from isal import isal_zlib
-from torch import Tensor
+from torch import Tensor, nn
 
+from fling.engine.python import known
 from fling.engine.python.known import ATOMS
 from fling.utils import torch_internals
+from fling.utils.lazy import from_config
 
 MISSING: Any = type('Missing', (), {})()
 _MAX_COPY_BYTES = 2**24
@@ -277,3 +281,48 @@ class Snapshot:
         for label, container in zip(self._empty_labels, self._empty, strict=True) if any(self._empty) else ():
             changes += [Items(label, container, was_empty=True)] if container else []
         return changes
+
+
+class Other(NamedTuple):
+    """Something in an attribute that cannot be compared by value, and the nearest key above it."""
+
+    key: str
+    thing: Any
+
+
+def value_of(client: Any, name: str) -> Any:
+    """What the client itself holds under that name, or ``MISSING``."""
+    held = getattr(client, '__dict__', {}).get(name, MISSING)
+    return getattr(client, name) if held is MISSING and _is_from_config(client.__class__, name) else held
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_from_config(kind: type, name: str) -> bool:
+    return isinstance(getattr(kind, name, None), from_config)
+
+
+def fingerprint(value: Any, others: list[Other] | None = None, key: str = '', depth: int = 20) -> Any:
+    """Equal for equal plain data, and for equal modules without tensors, such as losses.
+
+    Anything else counts by its identity, and is added to ``others``.
+    """
+    kind = type(value)
+    if value is MISSING or known.is_atom(value):
+        return kind, repr(value)
+    if depth and isinstance(value, EasyDict):  # a config, which is large and asked for often
+        for name, part in value.items() if others is not None else ():
+            fingerprint(part, others, name, depth - 1)
+        return kind, repr(value)
+    if depth and (parts := _parts(value, key)) is not None:
+        return kind, tuple([fingerprint(part, others, name, depth - 1) for name, part in parts])
+    if others is not None:
+        others.append(Other(key, value))
+    return id(value)
+
+
+def _parts(value: Any, key: str) -> Iterator[tuple[str, Any]] | None:
+    if isinstance(value, nn.Module):
+        return iter([(key, type(value)), (key, vars(value))])
+    if isinstance(value, dict) and known.is_transparent(type(value)):
+        return ((name if isinstance(name, str) else key, x) for name, item in value.items() for x in (name, item))
+    return ((key, item) for item in value) if type(value) in known.CONTAINERS else None

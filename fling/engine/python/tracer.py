@@ -10,13 +10,15 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from fling.engine.python import known, own
+from fling.engine.python import known
 from fling.engine.python.bytecode import Line, lines_of
 from fling.engine.python.reach import Reach
-from fling.engine.python.snapshot import MISSING, same
+from fling.engine.python.snapshot import MISSING, Other, fingerprint, same, value_of
 
 _WHOLE_OBJECT = {'__dict__', '__getattribute__', '__getattr__', '__setattr__', '__getstate__'}
 _IMPORTABLE = ('torch', 'numpy', 'math', 'fling')
+_SETTINGS = ('args', 'options', 'criterion', 'task', '_scorer')
+"""These attributes of ``self`` may hold any object, which must then be the same one for all clients of a stack."""
 
 
 class Impure(BaseException):
@@ -54,7 +56,7 @@ class Places:
 def describe(label: str, thing: Any) -> str:
     if isinstance(thing, types.ModuleType):
         return f'the module {thing.__name__}'
-    return label if own.is_code(thing) else f'{label}, of type {type(thing).__name__}'
+    return label if _is_code(thing) else f'{label}, of type {type(thing).__name__}'
 
 
 class Tracer:
@@ -202,9 +204,7 @@ class Tracer:
         if computed and holds_twin:
             self.refuse('a step hook reads attributes by computed names, which may differ between clients')
         if of_twin and not known.is_fling_file(frame.f_code.co_filename):
-            properties = (
-                x for x in of_twin if not callable(getattr(type(self.twin), x, len)) and x not in own.SETTINGS
-            )
+            properties = (x for x in of_twin.difference(_SETTINGS) if not callable(getattr(type(self.twin), x, len)))
             self._asked = min(properties, default='')
         for name in sorted(of_twin.difference(self.read)):
             self._lend(name)
@@ -217,16 +217,16 @@ class Tracer:
 
     def _is_plain_attribute(self, name: str) -> bool:
         """Reached through another object, a twin that lacks such an attribute could answer with a default."""
-        held = own.value_of(self._client, name) if name in getattr(self._client, '__dict__', ()) else MISSING
+        held = value_of(self._client, name) if name in getattr(self._client, '__dict__', ()) else MISSING
         on_class = next((vars(base)[name] for base in type(self._client).__mro__ if name in vars(base)), MISSING)
         return held is not MISSING and (known.is_atom(held) or on_class is not MISSING)
 
     def _lend(self, name: str) -> None:
-        value, others = own.value_of(self._client, name), list[own.Other]()
-        self.read[name] = own.fingerprint(value, others)
+        value, others = value_of(self._client, name), list[Other]()
+        self.read[name] = fingerprint(value, others)
         if value is MISSING:
             return
-        if name == 'client_id' or not (name in own.SETTINGS or all(own.is_code(x.thing) for x in others)):
+        if name == 'client_id' or not (name in _SETTINGS or all(_is_code(x.thing) for x in others)):
             shown = self._asked if name.startswith('_') and self._asked else name  # what a property of ours is made of
             self.refuse(f'a step hook reads self.{shown}, which may differ between clients; put it in the context')
         self._lent[name] = vars(self.twin)[name] = value
@@ -238,3 +238,7 @@ class Tracer:
 def _generator_states() -> tuple[Any, ...]:
     _, keys, *position = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+def _is_code(thing: Any) -> bool:
+    return isinstance(thing, types.FunctionType | types.BuiltinFunctionType | type)

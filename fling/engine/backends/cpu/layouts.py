@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fling.utils.torch_internals import in_functorch_transform
 
+Pair = tuple[int, int]
 PIXELS_FIRST = (2, 3, 0, 1)
 """A permutation that is its own inverse."""
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -29,3 +30,21 @@ def is_pixels_first(x: Any) -> bool:
         return False
     batch, channels, _, width = x.shape
     return x.stride() == (channels, 1, width * batch * channels, batch * channels)
+
+
+def pairs(*values: Any) -> list[Pair] | None:
+    """Sizes as a layer takes them, for both axes. With ``None``, torch is to convert or refuse one of them."""
+    sizes = [value if isinstance(value, tuple | list) else (value,) for value in values]
+    usual = all(len(each) in (1, 2) and type(each[0]) is type(each[-1]) is int for each in sizes)
+    return [(each[0], each[-1]) for each in sizes] if usual else None
+
+
+def taps_of(weight: Tensor) -> Tensor:
+    """``[O, I, H, W]`` as ``[H * W, O, I]`` with contiguous rows, which is a view if it is channels-last."""
+    return weight.permute(0, 2, 3, 1).contiguous().flatten(1, 2).transpose(0, 1)
+
+
+def new_weight(like: Tensor, outputs: int, inputs: int, kernel: Pair) -> tuple[Tensor, Tensor]:
+    """An empty channels-last weight, and its taps."""
+    weight = like.new_empty(outputs, *kernel, inputs).permute(0, 3, 1, 2)
+    return weight, taps_of(weight)

@@ -14,26 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fling import jit
-from fling.engine.cohort.narrow import reference
-from fling.engine.cohort.narrow.layer import Layer, rectified, round_up
-from fling.engine.cohort.rules import clients_in, spread_each
-from fling.engine.kernels.pooling import best_of
-from fling.jit import (
-    Array,
-    Index,
-    Pairs,
-    Run,
-    Variable,
-    dummy,
-    kernel,
-    loop,
-    minimum,
-    multiply_add,
-    self_test,
-    shared_loop,
-    where,
-)
+from fling.engine.backends.cpu.narrow import reference
+from fling.engine.backends.cpu.narrow.layer import Layer, rectified, round_up
+from fling.engine.backends.cpu.pooling import best_of
+from fling.engine.trees import clients_in, spread_each
+from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, self_test
+from fling.jit.language import Array, Index, Variable, loop, minimum, multiply_add, picked, shared_loop, where
 
 _CORNERS = tuple(itertools.product((0, 1), repeat=2))
 _MAX_SHEET_BYTES = 2**16
@@ -42,7 +28,7 @@ _MAX_SHEET_BYTES = 2**16
 @functools.cache
 def suits(layer: Layer, dtype: torch.dtype) -> bool:
     """Whether the sheets stay near the first-level cache, and fill their vectors about as well as channels would."""
-    lanes, cells = jit.lanes_of(dtype), math.prod(layer.pooled)
+    lanes, cells = lanes_of(dtype), math.prod(layer.pooled)
     fold, pitch = layer.folding(lanes)
     filled = layer.outputs / pitch * layer.kernel[1] / (layer.kernel[1] + fold - 1)
     small = math.prod(_Sheets.shape(layer, lanes)) * dtype.itemsize <= _MAX_SHEET_BYTES
@@ -50,7 +36,7 @@ def suits(layer: Layer, dtype: torch.dtype) -> bool:
 
 
 def convolve_and_pool(layer: Layer, relu: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-    """As the function of that name in ``forward``, with contiguous results."""
+    """As the function of that name in ``dense``, with contiguous results."""
     layer.require_operands(x, weight, bias)
     clients = clients_in(x, weight, bias)
     y = x.new_empty(clients, x.shape[1], layer.outputs, *layer.pooled)
@@ -105,7 +91,7 @@ class _Sheets:
                         even = j - j % 2 if 2 * count + j > lanes else 0  # Sheets share the loads that they can.
                         source = self._image[channel, row, 2 * left + even].strided(lanes)
                         places = range(j - even, j - even + 2 * count, 2)
-                        dealt = jit.picked(source[0].vector(), source[1].vector(), places)
+                        dealt = picked(source[0].vector(), source[1].vector(), places)
                         self.at(channel, row, left)[j].store(dealt)
 
     def at(self, channel: Index, i: Index, cell: Index) -> Array:
@@ -135,7 +121,7 @@ def _forward(
 ) -> None:
     """The corners' sums for a group of filters stay in registers. Filters past the last are copies of the last."""
     (layer, relu, by_rows), (down, across) = constants, constants[0].kernel
-    size = min(range(1, (jit.REGISTERS - 5) // 4 + 1), key=lambda each: math.ceil(layer.outputs / each) * (each + 1))
+    size = min(range(1, (REGISTERS - 5) // 4 + 1), key=lambda each: math.ceil(layer.outputs / each) * (each + 1))
     groups = math.ceil(layer.outputs / size)
     sheets, firsts = _Sheets(x, layer), _first_corners(winners, layer)
     filters = x.scratch(groups, layer.inputs, down, across, size)
@@ -181,7 +167,7 @@ def _add_row_of_taps(sums: list[list[Variable]], lines: list[Array], taps: Array
 def _filter_gradient(constants: tuple[Layer, bool], g: Array, winners: Array, x: Array, dw: Array, db: Array) -> None:
     """Each lane picks the column of its cell's winner, and has a slope of zero in the row that did not win."""
     (layer, by_rows), (down, across) = constants, constants[0].kernel
-    span = math.ceil(across / math.ceil(across / ((jit.REGISTERS - 7) // down)))  # the columns of taps in registers
+    span = math.ceil(across / math.ceil(across / ((REGISTERS - 7) // down)))  # the columns of taps in registers
     sheets, firsts = _Sheets(x, layer), _first_corners(winners, layer)
     sums, totals = x.scratch(layer.outputs, layer.inputs, down, across, x.lanes), x.scratch(layer.outputs, x.lanes)
     for client in shared_loop(dw.shape[0]):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fling.engine.cohort.narrow.layer import Layer
-from fling.jit import dummy
+from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.jit.compiler import dummy
 
 CLIENTS = BATCH = 2
 

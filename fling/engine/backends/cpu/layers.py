@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fling import jit
-from fling.engine.kernels import norms, pooling
-from fling.engine.kernels.layouts import CHANNELS_LAST, PIXELS_FIRST, is_pixels_first, pixels_of
+from fling.engine.backends.cpu import norms, pooling
+from fling.engine.backends.cpu.layouts import CHANNELS_LAST, PIXELS_FIRST, is_pixels_first, pixels_of
 
 aten = torch.ops.aten
 

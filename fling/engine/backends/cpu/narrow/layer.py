@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fling import jit
-from fling.engine.cohort.graph import Value
-from fling.jit import Array, Number, loop, where
+from fling.jit.compiler import lanes_of, require
+from fling.jit.language import Array, Number, loop, transposed, where
 
 _MAX_WEIGHTS = 2**13
 _MAX_IMAGE = 2**15
@@ -40,15 +40,11 @@ class Layer(NamedTuple):
     padding: tuple[int, ...]
 
     @classmethod
-    def of(cls, x: Value, weight: Value, options: Sequence[Any]) -> 'Layer | None':
-        """``None`` unless the kernels can compute this convolution, and it is small enough for them."""
+    def of(cls, x: Any, weight: Any, options: Sequence[Any]) -> 'Layer | None':
+        """From a recorded convolution's arguments; ``None`` unless the kernels can take it, and it is small enough."""
         stride, padding, dilation, transposed, _, groups = options
-        if (
-            len(x.shape) != 4
-            or not jit.supports(x.dtype, x.device)
-            or transposed
-            or {*stride, *dilation, groups} != {1}
-        ):
+        ordinary = len(x.shape) == 4 and not transposed and {*stride, *dilation, groups} == {1}
+        if not (ordinary and jit.supports(x.dtype, x.device)):
             return None
         layer = cls(x.shape[1], weight.shape[0], x.shape[2:], weight.shape[2:], (*padding, *padding)[:2])
         usual = all(0 <= pad < size <= _MAX_KERNEL for pad, size in zip(layer.padding, layer.kernel, strict=True))
@@ -72,12 +68,12 @@ class Layer(NamedTuple):
 
     def fits_in_strips(self, dtype: torch.dtype) -> bool:
         """Whether ``unpool_and_convolve`` has room for its copies of an image."""
-        pitch = round_up(self.kernel[1] * self.inputs, jit.lanes_of(dtype))
+        pitch = round_up(self.kernel[1] * self.inputs, lanes_of(dtype))
         return math.prod(self.padded) * pitch * dtype.itemsize <= _MAX_STRIP_BYTES
 
     def require_operands(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> None:
         """The kernels take their sizes from the layer, so the tensors must have them."""
-        jit.require(
+        require(
             x.shape[2:] == (self.inputs, *self.image)
             and (weight is None or weight.shape[1:] == (self.outputs, self.inputs, *self.kernel))
             and (bias is None or bias.shape[1:] == (self.outputs,)),
@@ -87,7 +83,7 @@ class Layer(NamedTuple):
     def require_gradient(self, x: Tensor, sides: Sequence[int], g: Tensor, winners: Tensor | None = None) -> None:
         """That of a result with these sides, and its winners."""
         shape = x.shape[1], self.outputs, *sides
-        jit.require(g.shape[1:] == shape and (winners is None or winners.shape[1:] == shape), 'narrow convolution')
+        require(g.shape[1:] == shape and (winners is None or winners.shape[1:] == shape), 'narrow convolution')
 
     def folding(self, lanes: int) -> tuple[int, int]:
         """How many neighbouring pixels of the result share a vector, and the lanes that each one has."""
@@ -144,7 +140,7 @@ def copy_image(order: str, shape: Sequence[int], planes: Array, pixels: Array, o
 
 def _transpose(sources: list[Array], targets: list[Array]) -> None:
     rows = [source.vector(len(targets)) for source in sources]
-    for target, column in zip(targets, jit.transposed((rows * targets[0].lanes)[: targets[0].lanes]), strict=False):
+    for target, column in zip(targets, transposed((rows * targets[0].lanes)[: targets[0].lanes]), strict=False):
         target.store(column, len(sources))
 
 

@@ -1,4 +1,4 @@
-"""Recordings and their programs, which are kept from call to call for as long as their premises hold."""
+"""Keeps recordings and their programs from round to round, for as long as what the step reads stays the same."""
 
 import weakref
 from collections.abc import Hashable, Sequence
@@ -14,7 +14,7 @@ from fling.engine.cohort.recording import Recording, record
 from fling.engine.cohort.schedule import Batches, batches_of, one_client
 from fling.engine.job import Job
 from fling.engine.oversight import Unsupported
-from fling.engine.python import own
+from fling.engine.python.snapshot import fingerprint, value_of
 from fling.engine.settings import torch_settings
 from fling.engine.trees import Path, form_of
 
@@ -33,10 +33,10 @@ _ENTRIES: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, list[_Entry]]] = w
 """For each architecture and key, the recordings for different values on the client."""
 
 
-class Circumstances:
-    """What recordings are looked up by, for one call: torch's state, and the fingerprints of clients' attributes.
+class CacheKey:
+    """The part of the key that changes from call to call: torch's state, and the values that a step reads on ``self``.
 
-    Most of those are the very same objects, which are looked at once.
+    Most clients hold the very same objects there, so each is fingerprinted once.
     """
 
     def __init__(self) -> None:
@@ -45,11 +45,11 @@ class Circumstances:
 
     def _fingerprint(self, value: Any) -> Hashable:
         if id(value) not in self._known:
-            self._known[id(value)] = value, own.fingerprint(value)
+            self._known[id(value)] = value, fingerprint(value)
         return self._known[id(value)][1]
 
     def match(self, job: Job, read: dict[str, Hashable]) -> bool:
-        return all(self._fingerprint(own.value_of(job.hooks, name)) == print_ for name, print_ in read.items())
+        return all(self._fingerprint(value_of(job.hooks, name)) == print_ for name, print_ in read.items())
 
     def groups(self, jobs: Sequence[Job], read: dict[str, Hashable]) -> list[list[int]]:
         """The places of the jobs that agree on these attributes. Whatever a client lacks follows from its config."""
@@ -59,12 +59,12 @@ class Circumstances:
             by_identity.setdefault(frozenset([(x, id(held[x])) for x in names & held.keys()]), []).append(place)
         by_value: dict[Hashable, list[int]] = {}
         for places in by_identity.values() if len(by_identity) > 1 else ():
-            key = tuple([self._fingerprint(own.value_of(jobs[places[0]].hooks, name)) for name in read])
+            key = tuple([self._fingerprint(value_of(jobs[places[0]].hooks, name)) for name in read])
             by_value.setdefault(key, []).extend(places)
         return [sorted(places) for places in (by_value or by_identity).values()]
 
 
-def _entry(job: Job, purpose: Hashable, values: Circumstances, make: Any) -> _Entry:
+def _entry(job: Job, purpose: Hashable, values: CacheKey, make: Any) -> _Entry:
     """The entry for this step, from an earlier call or from ``make()``."""
     hooks = job.objective, job.gradient
     if not all(_outlives_its_client(hook, type(job.hooks)) for hook in hooks):
@@ -75,7 +75,7 @@ def _entry(job: Job, purpose: Hashable, values: Circumstances, make: Any) -> _En
     variants = entries[key] = entries.pop(key, [])  # the latest comes last
     for entry in list(variants):
         if entry.recording.rate in (None, job.rate) and values.match(job, entry.recording.read):
-            if not entry.recording.premises.changes():
+            if not entry.recording.guards.changes():
                 return entry
             variants[:] = [each for each in variants if each is not entry]
     variants[:] = [_Entry(make()), *variants[: _MAX_VARIANTS - 1]]
@@ -113,19 +113,19 @@ def admit_to_kernels(job: Job) -> None:
         recording.graph.constants.clear()
         return recording
 
-    recording = _admitted(_entry(job, 'kernels', Circumstances(), trial).recording, job)
+    recording = _admitted(_entry(job, 'kernels', CacheKey(), trial).recording, job)
     if recording.depends_on_layout or recording.in_place:
         raise Unsupported(recording.depends_on_layout or 'the step writes into a tensor of its context')
 
 
-class Repertoire:
+class ProgramCache:
     """The programs for ``jobs`` of one kind, one for each shape of batch."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs, job = jobs, jobs[0]
         self.optimizer = optimizer_of(job.optimizer or {}) if job.train else None
         self._split = self.optimizer is not None and self.optimizer.takes_terms
-        self._values = Circumstances()
+        self._values = CacheKey()
         batches = _first_batches(job)
         entry = self._entry_for(batches, confirm=True)
         self._recording, self.first = entry.recording, self._program(entry)
@@ -143,9 +143,8 @@ class Repertoire:
             entry, first = self._entry_for(batches), self._recording
             recording, program = entry.recording, self._program(entry)
             alike = (recording.in_place, recording.scratch) == (first.in_place, first.scratch)
-            if not alike or _trained_by(program) != _trained_by(
-                self.first
-            ):  # optimizers count steps for each parameter
+            # The optimizers count steps for each client, not for each parameter.
+            if not alike or _trained_by(program) != _trained_by(self.first):
                 raise Unsupported('the step trains or changes other tensors for some batch sizes')
             if recording.read.keys() - first.read.keys() and len(self._values.groups(self.jobs, recording.read)) > 1:
                 raise Unsupported('for some batch sizes, a step hook reads values on self that differ between clients')

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fling.engine.kernels.onednn import uses_onednn
-from fling.jit import Pairs, dummy, verify
-from fling.utils.torch_internals import in_functorch_transform, onednn_linear
+from fling.jit.compiler import Pairs, dummy, verify
+from fling.utils.torch_internals import in_functorch_transform, missing, onednn_linear
 
 _MIN_WORK = 2**20
 """Multiply-adds below which oneDNN's set-up costs more than it saves."""
 _MIN_LAYER_WORK = 2**22
 """And below which the detour through Python does."""
 _MIN_ROWS = 16
+_AVAILABLE = torch.backends.mkldnn.is_available()
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,18 +42,15 @@ def _test_onednn() -> None:
 
 def _suits(x: Tensor, rows: int, entries: int, least: int) -> bool:
     large = rows >= _MIN_ROWS and rows * entries >= least
-    return large and x.is_cpu and x.dtype is torch.float32 and uses_onednn()
+    usable = large and x.is_cpu and x.dtype is torch.float32
+    return usable and _AVAILABLE and bool(torch.backends.mkldnn.enabled) and not missing()
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As ``F.linear``."""
     large = weight.dim() == 2 and input.shape[-1:] == weight.shape[1:] and weight.numel() > 0
     large = large and _suits(weight, input.numel() // weight.shape[1], weight.numel(), _MIN_LAYER_WORK)
-    return (
-        _Linear.apply(input, weight, bias)
-        if large and _ordinary(input, weight, bias)
-        else F.linear(input, weight, bias)
-    )
+    return (_Linear.apply if large and _ordinary(input, weight, bias) else F.linear)(input, weight, bias)
 
 
 def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -10,22 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fling.engine.kernels.direct import Pair, pairs
-from fling.jit import (
-    Array,
-    Number,
-    Pairs,
-    Run,
-    dummy,
-    kernel,
-    loop,
-    minimum,
-    require,
-    self_test,
-    shared_loop,
-    strips,
-    where,
-)
+from fling.engine.backends.cpu.layouts import Pair, pairs
+from fling.jit.compiler import Pairs, Run, dummy, kernel, require, self_test
+from fling.jit.language import Array, Number, loop, minimum, shared_loop, strips, where
 
 _MAX_AREA = 16
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fling import jit
-from fling.jit import Array, Number, Variable, kernel, loop, minimum, shared_loop, when, where
+from fling.jit.compiler import kernel, require
+from fling.jit.language import Array, Number, Variable, loop, minimum, picked, shared_loop, when, where
 from fling.utils.torch_internals import in_functorch_transform
 
 _WORDS, _TAP = 624, 397
@@ -35,7 +36,7 @@ def _draws_as_torch() -> bool:
 
 def bernoulli(states: Tensor, like: Tensor, p: float, value: float = 1.0) -> Tensor:
     """``value * empty_like(like).bernoulli_(p)`` for each of the generators' ``states``, which move on."""
-    jit.require(states.is_contiguous() and states.shape[1] >= 8 * (_STATE + _WORDS), 'bernoulli')
+    require(states.is_contiguous() and states.shape[1] >= 8 * (_STATE + _WORDS), 'bernoulli')
     masks = like.new_empty(len(states), like.numel())
     _bernoulli(None, states.view(torch.int64), masks, math.ceil(p * 2**53), float(value))
     return masks.as_strided((len(states), *like.shape), (like.numel(), *torch.empty_like(like).stride()))
@@ -77,7 +78,7 @@ def _bernoulli(_: None, states: Array, masks: Array, bound: Number, value: Numbe
             first, pairs = Number(done.value), minimum((_WORDS + 1 - place) // 2, count - done)
             for pair in loop(pairs, step=lanes):
                 both = [words[place + 2 * pair + half].vector() for half in (0, lanes)]
-                high, low = (jit.picked(both[0], both[1], range(side, 2 * lanes, 2)) for side in (0, 1))
+                high, low = (picked(both[0], both[1], range(side, 2 * lanes, 2)) for side in (0, 1))
                 kept = ((high & 0x1FFFFF) << 32 | low) < bound
                 masks[row, first + pair].store(where(kept, masks.repeat(value), 0), pairs - pair)
             place.set(place + 2 * pairs)

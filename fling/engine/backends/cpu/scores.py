@@ -5,22 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.rules import clients_in, spread
-from fling.jit import (
-    Array,
-    Number,
-    Pairs,
-    Run,
-    Variable,
-    dummy,
-    kernel,
-    loop,
-    require,
-    self_test,
-    shared_loop,
-    when,
-    where,
-)
+from fling.engine.trees import clients_in, spread
+from fling.jit.compiler import Pairs, Run, dummy, kernel, require, self_test
+from fling.jit.language import Array, Number, Variable, loop, shared_loop, when, where
 
 MAX_CLASSES = 48
 """These kernels take one logit at a time. With more, torch's vectors are quicker."""

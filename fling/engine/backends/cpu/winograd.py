@@ -21,26 +21,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fling import jit
-from fling.engine.kernels.direct import Pair, new_weight, taps_of
-from fling.engine.kernels.layouts import PIXELS_FIRST
-from fling.engine.kernels.products import SKEW, products, with_contiguous_rows
-from fling.jit import (
-    Array,
-    Number,
-    Pairs,
-    Run,
-    Variable,
-    dummy,
-    kernel,
-    loop,
-    minimum,
-    multiply_add,
-    self_test,
-    shared_runs,
-    when,
-    where,
-)
+from fling.engine.backends.cpu.layouts import PIXELS_FIRST, Pair, new_weight, taps_of
+from fling.engine.backends.cpu.products import SKEW, products
+from fling.jit.compiler import Pairs, Run, dummy, kernel, lanes_of, require, self_test
+from fling.jit.language import Array, Number, Variable, loop, minimum, multiply_add, shared_runs, when, where
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -86,11 +70,8 @@ class Winograd:
 
     def filters(self, weight: Tensor) -> Tensor:
         """``[O, I, 3, 3]`` to ``[points, O, I]``."""
-        jit.require(weight.shape[2:] == (3, 3), 'Winograd')
+        require(weight.shape[2:] == (3, 3), 'Winograd')
         return _spread(self._scheme.weights, taps_of(weight), self._taps)
-
-    def packed(self, weight: Tensor, x: Tensor) -> Tensor:
-        return with_contiguous_rows(self.filters(weight).mT).mT
 
     def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
         """``weight`` is the channels-last one that the filters were made from."""
@@ -124,7 +105,7 @@ class Winograd:
 
     def _require(self, condition: bool, x: Tensor, filters: Tensor) -> None:
         fitting = x.shape[:2] == self._image and filters.shape[::2] == (len(self._scheme.inputs) ** 2, x.shape[3])
-        jit.require(condition and fitting and x.is_contiguous(), 'Winograd')
+        require(condition and fitting and x.is_contiguous(), 'Winograd')
 
     def _bands(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
         tiles = math.ceil(_BAND_ROWS / x.shape[2])
@@ -173,7 +154,7 @@ def _collect(
 
 
 def _is_ragged(pixels: Tensor) -> bool:
-    return pixels.shape[2] % jit.lanes_of(pixels.dtype) > 0
+    return pixels.shape[2] % lanes_of(pixels.dtype) > 0
 
 
 class _Transform(NamedTuple):
@@ -284,7 +265,7 @@ def _apply(matrix: Matrix, vectors: Sequence[Number]) -> list[Number]:
 @self_test(_transform)
 def _test_transform(run: Run, how: _Transform, like: Tensor, *args: Tensor | None) -> Pairs:
     """On two tiles if they may overlap, and otherwise on one."""
-    count, side, shape = len(how.matrix), len(how.matrix[0]), (2, 2 * jit.lanes_of(like.dtype) - how.ragged)
+    count, side, shape = len(how.matrix), len(how.matrix[0]), (2, 2 * lanes_of(like.dtype) - how.ragged)
     if args[-1] is not None:
         return _test_outputs(run, _FOUR if side == TILE else _TWO, shape[1], like, args[3])
     overlap = how.add or not how.to_pixels

@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 
 from fling import jit
-from fling.jit import (
+from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, self_test
+from fling.jit.language import (
     Array,
     Index,
     Number,
-    Pairs,
-    Run,
     Variable,
-    dummy,
-    kernel,
     loop,
     minimum,
     multiply_add,
-    self_test,
+    picked,
     shared_loop,
     strips,
+    totals,
+    transposed,
     when,
+    where,
 )
 
-_TILES = [(6, 4), (5, 4), (4, 4), (8, 3), (10, 2), (8, 2), (10, 1)] if jit.REGISTERS == 32 else [(6, 2), (5, 2), (4, 3)]
+_TILES = [(6, 4), (5, 4), (4, 4), (8, 3), (10, 2), (8, 2), (10, 1)] if REGISTERS == 32 else [(6, 2), (5, 2), (4, 3)]
 """Rows and vectors."""
 SKEW = 16
 """A gap between rows or matrices. At a distance of a large power of two, all would compete for a few cache lines."""
@@ -35,6 +35,8 @@ _MAX_PANEL_DEPTH = 2048
 """A panel is to stay in the second-level cache."""
 _MAX_LENGTH = 2**31
 """The mask of a vector is computed in 32 bits."""
+_MIN_KERNEL_WORK = 2**17
+"""Multiply-adds below which a kernel of our own is not worth compiling."""
 _DOT_COLUMNS = 4
 _MAX_DOT_ROWS, _MIN_DOT_DEPTH = 32, 64
 
@@ -86,7 +88,7 @@ def products(
         return out
     by_panels = not _has_contiguous_rows(right) and right.stride(1) == 1 and not sums and depth <= _MAX_PANEL_DEPTH
     right = right if by_panels else with_contiguous_rows(right)
-    tiling = _tiling(rows, columns, jit.lanes_of(out.dtype), by_panels)
+    tiling = _tiling(rows, columns, lanes_of(out.dtype), by_panels)
     start, beta = (out, 0) if start is None else (start, beta)
     _products(tiling, left, right, out, start, float(alpha), float(beta), *(sums or (None, None))[:2])
     return out
@@ -184,7 +186,7 @@ def _suits_dots(left: Tensor, right: Tensor) -> bool:
 
 @functools.cache
 def _dot_rows(rows: int) -> int:
-    return min(range(1, (jit.REGISTERS - 5) // _DOT_COLUMNS + 1), key=lambda each: -(-rows // each) * (each + 1))
+    return min(range(1, (REGISTERS - 5) // _DOT_COLUMNS + 1), key=lambda each: -(-rows // each) * (each + 1))
 
 
 @kernel
@@ -202,19 +204,19 @@ def _dots(height: int, left: Array, right: Array, out: Array, start: Array | Non
                 vectors = [source[k].vector(rest) for source in sources]
                 for source in sources:
                     source[k].prefetch(right.strides[2] * (4 * _DOT_COLUMNS))
-                for line, totals in zip(lines, tile, strict=True):
+                for line, running in zip(lines, tile, strict=True):
                     factor = left[matrix, line].strided(1)[k].vector(rest)
-                    for total, vector in zip(totals, vectors, strict=True):
+                    for total, vector in zip(running, vectors, strict=True):
                         total.set(multiply_add(factor, vector, total))
-            sums = jit.totals([total for totals in tile for total in totals])
+            sums = totals([total for line in tile for total in line])
             for row, line in enumerate(lines):
                 which, first = divmod(row * _DOT_COLUMNS, lanes)
                 result = sums[which] * alpha
-                result = jit.picked(result, result, range(first, first + _DOT_COLUMNS))
+                result = picked(result, result, range(first, first + _DOT_COLUMNS))
                 if start:
                     before = start[matrix, line, column].vector(_DOT_COLUMNS)
-                    before = jit.picked(before, before, range(_DOT_COLUMNS))
-                    result = jit.where(beta.differs(0), multiply_add(before, beta, result), result)
+                    before = picked(before, before, range(_DOT_COLUMNS))
+                    result = where(beta.differs(0), multiply_add(before, beta, result), result)
                 out[matrix, line, column].store(result)
 
 
@@ -233,7 +235,7 @@ def _transpose_columns(matrix: Array, first: Index, rows: Array, ahead: Index) -
     depth, columns = matrix.shape
     sources = [matrix[0, minimum(first + lane, columns - 1)].strided(1) for lane in range(matrix.lanes)]
     for top in loop(depth, step=matrix.lanes):
-        for row, vector in enumerate(jit.transposed([source[top].vector(depth - top) for source in sources])):
+        for row, vector in enumerate(transposed([source[top].vector(depth - top) for source in sources])):
             if ahead is not None:
                 sources[row][top].prefetch(ahead)
                 rows[top + row].store(vector)
@@ -249,7 +251,7 @@ def _baddbmm(start: Tensor | None, products: Tensor) -> Tensor:
 
 @self_test(_products)
 def _test_products(run: Run, tiling: _Tiling, like: Tensor, *args: Any) -> Pairs:
-    rows, depth, columns = tiling.rows + 2, 21, 2 * tiling.vectors * jit.lanes_of(like.dtype) - 3 * tiling.ragged
+    rows, depth, columns = tiling.rows + 2, 21, 2 * tiling.vectors * lanes_of(like.dtype) - 3 * tiling.ragged
     left, start, out = dummy(like, 2, rows, depth), dummy(args[2], 2, rows, columns), like.new_zeros(2, rows, columns)
     right = dummy(like, 2, columns, depth).mT if tiling.by_panels else dummy(like, 2, depth, columns)
     sums = None if args[-1] is None else Sums.of(2, *np.array([[0, 1, 0], [0, 1, 1], [1, 1, 0]]))
@@ -271,3 +273,49 @@ def _test_transpose(run: Run, _: None, like: Tensor, out: Tensor) -> Pairs:
     matrices, out = dummy(like, 2, 19, 21).mT, like.new_zeros(2, 21, 19)
     run(matrices, out)
     return [(out, matrices)]
+
+
+def _suits_kernel(left: Tensor, right: Tensor) -> bool:
+    """It is about twice as fast as torch's batched product."""
+    return left.numel() * right.shape[2] >= _MIN_KERNEL_WORK and jit.supports(left.dtype, left.device)
+
+
+def each_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``torch.bmm``, plus a row for each client."""
+    start = None if bias is None else bias.unsqueeze(1)
+    if _suits_kernel(left, right):
+        return products(left, right, start=start)
+    return torch.bmm(left, right) if start is None else torch.bmm(left, right).add_(start)
+
+
+def add_each_matmul(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    """``total.baddbmm_``."""
+    if _suits_kernel(left, right) and total.stride(2) == 1:
+        return products(left, right, out=total, start=total, alpha=alpha, beta=beta)
+    return total.baddbmm_(left, right, beta=beta, alpha=alpha)
+
+
+def add_to_rows(total: Tensor, places: Tensor, rows: Tensor, alpha: float) -> None:
+    """``total[client, places[client, i]] += alpha * rows[client, i]``, for places that are in range."""
+    if jit.supports(total.dtype, total.device) and total.stride(2) == rows.stride(2) == 1 and rows.dtype is total.dtype:
+        _add_to_rows(None, total, places, rows, float(alpha))
+    else:
+        total.scatter_add_(1, places[..., None].expand_as(rows), rows * alpha)
+
+
+@kernel
+def _add_to_rows(_: None, total: Array, places: Array, rows: Array, alpha: Number) -> None:
+    for client in shared_loop(rows.shape[0]):
+        for row in loop(rows.shape[1]):
+            target, source = total[client, places[client, row].scalar()], rows[client, row]
+            for column, count in strips(rows.shape[2], rows.lanes):
+                added = multiply_add(source[column].vector(count), alpha, target[column].vector(count))
+                target[column].store(added, count)
+
+
+@self_test(_add_to_rows)
+def _test_add_to_rows(run: Run, _: None, total: Tensor, places: Tensor, rows: Tensor, alpha: float) -> Pairs:
+    total, places, rows = dummy(total, 2, 4, 19), dummy(places, 2, 5).abs(), dummy(rows, 2, 5, 19)
+    expected = total.scatter_add(1, places[..., None].expand_as(rows), rows * 0.5)
+    run(total, places, rows, 0.5)
+    return [(total, expected)]

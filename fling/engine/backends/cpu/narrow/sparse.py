@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fling import jit
-from fling.engine.cohort.narrow import reference
-from fling.engine.cohort.narrow.layer import Layer, copy_image, inside, new_images, order_of, round_up
-from fling.engine.cohort.rules import clients_in, spread, spread_each
-from fling.jit import Array, Index, Number, Pairs, Run, Variable, kernel, loop, multiply_add, self_test, shared_loop
+from fling.engine.backends.cpu.narrow import reference
+from fling.engine.backends.cpu.narrow.layer import Layer, copy_image, inside, new_images, order_of, round_up
+from fling.engine.trees import clients_in, spread, spread_each
+from fling.jit.compiler import REGISTERS, Pairs, Run, kernel, require, self_test
+from fling.jit.language import Array, Index, Number, Variable, loop, multiply_add, shared_loop, when, where
 
 
 def unpool_and_convolve(
@@ -28,7 +28,7 @@ def unpool_and_convolve(
     """
     layer.require_operands(x, weight)
     layer.require_gradient(x, g.shape[3:], g, winners)
-    jit.require(g.dim() == 5 and g.shape[3] * g.shape[4] <= math.prod(layer.result), 'narrow convolution')
+    require(g.dim() == 5 and g.shape[3] * g.shape[4] <= math.prod(layer.result), 'narrow convolution')
     clients, order, dx = clients_in(g, winners, x, weight), order_of(x), None
     if wanted[0] and order == 'planes':
         dx = x.new_empty(clients, *x.shape[1:])
@@ -55,7 +55,7 @@ class _Shape(NamedTuple):
     @classmethod
     def of(cls, layer: Layer, lanes: int, aligned: bool, planar: bool) -> '_Shape':
         pitch = round_up(layer.kernel[1] * layer.inputs, lanes if aligned else 1)
-        vectors, most = math.ceil(layer.kernel[0] * pitch / lanes), (jit.REGISTERS - 4) // 2
+        vectors, most = math.ceil(layer.kernel[0] * pitch / lanes), (REGISTERS - 4) // 2
         run = math.ceil(vectors / math.ceil(vectors / most))
         group = max(size for size in range(1, most // run + 1) if layer.outputs % size == 0)
         return cls(pitch, round_up(vectors, run) * lanes, run, group, planar)
@@ -153,7 +153,7 @@ def _visit_winners(
     for output, own_sums, bias in zip(outputs, sums, biases, strict=True):
         for at, total in zip(offsets, own_sums, strict=True):
             gradients.filters[output, at].store(total)
-        with jit.when(part < 1):
+        with when(part < 1):
             gradients.biases[output].store(bias)
 
 
@@ -162,7 +162,7 @@ def _cells(g: Array, winners: Array, outputs: Sequence[Index]) -> Iterator[list[
     for row in loop(g.shape[1]):
         for column in loop(g.shape[2]):
             cells = [(g[output, row, column].scalar(), winners[output, row, column].scalar()) for output in outputs]
-            yield [(jit.where(winner < 0, 0, value), jit.where(winner < 0, 0, winner)) for value, winner in cells]
+            yield [(where(winner < 0, 0, value), where(winner < 0, 0, winner)) for value, winner in cells]
 
 
 def _nonzeros(g: Array, winners: Array, lists: Sequence[Array], planar: bool) -> Iterator[list[tuple[Number, Number]]]:
@@ -178,7 +178,7 @@ def _nonzeros(g: Array, winners: Array, lists: Sequence[Array], planar: bool) ->
             value, winner = g[row, column].scalar(), winners[row, column].scalar()
             lists[0][count].store(value)
             lists[1][count].store(winner)
-            count.set(jit.where(value.differs(0) & (winner > -1), count + 1, count))
+            count.set(where(value.differs(0) & (winner > -1), count + 1, count))
     for index in loop(count):
         yield [(lists[0][index].scalar(), lists[1][index].scalar())]
 

@@ -1,6 +1,7 @@
 """Sends the large layers of unmodified modules to the faster kernels."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
@@ -13,12 +14,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from fling import jit
-from fling.engine.kernels.convolution import conv2d
-from fling.engine.kernels.group_norm import group_norm
-from fling.engine.kernels.layers import LAYERS, cat, contiguous_both_ways, is_norm_of_one_sample
-from fling.engine.kernels.layouts import is_pixels_first
-from fling.engine.kernels.linear import linear
-from fling.engine.kernels.masks import dropout
+from fling.engine.backends.cpu.convolution import conv2d
+from fling.engine.backends.cpu.layers import LAYERS, cat, contiguous_both_ways, is_norm_of_one_sample
+from fling.engine.backends.cpu.layouts import is_pixels_first
+from fling.engine.backends.cpu.linear import linear
+from fling.engine.backends.cpu.masks import dropout
+from fling.engine.backends.cpu.norms import group_norm
 from fling.engine.modules import is_sealed
 from fling.model.classifier import Classifier
 from fling.utils import torch_internals
@@ -38,13 +39,6 @@ _DEPEND_ON_LAYOUT = {
     torch.native_batch_norm,  # whose gradient can be wrong on these layouts
 }
 _DRAW_IN_PLACE = {Tensor.bernoulli_, torch.dropout, torch.dropout_, F.alpha_dropout, torch.alpha_dropout}
-
-_attention = FunctionType(
-    F.multi_head_attention_forward.__code__,
-    vars(F) | {'has_torch_function': lambda _: False},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
-"""torch's own function, but a mode sees the layers inside it rather than the one call."""
 
 
 def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
@@ -81,7 +75,7 @@ class FastKernels(TorchFunctionMode):
             return linear(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             with FastKernels():
-                return _attention(*args, **kwargs)
+                return undispatched(func)(*args, **kwargs)
         if func is F.dropout:
             return dropout(func, self._convolved, *args, **kwargs)
         if func is torch.cat:
@@ -132,7 +126,7 @@ def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> Iterator[
     def enter(module: nn.Module, inputs: Any) -> None:
         ours = isinstance(module, Classifier) and threading.current_thread() is thread
         ours = ours and bool(inputs) and isinstance(inputs[0], Tensor) and inputs[0].is_contiguous()
-        if ours and not (in_use() or _is_unusual_autograd() or _is_traced()) and is_sealed(module):
+        if ours and not (_is_unusual_autograd() or _is_watched()) and is_sealed(module):
             inside[module] = FastKernels().__enter__()
 
     def leave(module: nn.Module, *_: Any) -> None:
@@ -151,10 +145,14 @@ def _is_unusual_autograd() -> bool:
     return torch_internals.saved_tensor_hooks() is not None or torch_internals.forward_ad_level() >= 0
 
 
-def _is_traced() -> bool:
-    """A tracer or a counter of operators would not see what a compiled kernel computes."""
-    return torch.jit.is_tracing() or bool(torch_internals.dispatch_modes())
+def _is_watched() -> bool:
+    """Whether the kernels are on already, or a tracer is, which would not see what a compiled kernel computes."""
+    in_use = any(isinstance(x, FastKernels) for x in torch_internals.function_modes())
+    return in_use or torch.jit.is_tracing() or bool(torch_internals.dispatch_modes())
 
 
-def in_use() -> bool:
-    return not torch_internals.missing() and any(isinstance(x, FastKernels) for x in torch_internals.function_modes())
+@functools.cache
+def undispatched(function: Any) -> FunctionType:
+    """One of torch's Python functions without its detour to ``__torch_function__``, so a mode sees the calls in it."""
+    never = dict.fromkeys(('has_torch_function', 'has_torch_function_unary'), lambda _: False)
+    return FunctionType(function.__code__, function.__globals__ | never, argdefs=function.__defaults__)

@@ -1,0 +1,9 @@
+"""The optional back end for x86 processors. Its kernels change rounding and layouts, not the mathematics.
+
+The loop engine runs a step under ``FastKernels``. The cohort engine calls the kernels from its stacking rules.
+"""
+
+from fling.engine.backends.cpu.convolution import hold_constant
+from fling.engine.backends.cpu.mode import FastKernels, fast_builtin_models, suits
+
+__all__ = ['FastKernels', 'fast_builtin_models', 'hold_constant', 'suits']

@@ -1,0 +1,229 @@
+"""``F.conv2d`` for the CPU. The way to compute it follows from the shapes alone."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fling import jit
+from fling.engine.backends.cpu.layouts import PIXELS_FIRST, Pair, new_weight, pairs, pixels_of, taps_of
+from fling.engine.backends.cpu.products import Sums, products, with_contiguous_rows
+from fling.engine.backends.cpu.winograd import TILE, Winograd
+from fling.utils.torch_internals import in_functorch_transform, version_of
+
+_MIN_BATCH = 2
+_MIN_CHANNELS = 32
+_MIN_INPUTS = 3
+_MAX_PIXELS = 256 * 256
+"""Beyond these, torch's channels-last convolution is as fast."""
+_MAX_JOINS = 2**21
+"""The tables of ``Direct`` take about 80 bytes for each tap at each pixel of the result."""
+_MIN_WINOGRAD_TILES = 16
+_MAX_WINOGRAD_FILTERS = 256 * 256
+"""With fewer tiles in a batch, or more filters, the transforms cost more than they save."""
+_PACKED = 'packed_filters'
+_FEW_CHANNELS = 12
+"""With no more inputs than this, a weight's gradient fills its vectors with the outputs."""
+_BLOCK_BYTES = 2**18
+"""Every tap reads all pixels for its gradient, so they are taken in blocks that stay in the cache."""
+
+
+class _Joins(NamedTuple):
+    """The flat indices of the output pixel, the input pixel and the tap in each product. Padding takes part in none."""
+
+    sides: Pair
+    outputs: np.ndarray
+    inputs: np.ndarray
+    taps: np.ndarray
+
+
+@dataclass(frozen=True)
+class Direct:
+    """A convolution as sums of matrix products: one for each pair of pixels that a tap of the kernel joins.
+
+    Its methods take and return contiguous ``[H, W, batch, C]``.
+    """
+
+    image: Pair
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+
+    @functools.cached_property
+    def _joins(self) -> _Joins:
+        axes = zip(self.image, self.kernel, self.stride, self.padding, strict=True)
+        height, width = ((side + 2 * padding - size) // stride + 1 for side, size, stride, padding in axes)
+        row, column, down, right = np.indices((height, width, *self.kernel)).reshape(4, -1)
+        y, x = row * self.stride[0] + down - self.padding[0], column * self.stride[1] + right - self.padding[1]
+        inside = (y >= 0) & (y < self.image[0]) & (x >= 0) & (x < self.image[1])
+        flat = row * width + column, y * self.image[1] + x, down * self.kernel[1] + right
+        return _Joins((height, width), *(each[inside] for each in flat))
+
+    @functools.cached_property
+    def _used(self) -> slice:
+        """On a tiny map, the taps outside this range meet only padding."""
+        return slice(int(self._joins.taps.min()), int(self._joins.taps.max()) + 1)
+
+    @functools.cached_property
+    def _to_output(self) -> Sums:
+        (height, width), outputs, inputs, taps = self._joins
+        return Sums.of(height * width, outputs, inputs, taps - self._used.start)
+
+    @functools.cached_property
+    def _to_input(self) -> Sums:
+        _, outputs, inputs, taps = self._joins
+        return Sums.of(self.image[0] * self.image[1], inputs, outputs, taps)
+
+    @functools.cached_property
+    def _to_taps(self) -> dict[tuple[int, bool], list[Sums]]:
+        """By the output pixels in a block, and by whether the input is the left side."""
+        return {}
+
+    def filters(self, weight: Tensor) -> Tensor:
+        return taps_of(weight)
+
+    def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
+        y = products(x.flatten(0, 1), filters[self._used].mT, self._to_output, start=bias)
+        return y.view(*self._joins.sides, *y.shape[1:])
+
+    def backward(
+        self, grad: Tensor, x: Tensor, filters: Tensor, needs: tuple[bool, bool]
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of the input and of the weight, as far as they are needed."""
+        grad = grad.flatten(0, 1)
+        to_x = products(grad, filters, self._to_input).view(x.shape) if needs[0] else None
+        return to_x, self._weight_gradient(grad, x.flatten(0, 1)) if needs[1] else None
+
+    def _weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
+        narrow, pixel_bytes = x.shape[2] <= _FEW_CHANNELS, max(grad.stride(0), x.stride(0)) * x.element_size()
+        key = block, _ = 1 << (_BLOCK_BYTES // pixel_bytes).bit_length(), narrow
+        if key not in self._to_taps:
+            _, outputs, inputs, taps = self._joins
+            columns = np.stack([taps, inputs, outputs] if narrow else [taps, outputs, inputs])
+            blocks = np.split(columns, np.searchsorted(outputs, range(block, len(grad), block)), axis=1)
+            self._to_taps[key] = [Sums.of(self.kernel[0] * self.kernel[1], *each) for each in blocks]
+        weight, by_tap = new_weight(x, grad.shape[2], x.shape[2], self.kernel)
+        left, right = (x.mT, grad) if narrow else (grad.mT, x)
+        out = x.new_empty(by_tap.mT.shape) if narrow else by_tap
+        for index, sums in enumerate(self._to_taps[key]):
+            products(left, right, sums, out=out, start=out if index else None)
+        if narrow:
+            by_tap.copy_(out.mT)
+        return weight
+
+
+Method = Direct | Winograd
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As ``F.conv2d``, with a result that is pixels-first or channels-last."""
+    autocast = torch.is_autocast_enabled('cpu')
+    if not _ordinary(input, weight, bias, autocast):
+        return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    x, method = input.to(torch.get_autocast_dtype('cpu')) if autocast else input, None
+    usual = x.dtype is torch.float32 and jit.supports(x.dtype, x.device) and groups == 1
+    if usual and (sizes := pairs(stride, padding, dilation)) and sizes[2] == (1, 1):
+        method = _choose(x.shape, weight.shape, sizes[0], sizes[1])
+    if method and hasattr(weight, _PACKED) and not torch.is_grad_enabled():
+        return _constant(x, weight, bias, method)
+    if torch.is_grad_enabled():  # Whichever came contiguous gets a contiguous gradient, which its owner may ``view``.
+        x, weight = (t.view(-1).view(t.shape) if t.requires_grad and t.is_contiguous() else t for t in (x, weight))
+    if method is None:
+        return F.conv2d(x.to(memory_format=torch.channels_last), weight, bias, stride, padding, dilation, groups)
+    return _Convolution.apply(x, weight, bias, method)
+
+
+def hold_constant(model: nn.Module) -> nn.Module:
+    """Let ``conv2d`` keep prepared copies of the model's weights. It is for a private model that is not trained."""
+    for module in model.modules():
+        if type(module) is nn.Conv2d:
+            vars(module.weight)[_PACKED] = {}
+    return model
+
+
+def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: bool) -> bool:
+    """Whether this is a batch of images and float32 weights in memory, outside ``vmap`` and its kin."""
+    if type(x) is not Tensor or not x.is_cpu or x.dim() != 4 or weight.dim() != 4 or weight.dtype != torch.float32:
+        return False
+    fitting = bias is None or (bias.is_cpu and bias.dtype == weight.dtype and bias.shape == weight.shape[:1])
+    typed = x.dtype == torch.float32 or (autocast and x.dtype == torch.bfloat16)
+    return weight.is_cpu and fitting and typed and not in_functorch_transform()
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair) -> Method | None:
+    """``None`` leaves it to torch, and that includes shapes that do not fit."""
+    (batch, channels, height, width), (outputs, inputs, rows, columns) = images, filters
+    axes = zip((height, width), (rows, columns), stride, padding, strict=True)
+    if channels != inputs or not all(s > 0 and 0 <= p < k <= n + 2 * p for n, k, s, p in axes):
+        return None
+    if batch < _MIN_BATCH or inputs < _MIN_INPUTS or outputs < _MIN_CHANNELS or not 0 < height * width <= _MAX_PIXELS:
+        return None
+    tiled = suits_winograd(filters, stride) and padding == (1, 1) and (min(height, width) > 2 or height == width == 2)
+    tiles = batch * math.ceil(height / TILE) * math.ceil(width / TILE)
+    if tiled and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
+        return _method(Winograd, (height, width))
+    small = height * width * rows * columns <= _MAX_JOINS * math.prod(stride)
+    return _method(Direct, (height, width), (rows, columns), stride, padding) if small else None
+
+
+def suits_winograd(filters: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether such a layer takes fewer multiplications in tiles, given images enough."""
+    return tuple(filters[2:]) == (3, 3) and set(stride) == {1} and min(filters[:2]) >= _MIN_CHANNELS
+
+
+@functools.lru_cache(maxsize=128)
+def _method(kind: type[Method], *geometry: Any) -> Method:
+    """Batches of all sizes share a method's tables."""
+    return kind(*geometry)
+
+
+def _constant(x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
+    """The filters are kept transposed, as the product kernel reads them."""
+    packed, key = vars(weight)[_PACKED], (method, version_of(weight), weight.data_ptr())
+    if key not in packed:
+        if len(packed) == 2:  # Full batches and the last one; inputs of ever new sizes must not fill the memory.
+            packed.popitem()
+        taps = weight.detach().contiguous(memory_format=torch.channels_last)
+        packed[key] = with_contiguous_rows(method.filters(taps).mT).mT, taps
+    filters, taps = packed[key]
+    return method.forward(pixels_of(x), filters, bias, taps).permute(PIXELS_FIRST)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
+        ctx.method, pixels, taps = method, pixels_of(x), weight.contiguous(memory_format=torch.channels_last)
+        filters = method.filters(taps)
+        ctx.save_for_backward(x, weight, pixels, filters)
+        y = method.forward(pixels, filters, bias, taps)
+        return y.permute(PIXELS_FIRST).detach()  # A view could not be written to.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, pixels, filters), method = ctx.saved_tensors, ctx.method
+        needs = ctx.needs_input_grad[:2]
+        to_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        if torch.is_grad_enabled():  # A second derivative will be taken.
+            options = method.stride, method.padding, (1, 1), False, (0, 0), 1, (*needs, False)
+            return *torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options)[:2], to_bias, None
+        to_x, to_weight = method.backward(pixels_of(grad), pixels, filters, needs)
+        if to_x is not None:
+            to_x = to_x.permute(PIXELS_FIRST)
+            if x.is_contiguous(memory_format=torch.channels_last):  # The layer before is slow on any other layout.
+                to_x = to_x.contiguous(memory_format=torch.channels_last)
+        return to_x, to_weight, to_bias, None

@@ -1,0 +1,11 @@
+"""Stacked convolutions of few channels for the CPU, and their fusion with a max-pool.
+
+oneDNN fills its vectors with channels, so a layer with 6 of them runs at a third of its pace. Here a vector holds
+several pixels' channels, and each image goes through a layer while it is in the first-level cache.
+"""
+
+from fling.engine.backends.cpu.narrow.dense import convolve, convolve_and_pool, convolve_backward
+from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.engine.backends.cpu.narrow.sparse import unpool_and_convolve
+
+__all__ = ['Layer', 'convolve', 'convolve_and_pool', 'convolve_backward', 'unpool_and_convolve']
