@@ -16,8 +16,8 @@ from fling import jit
 from fling.engine.job import Batch, Context, Job
 from fling.engine.modules import instantiate, live_tensors
 from fling.engine.optimizers import local_optimizer
-from fling.engine.oversight import Demotion
 from fling.engine.plain import prepared
+from fling.engine.plan import Demotion
 from fling.engine.step import Gradients, ModuleStep
 from fling.engine.trees import leaves_of, replace_leaves
 from fling.task.statistics import statistic_of
@@ -51,7 +51,7 @@ class Audit:
         self._job, self._model = job, instantiate(job.model, job.weights)
         self._trained = {name: x for name, x in self._model.named_parameters() if job.train and name in job.trainable}
         self._optimizer: Any = job.train and job.optimizer and local_optimizer(self._trained.values(), **job.optimizer)
-        dtypes = {job.autocast, job.feed.dtype, *(x.dtype for x in job.weights.values() if x.is_floating_point())}
+        dtypes = {job.autocast, job.loader.dtype, *(x.dtype for x in job.weights.values() if x.is_floating_point())}
         self._precision = max(_PRECISIONS.get(dtype, _HALF) for dtype in dtypes if dtype)
 
     def start(
@@ -67,7 +67,7 @@ class Audit:
         parameters = dict(self._model.named_parameters())
         self._buffers = {name: x.clone() for name, x in weights.items() if name not in parameters}
         self._inputs = _cloned({'context': context, 'batch': batch, 'second': second_batch})
-        self._generator = global_generator(self._job.feed.device).get_state() if generator is None else generator
+        self._generator = global_generator(self._job.loader.device).get_state() if generator is None else generator
 
     def finish(
         self, gradients: Gradients, metrics: Mapping[str, Any], weights: Mapping[str, Tensor], context: Context
@@ -102,7 +102,7 @@ class Audit:
     ) -> Results:
         results = {_GRADIENT + name: x for name, x in gradients.items() if x is not None}
         for name, metric in metrics.items():
-            value, basis = (x.detach().flatten() for x in statistic_of(metric, self._job.feed.device).tensors)
+            value, basis = (x.detach().flatten() for x in statistic_of(metric, self._job.loader.device).tensors)
             results |= {f'the metric {name}': value, f'the targets behind the metric {name}': basis}
         results |= {f'the buffer {name}': weights[name].clone() for name in self._buffers}
         return results | {f'context{list(path)}': x.detach() for path, x in leaves_of(context, ()).items()}
@@ -114,7 +114,7 @@ class Audit:
             noise(x)
         job = dataclasses.replace(self._job, context=inputs['context'])
         with jit.turned_off(), generators_kept(), prepared(self._model, job):
-            global_generator(job.feed.device).set_state(self._generator)
+            global_generator(job.loader.device).set_state(self._generator)
             step = ModuleStep(job, self._model, inputs['batch'], inputs['second'], job.rate)
             gradients = step.without_unused(step.take())
             return self._results(gradients, step.metrics, live_tensors(self._model), job.context)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset.batches import Feed
-from fling.engine import oversight
-from fling.engine.readings import Reading
+from fling.engine.deferred import LazyMetrics
+from fling.engine.plan import supervisor
 from fling.engine.trees import leaves_of
 from fling.utils import torch_internals
 from fling.utils.streams import seeded
@@ -30,16 +30,25 @@ A hook carries state to the next step by assigning an existing key a new value o
 class Step(ABC):
     """One optimizer step of one client, as the ``gradient`` hook sees it.
 
+    Attributes:
+        weights: The parameters being trained, by name, as they are before this step.
+        batch: The inputs ``x`` and targets ``y``, each with the samples on its first axis, and any other keys.
+        second_batch: A batch of the same size from an independent shuffle, if the phase asked for one.
+        context: The client's values for the step hooks.
+        lr: The learning rate.
+
     Example:
-        >>> def gradient(self, step):
-        ...     return step.grad() + 0.01 * (step.weights - step.context['anchor'])
+        FedProx, in a subclass of ``BaseClient`` whose context has an ``anchor``::
+
+            def gradient(self, step):
+                drift = step.weights - step.context['anchor']
+                step.log(drift=drift.norm())
+                return step.grad() + 0.01 * drift
     """
 
     weights: Weights
-    """The parameters being trained, as they are before this step."""
     batch: Batch
     second_batch: Batch | None
-    """A batch of the same size from an independent shuffle, if the phase asked for one."""
     context: Context
     lr: float
 
@@ -67,20 +76,22 @@ class Step(ABC):
 class Outcome:
     """The result of a phase, or of its epochs so far.
 
+    Attributes:
+        weights: Every parameter and buffer that is not frozen, by name, in the model's shapes.
+        context: The context as the last step left it.
+        steps: The number of batches.
+        samples: The number of samples behind ``metrics``, counted once for each epoch.
+
     Example:
         >>> outcome = yield Phase(train=False, data=self.train_dataset)
         >>> self.send(loss=outcome.metrics['test_loss'])
     """
 
     weights: Weights
-    """Every parameter and buffer."""
     context: Context
-    """As the last step has left it."""
     steps: int
-    """The number of batches."""
-    read: Reading
+    read: LazyMetrics
     samples: int
-    """The number of samples behind ``metrics``."""
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
@@ -96,7 +107,7 @@ class Job:
     """The architecture, shared by many jobs. Engines leave it as they found it."""
     weights: Weights
     """Every parameter and buffer to start from; never written to. Clients that start alike share tensors."""
-    feed: Feed
+    loader: Feed
     hooks: Any
     """The ``self`` of the step hooks."""
     objective: Callable[[Any, Any, Batch, Context], tuple[Tensor, dict[str, Tensor]]]
@@ -113,14 +124,14 @@ class Job:
     """``name``, ``lr`` and torch's keywords. The optimizer starts afresh."""
     gradient: Callable[[Any, Step], Mapping[str, Tensor]] | None = None
     """``(hooks, step)`` to what the optimizer gets; ``None`` stands for ``step.grad()``."""
-    second_feed: Feed | None = None
+    second_loader: Feed | None = None
     after_epoch: Callable[[Outcome], None] | None = None
     """Called with the state after each epoch and that epoch's metrics. It may assign to the outcome's context."""
     autocast: torch.dtype | None = None
     plain: bool = False
     """Whether the config asks for the plain engine."""
     own_module: Callable[[], AbstractContextManager[nn.Module]] | None = None
-    """Lends the client's own module, which holds ``weights``, to an engine that runs the step's Python each time."""
+    """Gives the client's own module, which holds ``weights``, to an engine that runs the step's Python each time."""
     module_is_seen: bool = False
     """Whether the client's code or a later job may look at what the steps leave on that module."""
     alone: str | None = None
@@ -131,11 +142,11 @@ class Job:
         return self.optimizer.get('lr', 0.0) if self.train and self.optimizer else 0.0
 
     def is_plain(self) -> bool:
-        return self.plain or oversight.current().plain or bool(torch_internals.missing())
+        return self.plain or supervisor().plain or bool(torch_internals.missing())
 
     def is_audit_due(self) -> bool:
         """In an audited chunk of clients, true for the first job of each kind."""
-        if not (watch := oversight.current()).audit or self.feed.device.type == 'meta':
+        if not (watch := supervisor()).audit or self.loader.device.type == 'meta':
             return False
         kind = self.objective, self.gradient, self.train, self.trainable, len(leaves_of(self.context, ()))
         is_new = kind not in watch.audited

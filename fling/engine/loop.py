@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset.batches import Feed
-from fling.engine import oversight, plain
+from fling.engine import plain
 from fling.engine.audit import Audit
 from fling.engine.backends import cpu
+from fling.engine.deferred import DeviceMonitor
 from fling.engine.job import Batch, Context, Job, Outcome, as_batch
 from fling.engine.modules import instantiate, is_sealed, weights_of
 from fling.engine.optimizers import local_optimizer
-from fling.engine.oversight import Demotion, Unsupported
-from fling.engine.readings import Tally
+from fling.engine.plan import Demotion, Unsupported, supervisor
 from fling.engine.step import PureStep, apply
 from fling.model import features_and_logits
 from fling.model.classifier import Classifier
@@ -27,15 +27,15 @@ def run(job: Job) -> Outcome:
     """Do a job by its hooks. All of a step runs on the kernels only if it is admitted; else a built-in model does."""
     if job.is_plain():
         return plain.run(job)
-    if not cpu.suits(job.weights.values(), job.feed.batch_size):
+    if not cpu.suits(job.weights.values(), job.loader.batch_size):
         return plain.run(job, local_optimizer)
     try:
         _admit(job)
         return _run_on_kernels(job)
     except Unsupported as refusal:
-        oversight.current().note(f"Some steps run on torch's own kernels, except inside built-in models: {refusal}")
+        supervisor().note(f"Some steps run on torch's own kernels, except inside built-in models: {refusal}")
     audit_builtin_model(job)
-    with cpu.fast_builtin_models(job.weights.values(), job.feed.batch_size):
+    with cpu.fast_builtin_models(job.weights.values(), job.loader.batch_size):
         return plain.run(job, local_optimizer)
 
 
@@ -43,19 +43,19 @@ def run_epochs(job: Job, model: nn.Module, take_step: plain.TakeStep) -> Outcome
     """As ``plain.run_epochs``, for steps that may be any Python."""
     if job.is_plain():
         return plain.run_epochs(job, model, take_step)
-    with cpu.fast_builtin_models(model.parameters(), getattr(job.feed, 'batch_size', None) or 1):
+    with cpu.fast_builtin_models(model.parameters(), getattr(job.loader, 'batch_size', None) or 1):
         return plain.run_epochs(job, model, take_step, local_optimizer)
 
 
 def audit_builtin_model(job: Job) -> None:
     """A step that may be any Python cannot be repeated. The kernels that it gets are audited on the model alone."""
-    built_in = isinstance(job.model, Classifier) and is_sealed(job.model) and isinstance(job.feed, Feed)
-    if job.is_plain() or not (built_in and len(job.feed) and cpu.suits(job.weights.values(), job.feed.batch_size)):
+    built_in = isinstance(job.model, Classifier) and is_sealed(job.model) and isinstance(job.loader, Feed)
+    if job.is_plain() or not (built_in and len(job.loader) and cpu.suits(job.weights.values(), job.loader.batch_size)):
         return
     job = dataclasses.replace(job, objective=_squared_output, gradient=None, context={}, optimizer=None)
     if job.is_audit_due():
         audit = Audit(job)
-        model, batch = instantiate(job.model, job.weights), {'x': job.feed.first_batch()['input']}
+        model, batch = instantiate(job.model, job.weights), {'x': job.loader.first_batch()['input']}
         audit.start(job.weights, {}, batch, None)
         with generators_kept(), plain.prepared(model, job):
             step = PureStep(job, model, batch, None, 0.0)
@@ -99,13 +99,13 @@ def _run_on_kernels(job: Job) -> Outcome:
         context.clear()
         context.update(given)
 
-    feeds: dict[str, Any] = {'feed': copy.copy(job.feed), 'second_feed': copy.copy(job.second_feed)}
-    fast = dataclasses.replace(job, context=context, after_epoch=job.after_epoch and after_epoch, **feeds)
+    loaders: dict[str, Any] = {'loader': copy.copy(job.loader), 'second_loader': copy.copy(job.second_loader)}
+    fast = dataclasses.replace(job, context=context, after_epoch=job.after_epoch and after_epoch, **loaders)
     model = instantiate(job.model, _laid_out(job.weights, torch.channels_last))
     named = list((model if job.train else cpu.hold_constant(model)).named_parameters())
     audit = Audit(job) if job.is_audit_due() else None
 
-    def take_step(data: Any, second: Any, tally: Tally, optimizer: Any) -> None:
+    def take_step(data: Any, second: Any, monitor: DeviceMonitor, optimizer: Any) -> None:
         nonlocal audit
         step = PureStep(fast, model, as_batch(data), second and as_batch(second), job.rate, named)
         if audit:
@@ -115,7 +115,7 @@ def _run_on_kernels(job: Job) -> Outcome:
                 gradients = step.take()
         except (RuntimeError, AssertionError) as error:  # if the error is the step's own, it comes up again
             raise Unsupported(str(error)) from error
-        apply(step, gradients, tally, optimizer)
+        apply(step, gradients, monitor, optimizer)
         if audit:
             audit.finish(step.without_unused(gradients), step.metrics, weights_of(model), context)
             audit = audit if audit.steps < Audit.STEPS else None

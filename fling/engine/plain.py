@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fling.engine.deferred import DeviceMonitor, mean_of
 from fling.engine.job import Job, Outcome, as_batch
 from fling.engine.modules import instantiate, weights_of
-from fling.engine.readings import Tally, mean_of
 from fling.engine.step import step_on
 from fling.utils.optimizer import get_optimizer
 from fling.utils.streams import seeded
 
-TakeStep = Callable[[Any, Any, Tally, Any], None]
-"""``(data, second data or None, tally, optimizer or None)``: do whatever one batch calls for."""
+TakeStep = Callable[[Any, Any, DeviceMonitor, Any], None]
+"""``(data, second data or None, monitor, optimizer or None)``: do whatever one batch calls for."""
 
 
 def run(job: Job, make_optimizer: Callable[..., Any] = get_optimizer) -> Outcome:
     """Do a job by its hooks, on the client's own module or on a new one."""
     with job.own_module() if job.own_module else contextlib.nullcontext(instantiate(job.model, job.weights)) as model:
 
-        def take_step(data: Any, second: Any, tally: Tally, optimizer: Any) -> None:
-            step_on(job, model, as_batch(data), second and as_batch(second), tally, optimizer)
+        def take_step(data: Any, second: Any, monitor: DeviceMonitor, optimizer: Any) -> None:
+            step_on(job, model, as_batch(data), second and as_batch(second), monitor, optimizer)
 
         return run_epochs(job, model, take_step, make_optimizer)
 
@@ -33,22 +33,22 @@ def run_epochs(
     job: Job, model: nn.Module, take_step: TakeStep, make_optimizer: Callable[..., Any] = get_optimizer
 ) -> Outcome:
     """Go through the job's batches on ``model`` itself. The outcome's weights share the model's memory."""
-    steps, samples = 0, len(job.feed.dataset)
-    tallies = [Tally() for _ in range(job.epochs if job.train else 1)]
+    steps, samples = 0, len(job.loader.dataset)
+    monitors = [DeviceMonitor() for _ in range(job.epochs if job.train else 1)]
     with seeded(job.seed), torch.set_grad_enabled(job.train), prepared(model, job) as trained:
         optimizer = make_optimizer(trained, **job.optimizer) if job.train and job.optimizer else None
-        for epoch, tally in enumerate(tallies, 1):
-            seconds = iter(job.second_feed or ())
-            for data in job.feed:
-                take_step(data, next(seconds, None), tally, optimizer)
+        for epoch, monitor in enumerate(monitors, 1):
+            seconds = iter(job.second_loader or ())
+            for data in job.loader:
+                take_step(data, next(seconds, None), monitor, optimizer)
                 steps += 1
             if job.after_epoch:
                 job.report_epoch(
-                    epoch, Outcome(weights_of(model).clone(), job.context, steps, tally.variable_mean, samples)
+                    epoch, Outcome(weights_of(model).clone(), job.context, steps, monitor.variable_mean, samples)
                 )
-    read = functools.partial(mean_of, [(tally.variable_mean, 1) for tally in tallies])
+    read = functools.partial(mean_of, [(monitor.variable_mean, 1) for monitor in monitors])
     weights = weights_of(model) if job.train else job.weights
-    return Outcome(weights, job.context, steps, read, samples * len(tallies))
+    return Outcome(weights, job.context, steps, read, samples * len(monitors))
 
 
 @contextlib.contextmanager

@@ -1,41 +1,19 @@
-"""Which engine a run uses, and how a round's clients are cut into chunks.
+"""Which engine a run uses, how a round's clients are cut into chunks, and how a run moves to a slower engine.
 
-Both affect the last bits of a result, so both follow from the job and the sample counts alone: never from a clock or
-from the number of workers.
+The engine and the chunks affect the last bits of a result, so they follow from the job and the sample counts alone:
+never from a clock or from the number of workers.
 """
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from fling.engine.job import Job
-from fling.engine.oversight import Unsupported
-from fling.utils.errors import ConfigError
+from fling.utils.errors import FlingError
 
-if TYPE_CHECKING:
-    from fling.engine.cohort.cost import Cost
-
-_HEAVY_STEP_FLOPS = 2e9
-"""On a CPU, a step this large spends its time on arithmetic, and stacking it saves nothing."""
-_HEAVY_TILED_FLOPS = 3e8
-"""Nor with this much in convolutions that the loop engine computes with fewer multiplications."""
-_MAX_FILTER_BYTES = 3 * 2**20
-"""Nor if each client's convolutions have so many weights that few clients' fit in the cache."""
-_MAX_STEP_BYTES = 2**26
-_MAX_DEVICE_STEP_BYTES = 2**29
-_OPERATOR_FLOPS = 5e4
-"""What an operator costs one client of a stack apart from its arithmetic."""
-_CHUNK_FLOPS = 6e9
-"""Work enough to pay for a chunk's recording and for the sum that it sends back."""
-_GOOD_WIDTH = 12
-"""Clients enough to share the fixed cost of a stacked step."""
-_MAX_STACKS_A_CHUNK = 8
-_MAX_CHUNK_CLIENTS = 256
-_CHUNK_BYTES = 2**28
-"""An algorithm may ask for the weights of a chunk's clients all at once."""
 _MAX_LOOP_CHUNKS = 64
 _LOOP_CHUNK_SAMPLES = 500
 
@@ -53,44 +31,6 @@ class Plan:
     """Whether all clients must run in the driver's process."""
     in_order: bool = False
     """Whether they pass state to each other. No work can then be done twice, so nothing is left that needs an audit."""
-
-
-def choose(job: Job, requested: str) -> Plan:
-    """The engine for jobs like ``job``, which is left as it was. ``requested`` is auto or cohort."""
-    on_cpu, filters = job.feed.device.type == 'cpu', [job.weights[name] for name in job.trainable]
-    if requested == 'auto' and on_cpu and sum(each.nbytes for each in filters if each.dim() > 2) > _MAX_FILTER_BYTES:
-        return Plan('loop', 'the convolutions have too many weights to gain from stacking', 1)
-    from fling.engine.cohort.cost import cost_of
-
-    try:
-        cost = cost_of(job)
-    except Unsupported as refusal:
-        if requested == 'cohort':
-            raise ConfigError(f"learn.engine: 'cohort' cannot run this: {refusal}; use 'auto' or 'loop'") from refusal
-        return Plan('loop', f'the cohort engine cannot run this: {refusal}', 1)
-    steps = len(job.feed) * (job.epochs if job.train else 1)
-    if requested == 'auto' and (objection := _objection(cost, on_cpu)):
-        return Plan('loop', objection, 1)
-    worthwhile = math.ceil(_CHUNK_FLOPS / max(1, steps * (cost.flops + cost.operators * _OPERATOR_FLOPS)))
-    wanted = max(worthwhile, min(cost.width, _GOOD_WIDTH)) if on_cpu else cost.width
-    width = min(wanted, _MAX_STACKS_A_CHUNK * cost.width, _MAX_CHUNK_CLIENTS, 1 + _CHUNK_BYTES // job.weights.nbytes)
-    reason = "learn.engine is 'cohort'" if requested == 'cohort' else f'stacking pays for steps of {_size(cost)}'
-    return Plan('cohort', reason, width, cost.pooled)
-
-
-def _objection(cost: 'Cost', on_cpu: bool) -> str | None:
-    """Why stacking would not be faster, if it would not."""
-    if cost.recurrent:
-        return 'recurrent layers gain nothing from stacking'
-    if on_cpu and (cost.flops > _HEAVY_STEP_FLOPS or cost.tiled_flops > _HEAVY_TILED_FLOPS):
-        return f'steps of {_size(cost)} are too large to gain from stacking'
-    if cost.peak_bytes > (_MAX_STEP_BYTES if on_cpu else _MAX_DEVICE_STEP_BYTES):
-        return 'a step takes too much memory to gain from stacking'
-    return None
-
-
-def _size(cost: 'Cost') -> str:
-    return f'{cost.flops / 1e6:,.1f} MFLOP'
 
 
 def cut(sizes: Sequence[int], plan: Plan, training: bool = True) -> list[list[int]]:
@@ -127,3 +67,64 @@ def _bounds(loads: np.ndarray, count: int) -> list[int]:
         start = min(max(stop, start + 1), len(loads) - left + 1)
         bounds.append(start)
     return bounds
+
+
+class Unsupported(Exception):
+    """A fast path cannot take a job, which is left as it was. The text says why."""
+
+
+class Demotion(FlingError):
+    """The work must be done again on a slower engine, and the run must stay there. The text says why."""
+
+    engine = 'plain'
+    in_order = False
+
+
+class OutOfTurn(Demotion):
+    """Clients cannot be taken through their work together: each must finish before the next starts."""
+
+    engine = 'loop'
+
+
+class SharedStateError(OutOfTurn):
+    """Clients pass state to each other, so they must run in the order of their ids, in one process."""
+
+    in_order = True
+
+
+@dataclass
+class Oversight:
+    """What the run asks of the engines during one chunk of clients, and what they report back."""
+
+    plain: bool = False
+    insist: bool = False
+    """Whether every training job is to be stacked, even where that is slower."""
+    audit: bool = False
+    reads_module: bool = True
+    """Whether the clients' code may look at ``self.model``."""
+    check: Callable[[], None] = lambda: None
+    """Raises ``OutOfTurn`` if code that ran out of its turn has changed what other clients can see."""
+    unchecked: bool = False
+    """Whether a client's own code has run since the last ``check``."""
+    notes: dict[str, None] = field(default_factory=dict)
+    audited: set[Hashable] = field(default_factory=set)
+    """The kinds of job that have been audited."""
+
+    def note(self, text: str) -> None:
+        """Have the run's log say that a fast path was not taken."""
+        self.notes[text] = None
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+
+_CURRENT: contextvars.ContextVar[Oversight] = contextvars.ContextVar('supervisor')
+
+
+def supervisor() -> Oversight:
+    return _CURRENT.get(None) or Oversight()

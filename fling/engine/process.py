@@ -1,15 +1,42 @@
-"""The state of a process that results depend on. Every task runs under the same, wherever it runs."""
+"""The process's global state: its device, threads, torch's settings and hooks, and the allocator.
+
+Every task runs under the same state, wherever it runs, and leaves it as it was.
+"""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import ctypes
+import functools
+import os
+import platform
+import struct
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.utils.deterministic
+from torch import backends
 
-from fling.engine.memory import reusing_memory
-from fling.engine.settings import Settings, repeatable_on_gpu, set_torch_settings, torch_settings
+from fling.utils import torch_internals
 from fling.utils.environment import default_variables
+from fling.utils.errors import FlingError
+
+Settings = tuple[tuple[str, Any], ...]
+"""torch's global settings by name, as plain values that another process can take over."""
+
+(_SMALLEST,) = struct.unpack('<d', b'\x01' + bytes(7))  # Arithmetic could not make it while denormals are flushed.
+_PRECISIONS = [('generic', 'all')] + [(x, op) for x in ('cuda', 'mkldnn') for op in ('all', 'matmul', 'conv', 'rnn')]
+"""Back ends and operators. Each inherits from an earlier one while its own value is ``'none'``."""
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
+_LARGEST_THRESHOLD = 32 << 20
+_MALLOC_NAMES = {_TRIM_THRESHOLD: 'trim_threshold', _MMAP_THRESHOLD: 'mmap_threshold', _MMAP_MAX: 'mmap_max'}
+_SLACK = 256 << 20
+
+
+class _Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
 
 
 def devices_of(args: Mapping[str, Any]) -> list[str]:
@@ -31,6 +58,11 @@ def dtype_of(args: Mapping[str, Any]) -> torch.dtype:
     return torch.float64 if args['learn']['precision'] == 'float64' else torch.float32
 
 
+def torch_settings() -> Settings:
+    """The settings as this thread sees them. Reading them changes nothing."""
+    return tuple([(name, read()) for name, (read, _) in _table().items()])
+
+
 @dataclass(frozen=True)
 class Runtime:
     """Threads, and the global torch settings of the process that made it."""
@@ -43,20 +75,235 @@ class Runtime:
         """Afterwards the process is as before, whatever the code within has set."""
         before = Runtime(torch.get_num_threads())
         with contextlib.ExitStack() as stack:
-            stack.callback(before._set)
+            stack.callback(_apply, before)
             wanted = self if device == 'cpu' else replace(self, settings=repeatable_on_gpu(self.settings))
-            wanted._set(before.settings)
+            _apply(wanted, before.settings)
             if device != 'cpu':
                 stack.enter_context(default_variables({'CUBLAS_WORKSPACE_CONFIG': ':4096:8'}))
                 stack.enter_context(torch.cuda.device(device))
             for kind in filter(torch.is_autocast_enabled, ('cpu', 'cuda')):  # Its cache lasts as long as a context.
                 stack.enter_context(torch.autocast(kind))
             # TorchScript would rewrite a model after its first calls, so the bits would depend on what ran before.
-            with reusing_memory(), torch.enable_grad(), torch.jit.optimized_execution(False):
+            with keeping_memory(task=True), torch.enable_grad(), torch.jit.optimized_execution(False):
                 yield
 
-    def _set(self, current: Settings | None = None) -> None:
-        if self.threads != torch.get_num_threads():
-            torch.set_num_threads(self.threads)
-        if self.settings != (current or torch_settings()):
-            set_torch_settings(self.settings)
+
+def _apply(runtime: Runtime, current: Settings | None = None) -> None:
+    if runtime.threads != torch.get_num_threads():
+        torch.set_num_threads(runtime.threads)
+    if runtime.settings != (current or torch_settings()):
+        set_torch_settings(runtime.settings)
+
+
+def in_autocast() -> bool:
+    return torch.is_autocast_enabled('cpu') or torch.is_autocast_enabled('cuda')
+
+
+def thread_state() -> Hashable:
+    """Equal while this thread's hooks, modes and precision are."""
+    return torch_internals.ambient_hooks(), in_autocast(), torch.get_default_dtype()
+
+
+def set_torch_settings(settings: Settings) -> None:
+    """Only those that differ are written, since writing one of torch's precisions changes what it inherits."""
+    table = _table()
+    for name, value in settings:
+        if name in table and table[name].read() != value:
+            with torch_internals.allowing_flag_changes():
+                table[name].write(value)
+
+
+def repeatable_on_gpu(settings: Settings) -> Settings:
+    """These settings, with GPU kernels that give the same bits each time.
+
+    Convolutions lose TF32, which is torch's default for them, unless the user has asked for it in all of cuDNN.
+    """
+    values = dict(settings)
+    enabled, warn_only = values['deterministic algorithms']
+    changes: dict[str, Any] = {'deterministic algorithms': (True, warn_only or not enabled)}
+    changes |= {'cudnn.deterministic': True, 'cudnn.benchmark': False}
+    if (inherited := values.get('cuda.all.fp32_precision', 'none')) != 'tf32':
+        precisions = dict.fromkeys(('cuda.conv.fp32_precision', 'cuda.rnn.fp32_precision'), inherited)
+        changes |= {'cudnn.allow_tf32': False, **precisions}
+    return tuple((values | changes).items())
+
+
+@functools.cache
+def _table() -> dict[str, _Setting]:
+    """In the order in which they must be written, less those that this release of torch does not have."""
+    cuda, future = backends.cuda, torch.__future__
+    table = {
+        'default dtype': _Setting(torch.get_default_dtype, torch.set_default_dtype),
+        'default device': _Setting(_default_device, lambda x: torch.set_default_device(None if x == 'cpu' else x)),
+        'deterministic algorithms': _Setting(
+            lambda: (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            lambda x: torch.use_deterministic_algorithms(x[0], warn_only=x[1]),
+        ),
+        'anomaly detection': _Setting(
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            lambda x: torch.set_anomaly_enabled(*x),
+        ),
+        'flush denormal': _Setting(lambda: _SMALLEST * 1.0 == 0, torch.set_flush_denormal),  # It has no getter.
+        'autocast cache': _Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        'mha.fastpath': _Setting(backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
+        'linalg library': _by_name(cuda.preferred_linalg_library),
+        'blas library': _by_name(cuda.preferred_blas_library),
+        'math_sdp reduction': _Setting(
+            cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp
+        ),
+        'float32_matmul_precision': _Setting(_matmul_precision, torch.set_float32_matmul_precision),
+        'cudnn.allow_tf32': _Setting(_cudnn_allows_tf32, functools.partial(setattr, backends.cudnn, 'allow_tf32')),
+    }
+    for key in _PRECISIONS:  # after the two old spellings, which write some of them
+        read: Any = functools.partial(torch_internals.fp32_precision, *key)
+        table[f'{key[0]}.{key[1]}.fp32_precision'] = _Setting(read, functools.partial(_set_precision, key))
+    for device in ('cpu', 'cuda'):
+        for name, read, write in (
+            ('autocast dtype', torch.get_autocast_dtype, torch.set_autocast_dtype),
+            ('autocast', torch.is_autocast_enabled, torch.set_autocast_enabled),
+        ):
+            table[f'{device} {name}'] = _Setting(functools.partial(read, device), functools.partial(write, device))
+    for name in ('flash', 'mem_efficient', 'math', 'cudnn'):
+        table[f'{name}_sdp'] = _Setting(getattr(cuda, f'{name}_sdp_enabled'), getattr(cuda, f'enable_{name}_sdp'))
+    for name in ('overwrite_module_params_on_conversion', 'swap_module_params_on_conversion'):
+        table[name] = _Setting(getattr(future, f'get_{name}'), getattr(future, f'set_{name}'))
+    for prefix, owner, names in (
+        ('mkldnn', backends.mkldnn, 'enabled deterministic'),
+        ('cudnn', backends.cudnn, 'enabled deterministic benchmark benchmark_limit depthwise_kernel'),
+        ('cuda.matmul', cuda.matmul, 'allow_fp16_accumulation'),
+        ('opt_einsum', backends.opt_einsum, 'enabled strategy'),
+        ('quantized', backends.quantized, 'engine'),
+        ('deterministic', torch.utils.deterministic, 'fill_uninitialized_memory'),
+    ):
+        for name in names.split():
+            table[f'{prefix}.{name}'] = _Setting(*(functools.partial(x, owner, name) for x in (getattr, setattr)))
+    for name in ('allow_fp16_reduced_precision_reduction', 'allow_bf16_reduced_precision_reduction'):
+        table[f'cuda.matmul.{name}'] = _Setting(
+            lambda name=name: (getattr(cuda.matmul, name), getattr(cuda.matmul, f'{name}_split_k')),  # type: ignore[misc]
+            functools.partial(setattr, cuda.matmul, name),
+        )
+    table |= {name: _Setting(*functions) for name, functions in torch_internals.PRIVATE_SETTINGS.items()}
+    if order := table.get('sdp_priority_order'):  # a list, which could not be part of a key
+        table['sdp_priority_order'] = _Setting(lambda: tuple(order.read()), lambda x: order.write(list(x)))
+    return {name: setting for name, setting in table.items() if _exists(setting)}
+
+
+def _exists(setting: _Setting) -> bool:
+    with contextlib.suppress(AttributeError, FlingError):
+        setting.read()
+        return True
+    return False
+
+
+def _default_device() -> str:
+    """Its type. torch keeps it in a function mode, and is slow to find that there is none."""
+    return torch.get_default_device().type if torch.overrides.has_torch_function((None,)) else 'cpu'
+
+
+def _by_name(preferred: Callable[..., Any]) -> _Setting:
+    """One of torch's enumerations, which its function both reads and writes."""
+    return _Setting(lambda: preferred().name, lambda name: preferred(getattr(type(preferred()), name)))
+
+
+def _matmul_precision() -> str:
+    """The old spelling. torch refuses to give it once the new ones contradict it, and how they do then tells it."""
+    with contextlib.suppress(RuntimeError):
+        return torch.get_float32_matmul_precision()
+    try:
+        reduced = backends.cuda.matmul.allow_tf32
+    except RuntimeError:
+        reduced = torch_internals.fp32_precision('cuda', 'matmul') != 'tf32'
+    if not reduced:
+        return 'highest'
+    return 'medium' if torch_internals.fp32_precision('mkldnn', 'matmul') == 'tf32' else 'high'
+
+
+def _cudnn_allows_tf32() -> bool:
+    """As ``_matmul_precision``. While convolutions and RNNs differ, nothing depends on the old spelling."""
+    try:
+        return backends.cudnn.allow_tf32
+    except RuntimeError:
+        return torch_internals.fp32_precision('cuda', 'conv') != 'tf32'
+
+
+def _set_precision(key: tuple[str, str], value: str) -> None:
+    """By inheriting it if that is possible, so that it still follows a later change further up."""
+    torch_internals.set_fp32_precision(*key, 'none')
+    if torch_internals.fp32_precision(*key) != value:
+        torch_internals.set_fp32_precision(*key, value)
+
+
+def _usual_malloc_options() -> dict[int, int]:
+    """With any of them in the environment, glibc never adjusts its thresholds."""
+    tunables = dict(each.partition('=')[::2] for each in os.environ.get('GLIBC_TUNABLES', '').split(':'))
+    given = {}
+    for option, name in _MALLOC_NAMES.items():
+        with contextlib.suppress(ValueError):
+            text = tunables.get(f'glibc.malloc.{name}') or os.environ.get(f'MALLOC_{name.upper()}_', '')
+            given[option] = min(int(text, 0), 2**31 - 1)
+    trim, threshold = (128 << 10, 128 << 10) if given else (2 * _LARGEST_THRESHOLD, _LARGEST_THRESHOLD)
+    return {_TRIM_THRESHOLD: trim, _MMAP_THRESHOLD: threshold, _MMAP_MAX: 65536} | given
+
+
+class _Heap:
+    """Makes glibc reuse the memory of large tensors, which it would give back and fault in again at each step.
+
+    glibc cannot tell its settings, and stops adjusting its thresholds once one has been set. So afterwards they are
+    put where the environment has them, or else where its own adjustment ends once a 32 MB tensor has been freed.
+    """
+
+    def __init__(self) -> None:
+        self.glibc = ctypes.CDLL(None)
+        self.glibc.sbrk.restype = ctypes.c_size_t
+        self.usual = _usual_malloc_options()
+        self._lock = threading.RLock()
+        self._tasks = self._runs = 0
+        self._start = self._trimmed_at = self._end()
+
+    def _end(self) -> int:
+        return self.glibc.sbrk(ctypes.c_ssize_t(0))
+
+    def _trim_if_above(self, mark: int) -> None:
+        if (end := self._end()) > mark + _SLACK:
+            self.glibc.malloc_trim(0)
+            self._trimmed_at = end
+
+    def count(self, runs: int, tasks: int) -> None:
+        """Set glibc for the runs and tasks that are under way, once their numbers have changed by these."""
+        with self._lock:
+            self._runs, self._tasks = self._runs + runs, self._tasks + tasks
+            busy = {_TRIM_THRESHOLD: -1, _MMAP_THRESHOLD: _LARGEST_THRESHOLD} if self._runs or self._tasks else {}
+            for option, value in (self.usual | busy | ({_MMAP_MAX: 0} if self._tasks else {})).items():
+                self.glibc.mallopt(option, value)
+            # A heap that keeps growing has holes that nothing fits into, and a notebook should not keep a run's peak.
+            if runs < 0 or (tasks < 0 and not self._tasks):
+                self._trim_if_above(self._start if runs < 0 else self._trimmed_at)
+
+
+@functools.cache
+def _heap() -> _Heap | None:
+    return _Heap() if platform.libc_ver()[0] == 'glibc' else None
+
+
+@contextlib.contextmanager
+def keeping_memory(task: bool = False) -> Iterator[None]:
+    """Around a run, what one task frees is kept for the next. Around a ``task``, so are tensors of any size.
+
+    A round of a model with 500 MB of weights then takes a quarter of the time.
+    """
+    with contextlib.ExitStack() as stack:
+        if heap := _heap():
+            heap.count(not task, task)
+            stack.callback(heap.count, -(not task), -task)
+        yield
+
+
+def keep_freed_memory(any_amount: bool = False) -> None:
+    """For tensors of up to 32 MB. Only for a process of fling's own, since the limit on arenas cannot be taken back."""
+    if heap := _heap():
+        heap.glibc.mallopt(_ARENA_MAX, 1)  # or each thread would keep memory of its own
+        heap.usual |= {_TRIM_THRESHOLD: -1 if any_amount else _SLACK, _MMAP_THRESHOLD: _LARGEST_THRESHOLD}
+        heap.count(0, 0)

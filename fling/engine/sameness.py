@@ -130,7 +130,8 @@ def _code(module: Any) -> tuple[Any, ...]:
     if isinstance(module, fx.GraphModule):
         return (type(module).__base__,)
     kind = type_before_parametrizations(module)
-    return kind, *(getattr(module, name, _EMPTY) for name in copyreg._slotnames(kind))  # type: ignore[attr-defined]
+    slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
+    return kind, *(getattr(module, name, _EMPTY) for name in slots)
 
 
 def _contents(value: Any) -> tuple[Any, ...]:

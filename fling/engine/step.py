@@ -90,7 +90,7 @@ class ModuleStep(Step):
 
     def _objective(self, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         job = self.job
-        with torch.autocast(job.feed.device.type, job.autocast) if job.autocast else contextlib.nullcontext():
+        with torch.autocast(job.loader.device.type, job.autocast) if job.autocast else contextlib.nullcontext():
             return job.objective(job.hooks, self.model, batch, context)
 
 

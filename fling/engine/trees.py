@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fling.engine.frozen import Frozen
 from fling.engine.modules import frozen_tensors
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.utils.weights import Weights
 
 Path = tuple[Any, ...]

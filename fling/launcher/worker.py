@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fling import jit
-from fling.engine.memory import keep_freed_memory
+from fling.engine.process import keep_freed_memory
 from fling.launcher.base import Serialized
 from fling.launcher.channel import CALL, KERNELS, OBJECTS, REPLY, TASK, channel_ends, receive, send
 from fling.launcher.context import WorkerContext, failure

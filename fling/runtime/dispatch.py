@@ -7,10 +7,9 @@ from typing import Any, Protocol, TypeVar
 
 from fling.component.client import BaseClient
 from fling.component.client.state import state_of
-from fling.engine.oversight import Demotion
-from fling.engine.plan import Plan, cut
+from fling.engine.deferred import SyncQueue
+from fling.engine.plan import Demotion, Plan, cut
 from fling.engine.process import Runtime, device_of
-from fling.engine.readings import Backlog
 from fling.launcher import Launcher
 from fling.runtime.clients import Assignment
 from fling.runtime.local import Call, Reply, run_chunk
@@ -94,8 +93,8 @@ class Dispatcher:
         plan = self.plan if training else self.test_plan
         chunks = [[ids[place] for place in chunk] for chunk in cut(list(sizes.values()), plan, training)]
         audited = chunks[0][0] if is_audited(call.broadcast.round) else None
-        backlog, runtime = Backlog(device_of(self._args)), Runtime(threads(len(chunks)))
-        call = replace(call, plan=plan, runtime=runtime, backlog=backlog, audited=audited)
+        queue, runtime = SyncQueue(device_of(self._args)), Runtime(threads(len(chunks)))
+        call = replace(call, plan=plan, runtime=runtime, queue=queue, audited=audited)
         call.broadcast.spec.check_frozen()
         rows: dict[str, list[Row]] = {name: [] for name in (call.action, *call.splits) if name}
 
@@ -108,9 +107,9 @@ class Dispatcher:
         tasks = (list(map(assignment_of, chunk)) for chunk in chunks)
         for done, reply in enumerate(self.map(run_chunk, call, tasks, len(chunks), runtime.threads), 1):
             self.note(reply.notes)
-            backlog.add(functools.partial(keep, reply.rows, reply.states))
+            queue.add(functools.partial(keep, reply.rows, reply.states))
             take(reply, done / len(chunks))
-        backlog.clear()
+        queue.clear()
         return {name: sorted(some, key=lambda row: row[0]) for name, some in rows.items()}
 
     def map(

@@ -9,7 +9,7 @@ from typing import Any
 
 from fling.aggregation.uploads import Gathered
 from fling.component.broadcast import Broadcast
-from fling.engine.oversight import Demotion
+from fling.engine.plan import Demotion
 from fling.runtime.callbacks import Progress
 from fling.runtime.clients import Assignment
 from fling.runtime.global_test import score_global

@@ -10,8 +10,7 @@ from fling.component.scoring import overrides
 from fling.component.server import BaseServer
 from fling.dataset import subset
 from fling.engine.modules import instantiate
-from fling.engine.oversight import Oversight
-from fling.engine.plan import Plan
+from fling.engine.plan import Plan, Supervisor
 from fling.engine.process import Runtime, device_of
 from fling.runtime.dispatch import Dispatcher
 from fling.runtime.supervision import supervised
@@ -27,7 +26,7 @@ def score_global(dispatcher: Dispatcher, server: Any, weights: Weights, runtime:
     """The server's metrics for these weights. A class with its own ``test`` is asked in this process."""
     model = dispatcher.launcher.world.codec.known['architecture']
     if overrides(server, BaseServer, 'test'):
-        with Oversight(plain=dispatcher.plan.engine == 'plain').applied():
+        with Supervisor(plain=dispatcher.plan.engine == 'plain').applied():
             return pooled([(0, 1, server.test(instantiate(model, weights)))])
     size, batch = len(server.test_dataset), server.args.learn.test_batch_size
     length = batch * max(_SLICE_BATCHES, math.ceil(size / batch / _SLICES))
@@ -51,6 +50,6 @@ def _score_slice(
     server, model = kind.__new__(kind), codec.known['architecture']
     server.__dict__ = dict(state)
     watch = supervised(codec.known['client factory'].kind, server.args, model, plan, audit and not bounds[0])
-    with runtime.applied(device_of(server.args)), watch as oversight:
+    with runtime.applied(device_of(server.args)), watch as watched:
         data = subset(server.test_dataset, range(*bounds))
-        return server.test_weights(model, weights, data, plan.scores_alone), oversight.notes
+        return server.test_weights(model, weights, data, plan.scores_alone), watched.notes

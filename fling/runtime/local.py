@@ -19,14 +19,13 @@ from fling.component.client.stored import copy_of, release_shared
 from fling.component.client.uploads import collect, diverged
 from fling.component.scoring import overrides
 from fling.dataset.base import reads_in_blocks
-from fling.engine import loop, oversight
+from fling.engine import loop
 from fling.engine.backends import cpu
+from fling.engine.deferred import SyncQueue
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
-from fling.engine.oversight import Demotion, Unsupported
-from fling.engine.plan import Plan
+from fling.engine.plan import Demotion, Plan, Unsupported, supervisor
 from fling.engine.process import Runtime, device_of
-from fling.engine.readings import Backlog
 from fling.runtime.clients import Assignment, Loaded
 from fling.runtime.guard import read_only
 from fling.runtime.supervision import has_own_code, supervised
@@ -69,7 +68,7 @@ class Call:
     """What to do with the uploads. Without one, the trained weights stay on the clients."""
     plan: Plan = Plan('plain', '', 1)
     runtime: Runtime = field(default_factory=lambda: Runtime(1))
-    backlog: Backlog | None = None
+    queue: SyncQueue | None = None
     """The driver's. A worker has none, and finishes each chunk before it replies."""
     audited: int | None = None
     """The first client of the chunk that is audited, if one is."""
@@ -86,12 +85,12 @@ class Reply:
 
 
 def run_chunk(codec: Codec, call: Call, chunk: Sequence[Assignment]) -> Reply:
-    """In the driver, the reply's rows and states are complete once the call's backlog has been cleared."""
+    """In the driver, the reply's rows and states are complete once the call's queue has been cleared."""
     source, device = call.source, device_of(call.source.args)
     codec = codec.knowing({'broadcast': replace(call.broadcast, trained=set())})
-    reply, backlog = (
+    reply, queue = (
         Reply(partial=PartialAggregate(call.chain) if call.chain else None),
-        call.backlog or Backlog(device),
+        call.queue or SyncQueue(device),
     )
 
     def report(name: str, rows: list[Row]) -> None:
@@ -109,28 +108,28 @@ def run_chunk(codec: Codec, call: Call, chunk: Sequence[Assignment]) -> Reply:
     own_code, model = has_own_code(source.kind), call.broadcast.spec.model
     watch = supervised(source.kind, source.args, model, call.plan, chunk[0].client_id == call.audited)
     guard = _guard(codec, call, chunk, own_code)
-    with call.runtime.applied(device), watch as oversight, guard, generators_kept(spare=True):
-        reply.notes = oversight.notes
+    with call.runtime.applied(device), watch as watched, guard, generators_kept(spare=True):
+        reply.notes = watched.notes
         for together in [chunk] if call.plan.engine == 'cohort' else ([each] for each in chunk):
             loaded = [source.load(codec, assignment, own_code) for assignment in together]
             clients = [each.client for each in loaded]
             if call.action:
                 readings = start_work(clients, call.action, call.keywords, call.plan)
                 rows = [(x.client_id, x.sample_num, read) for x, read in zip(clients, readings, strict=True)]
-                backlog.add(functools.partial(report, call.action, rows))
+                queue.add(functools.partial(report, call.action, rows))
             if call.action == 'train':
                 # Evaluation gets copies, so that it cannot change what is stored.
                 copies = [copy_of(codec, client) for client in clients] if call.splits else []
                 if reply.partial:
-                    collect(clients, reply.partial, call.broadcast.round, backlog)
-                backlog.add(functools.partial(save, loaded, readings), len(loaded) * call.broadcast.weights.nbytes)
+                    collect(clients, reply.partial, call.broadcast.round, queue)
+                queue.add(functools.partial(save, loaded, readings), len(loaded) * call.broadcast.weights.nbytes)
                 clients = copies
             for split in call.splits:
-                backlog.add(functools.partial(report, split, _evaluate(clients, split, call.plan)))
+                queue.add(functools.partial(report, split, _evaluate(clients, split, call.plan)))
         if reply.partial:
             reply.partial.finish()
-        if call.backlog is None:
-            backlog.clear()
+        if call.queue is None:
+            queue.clear()
         call.broadcast.spec.check_frozen()
     return reply
 
@@ -205,7 +204,7 @@ def _start_alone(client: BaseClient, action: str, keywords: Mapping[str, Any]) -
     rng_key, weights = state.rng_key, state.broadcast.weights
     with blaming([client], action):
         is_free = client.args.learn.keep_optimizer or overrides(client, BaseClient, *FREE_TRAINING)
-        if action == 'train' and oversight.current().audit and is_free:
+        if action == 'train' and supervisor().audit and is_free:
             loop.audit_builtin_model(work.make_job(client, Phase(weights, data=client.train_dataset, epochs=1), 0))
         if not overrides(client, BaseClient, action):
             return work.finish(_work(client, action, keywords))
@@ -221,7 +220,7 @@ def _finish_together(works: Sequence[work.Work[work.Result]]) -> list[work.Resul
     """Do several clients' work on the cohort engine, phase by phase. A job that cannot be stacked runs alone."""
     from fling.engine.cohort.engine import run
 
-    watch, results = oversight.current(), dict[int, work.Result]()
+    watch, results = supervisor(), dict[int, work.Result]()
     outcomes: dict[int, Any] = dict.fromkeys(range(len(works)))
     while outcomes:
         jobs: dict[int, Job] = {}
@@ -246,7 +245,7 @@ def advance(unfinished: work.Work[Any], outcome: Any) -> Job:
 
     If its round hooks have changed what other clients can see, its work is finished, so that they can undo that.
     """
-    watch = oversight.current()
+    watch = supervisor()
     watch.unchecked = False
     try:
         job = unfinished.send(outcome)

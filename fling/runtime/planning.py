@@ -11,8 +11,7 @@ from fling.component.client.stored import datasets_of
 from fling.component.scoring import overrides
 from fling.engine import loop
 from fling.engine.job import Job
-from fling.engine.oversight import Demotion
-from fling.engine.plan import Plan, choose
+from fling.engine.plan import Demotion, Plan
 from fling.runtime.guard import read_only
 from fling.runtime.local import FREE_TRAINING, advance, blaming
 from fling.runtime.supervision import demoted, supervised
@@ -52,7 +51,7 @@ def _plan_for(probe: BaseClient, lr: float) -> Plan:
         ):
             job = _first_training_job(probe, lr)
         if job is not None:
-            return choose(job, requested)
+            return _choose(job, requested)
         reason = f'{name} takes no steps'
     if requested == 'cohort':
         raise ConfigError(f"learn.engine: 'cohort' cannot run this: {reason}; use the hooks, or engine 'auto'")
@@ -81,4 +80,10 @@ def choose_test_plan(probe: BaseClient, plan: Plan) -> Plan:
         return plan
     if plan.engine == 'plain' or plan.in_order:
         return plan
-    return choose(work.make_job(probe, Phase(train=False), probe.args.learn.optimizer.lr), 'auto')
+    return _choose(work.make_job(probe, Phase(train=False), probe.args.learn.optimizer.lr), 'auto')
+
+
+def _choose(job: Job, requested: str) -> Plan:
+    from fling.engine.cohort.cost import choose  # A plain run must not depend on the fast engines' imports.
+
+    return choose(job, requested)

@@ -20,9 +20,8 @@ from fling.config.dicts import as_json, merge
 from fling.config.recorded import Recorded
 from fling.config.resolve import resolve_config
 from fling.dataset.upgrade import keep_earlier_split
-from fling.engine.memory import keeping_memory
 from fling.engine.plan import Plan, cut
-from fling.engine.process import Runtime, device_of, devices_of
+from fling.engine.process import Runtime, device_of, devices_of, keeping_memory
 from fling.launcher import open_launcher, usable_cores
 from fling.runtime import inputs
 from fling.runtime.dispatch import Dispatcher

@@ -10,9 +10,8 @@ from torch import nn
 
 from fling import jit
 from fling.component.client import BaseClient
-from fling.engine.ambient import thread_state
-from fling.engine.oversight import Demotion, OutOfTurn, Oversight, SharedStateError
-from fling.engine.plan import Plan
+from fling.engine.plan import Demotion, OutOfTurn, Plan, SharedStateError, Supervisor
+from fling.engine.process import thread_state
 from fling.engine.python.shared import SharedState
 from fling.utils import torch_internals
 from fling.utils.errors import ConfigError, FlingError
@@ -59,18 +58,18 @@ def _code_of(module: nn.Module) -> list[Any]:
 
 
 @contextlib.contextmanager
-def supervised(kind: type, args: Any, model: nn.Module, plan: Plan, audit: bool = False) -> Iterator[Oversight]:
+def supervised(kind: type, args: Any, model: nn.Module, plan: Plan, audit: bool = False) -> Iterator[Supervisor]:
     """Around the work of clients of that class. If it raises ``Demotion``, the shared state is as it was before."""
     plain = plan.engine == 'plain'
-    oversight = Oversight(plain, args.learn.engine == 'cohort', audit)
+    supervisor = Supervisor(plain, args.learn.engine == 'cohort', audit)
     in_order = plan.in_order or (plain and args.launcher.name == 'serial')
-    watch = contextlib.nullcontext() if in_order else _watching(shared_state(kind, args, model), oversight)
-    with oversight.applied(), jit.turned_off() if plain or in_order else contextlib.nullcontext(), watch:
-        yield oversight
+    watch = contextlib.nullcontext() if in_order else _watching(shared_state(kind, args, model), supervisor)
+    with supervisor.applied(), jit.turned_off() if plain or in_order else contextlib.nullcontext(), watch:
+        yield supervisor
 
 
 @contextlib.contextmanager
-def _watching(state: SharedState, oversight: Oversight) -> Iterator[None]:
+def _watching(state: SharedState, supervisor: Supervisor) -> Iterator[None]:
     ambient = thread_state()
 
     def check_state(large: bool) -> None:
@@ -84,7 +83,7 @@ def _watching(state: SharedState, oversight: Oversight) -> Iterator[None]:
 
     if state.unwatchable:
         raise SharedStateError(f"the clients' code uses {state.unwatchable}, which may pass state between them")
-    oversight.check, oversight.reads_module = check, 'model' in state.names
+    supervisor.check, supervisor.reads_module = check, 'model' in state.names
     try:
         try:
             yield

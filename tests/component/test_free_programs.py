@@ -12,8 +12,8 @@ from fling.component.client import BaseClient, ClientTemplate
 from fling.component.group import ParameterServerGroup
 from fling.dataset import get_dataset, subset
 from fling.engine.backends.cpu import mode
+from fling.engine.deferred import DeviceMonitor
 from fling.engine.optimizers import local_optimizer
-from fling.engine.readings import Tally
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume
 from fling.utils import compile_config, get_launcher, get_weights
 from fling.utils.errors import ConfigError, DivergedError, FlingError
@@ -479,10 +479,10 @@ def test_a_metric_on_a_gpu_has_the_value_that_it_had_when_it_was_logged():
     class Far(torch.Tensor):
         is_cpu = False
 
-    tally, value = Tally(), torch.zeros(()).as_subclass(Far)
+    monitor, value = DeviceMonitor(), torch.zeros(()).as_subclass(Far)
     for _ in range(3):
-        tally.append({'count': value.add_(1)})
-    assert tally.variable_mean() == {'count': 2}
+        monitor.append({'count': value.add_(1)})
+    assert monitor.variable_mean() == {'count': 2}
 
 
 def test_a_loop_of_ones_own_over_a_built_in_model_is_only_rounded_differently(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from fling import jit
 from fling.dataset.base import ArraySource
 from fling.dataset.batches import Feed
 from fling.dataset.shard import Shard
-from fling.engine import loop, plain, readings
+from fling.engine import deferred, loop, plain
 from fling.engine.backends.cpu import narrow
 from fling.engine.cohort import engine
 from fling.engine.cohort.cache import ProgramCache
@@ -27,7 +27,7 @@ from fling.engine.cohort.linear import SampleBasis, StepHistory
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
-from fling.engine.oversight import Oversight, Unsupported
+from fling.engine.plan import Supervisor, Unsupported
 from fling.utils.weights import Row, Weights
 
 UNEQUAL = (9, 14, 8, 3, 14, 11)
@@ -62,25 +62,27 @@ def make_jobs(model, shape, sizes=UNEQUAL, kind=Hooks, context=None, dtype=torch
     settings = {'epochs': 2, 'trainable': tuple(dict(model.named_parameters())), 'optimizer': MOMENTUM} | fields
     for client, size in enumerate(sizes):
         data = samples(size, shape, client)
-        feeds = [Feed(data, 4, seed, dtype=dtype, device=device, merge_single=True) for seed in (client, 99 + client)]
+        loaders = [Feed(data, 4, seed, dtype=dtype, device=device, merge_single=True) for seed in (client, 99 + client)]
         given = context(client, model, weights) if context else {}
-        job = Job(model, weights, feeds[0], kind(), kind.objective, given, client, gradient=kind.gradient, **settings)
-        job.second_feed = feeds[1] if getattr(kind, 'two_batches', False) else None
+        job = Job(model, weights, loaders[0], kind(), kind.objective, given, client, gradient=kind.gradient, **settings)
+        job.second_loader = loaders[1] if getattr(kind, 'two_batches', False) else None
         jobs.append(job)
     return jobs
 
 
 def by_plain(job):
-    def anew(feed):
-        return feed and Feed(feed.dataset, feed.batch_size, feed.seed, dtype=feed.dtype, merge_single=True)
+    def anew(loader):
+        return loader and Feed(loader.dataset, loader.batch_size, loader.seed, dtype=loader.dtype, merge_single=True)
 
     return plain.run(
-        dataclasses.replace(job, feed=anew(job.feed), second_feed=anew(job.second_feed), context=dict(job.context))
+        dataclasses.replace(
+            job, loader=anew(job.loader), second_loader=anew(job.second_loader), context=dict(job.context)
+        )
     )
 
 
 def by_cohort(jobs):
-    with Oversight(insist=True, audit=True).applied():
+    with Supervisor(insist=True, audit=True).applied():
         outcomes = engine.run(jobs)
     for outcome in outcomes:
         if isinstance(outcome, Unsupported):
@@ -535,8 +537,8 @@ def picture_jobs(pictures, **fields):
     model = nn.Sequential(nn.Flatten(), nn.Linear(144, 120), nn.Tanh(), nn.Linear(120, 3))
     jobs = make_jobs(model, (1,), epochs=3, **fields)
     for client, job in enumerate(jobs):
-        rows = np.random.default_rng(client).integers(0, 20, len(job.feed.dataset))
-        job.feed.dataset = Shard(pictures, np.append(rows[1:], 99 if client == 1 else 0))
+        rows = np.random.default_rng(client).integers(0, 20, len(job.loader.dataset))
+        job.loader.dataset = Shard(pictures, np.append(rows[1:], 99 if client == 1 else 0))
     return jobs
 
 
@@ -574,7 +576,7 @@ def test_nan_stays_in_its_client(name, dtype):
     for poisoned in (False, True):
         jobs = make_jobs(model, shape, (8,) * 15 + (6,), dtype=dtype)
         if poisoned:
-            jobs[1].feed.dataset[0]['input'].fill_(torch.nan)
+            jobs[1].loader.dataset[0]['input'].fill_(torch.nan)
         results.append(by_cohort(jobs))
     for client, (clean, beside) in enumerate(zip(*results, strict=True)):
         same = all(torch.equal(clean.weights[key], beside.weights[key]) for key in clean.weights)
@@ -717,7 +719,7 @@ def test_what_cannot_be_stacked_is_refused_without_effects(name):
         not CALLS and not Odd.history and not Odd.steps and not Odd.clock.now and set(vars(jobs[0].model)) == attributes
     )
     assert all(set(vars(job.hooks)) == {'client_id', 'counts'} for job in jobs)
-    assert torch.equal(next(iter(jobs[0].feed))['input'], next(jobs[0].feed.epoch(0))['input'])
+    assert torch.equal(next(iter(jobs[0].loader))['input'], next(jobs[0].loader.epoch(0))['input'])
 
 
 def test_each_client_may_hold_a_loss_with_settings_but_not_with_tensors():
@@ -745,7 +747,7 @@ def test_a_refusal_spares_the_other_kinds():
 
 def test_a_token_out_of_range_does_not_read_a_neighbour():
     jobs = make_jobs(MODELS['attention'][0](), 'tokens', (4, 4, 4), epochs=1)
-    jobs[1].feed.dataset[0]['input'][2] = 11
+    jobs[1].loader.dataset[0]['input'][2] = 11
     assert all('out of bounds' in str(outcome) for outcome in engine.run(jobs))
 
 
@@ -761,7 +763,7 @@ class OnlyMeta(TorchDispatchMode):
 @pytest.mark.parametrize('name', ['residual', 'attention', 'wide', 'pictures'])
 def test_everything_stays_on_the_device(name, monkeypatch):
     reads = []
-    monkeypatch.setattr(readings, 'to_host', lambda x: reads.append(x.device.type) or np.zeros(len(x)))
+    monkeypatch.setattr(deferred, 'to_host', lambda x: reads.append(x.device.type) or np.zeros(len(x)))
     if name == 'pictures':
         jobs = picture_jobs(Pictures(), device='meta')
     else:
@@ -780,7 +782,7 @@ def test_everything_stays_on_the_device(name, monkeypatch):
 @pytest.mark.parametrize('name', ['residual', 'attention'])
 def test_the_loop_engine_reads_the_device_only_when_asked_for_metrics(name, monkeypatch):
     events, (build, shape) = [], MODELS[name]
-    monkeypatch.setattr(readings, 'to_host', lambda x: events.append('read') or np.full(len(x), 3.0))
+    monkeypatch.setattr(deferred, 'to_host', lambda x: events.append('read') or np.full(len(x), 3.0))
     (job,) = make_jobs(build(), shape, (8,), Proximal, HOOKS[Proximal], device='meta', optimizer=MOMENTUM, epochs=2)
     objective = job.objective
     job.objective = lambda *args: events.append('step') or objective(*args)

@@ -97,7 +97,7 @@ def train_by_hand(job, extra_loss=lambda model, x: 0):
     model = copy.deepcopy(job.model).double()
     optimizer = torch.optim.SGD(model.parameters(), **SGD)
     for epoch in range(job.epochs):
-        for batch in job.feed.epoch(epoch):
+        for batch in job.loader.epoch(epoch):
             x = batch['input'].double()
             optimizer.zero_grad()
             (F.cross_entropy(model(x), batch['class_id']) + extra_loss(model, x)).backward()
@@ -224,7 +224,7 @@ def test_a_resnet_on_both_levels_and_again(resnet):
         assert all(x.is_contiguous() and x.grad.is_contiguous() for x in own.parameters())
         optimizer.step()
 
-    first, second, free = (dataclasses.replace(job, feed=copy.copy(job.feed)) for _ in range(3))
+    first, second, free = (dataclasses.replace(job, loader=copy.copy(job.loader)) for _ in range(3))
     weights = loop.run(first).weights
     assert_same_update(job, weights, exact, 0.02)
     assert_same_update(job, loop.run_epochs(free, own, take_step).weights, exact, 0.02)
@@ -241,7 +241,7 @@ def test_bfloat16_keeps_float32_weights_and_stays_near():
 
 def test_evaluation(resnet):
     job = make_job(resnet, side=16, train=False)
-    x, y = torch.utils.data.default_collate(job.feed.dataset).values()
+    x, y = torch.utils.data.default_collate(job.loader.dataset).values()
     exact = F.cross_entropy(copy.deepcopy(resnet).double().eval()(x.double()), y)
     assert loop.run(job).metrics['loss'] == pytest.approx(exact.item(), rel=1e-5)
 
@@ -367,10 +367,9 @@ def test_a_scripted_layer_follows_the_mode():
 def test_memory_that_is_freed_after_a_run_goes_back():
     script = """
 import ctypes, pathlib
-from fling.engine.memory import give_back_memory, reusing_memory
-with reusing_memory():
+from fling.engine.process import keeping_memory
+with keeping_memory(), keeping_memory(task=True):
     pass
-give_back_memory()
 size = lambda: int(pathlib.Path('/proc/self/statm').read_text().split()[0]) * 4096
 glibc, before = ctypes.CDLL(None), size()
 glibc.malloc.restype, glibc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]

@@ -20,7 +20,7 @@ from fling.engine.backends.cpu import products
 from fling.engine.cohort import images, rules
 from fling.engine.cohort.graph import is_aten
 from fling.engine.cohort.operators import BY_VMAP, POINTWISE
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 
 THOROUGH = os.environ.get('FLING_ALL_SAMPLES') == '1'
 FEW = 2

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fling.dataset.batches import Loader
-from fling.engine.cohort.cost import cost_of
+from fling.engine.cohort.cost import choose, cost_of
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
-from fling.engine.plan import Plan, choose, cut
+from fling.engine.plan import Plan, cut
 from fling.utils.errors import ConfigError
 
 LOOP = Plan('loop', '', 1)

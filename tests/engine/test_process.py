@@ -9,8 +9,8 @@ SETTINGS = """
 import os, pickle, random, torch, warnings
 from torch import backends as b
 from fling.engine.process import Runtime
-from fling.engine.settings import torch_settings
-from fling.engine.settings import repeatable_on_gpu, set_torch_settings
+from fling.engine.process import torch_settings
+from fling.engine.process import repeatable_on_gpu, set_torch_settings
 
 warnings.simplefilter('ignore')
 CHANGES = {  # Each is how a user sets it, and how torch shows it.
@@ -121,7 +121,7 @@ def test_a_run_takes_the_settings_to_its_workers_and_changes_none(tmp_path):
 
 HEAP = """
 import ctypes, threading
-from fling.engine.memory import keeping_memory, reusing_memory
+from fling.engine.process import keeping_memory
 
 glibc = ctypes.CDLL(None)
 glibc.malloc.restype = glibc.sbrk.restype = ctypes.c_size_t
@@ -146,11 +146,11 @@ def state():
     thread.start(), thread.join()
     print(keeps_what_is_freed(), from_heap(2**24), from_heap(2**28), *shares_arena)
 
-with reusing_memory():
+with keeping_memory(task=True):
     pass
 state()
 with keeping_memory():
-    with reusing_memory():
+    with keeping_memory(task=True):
         state()
     print(keeps_what_is_freed())
 state()

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recorder import Recorder
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 
 
 class Tagged(torch.Tensor):

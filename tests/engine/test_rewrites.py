@@ -15,7 +15,7 @@ from fling.engine.cohort.linear import StepHistory
 from fling.engine.cohort.optimizers import SGD, optimizer_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recorder import Recorder
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.jit.compiler import checking_bounds
 
 aten = torch.ops.aten

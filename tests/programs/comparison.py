@@ -15,7 +15,7 @@ import torch
 from fling.config.dicts import merge
 from fling.engine import loop
 from fling.engine.cohort.lockstep import Lockstep
-from fling.engine.oversight import Demotion
+from fling.engine.plan import Demotion
 from fling.utils.registry_utils import REGISTRIES
 
 ROUTES = 'stacked', 'kernels', 'eager', 'in order', 'demoted', 'raised'

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from fling import jit
 from fling.component.client import get_client
-from fling.engine.cohort import scores as kernels
+from fling.engine.backends.cpu import scores as kernels
 from fling.engine.cohort.program import Program
 from fling.pipeline import personalized_model_pipeline
 from fling.task import statistics

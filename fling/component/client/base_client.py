@@ -10,8 +10,8 @@ from fling.component.client.client_template import ClientTemplate, finish_traini
 from fling.component.client.state import ClientState, state_of
 from fling.component.phase import Phase, Phases
 from fling.component.scoring import overrides
+from fling.engine.deferred import LazyMetrics
 from fling.engine.job import Batch, Context, Outcome, Step
-from fling.engine.readings import Reading
 from fling.engine.step import step_on
 from fling.task.scores import joined
 from fling.utils.monitor import VariableMonitor
@@ -157,7 +157,7 @@ def own_methods(client: ClientTemplate) -> frozenset[str]:
 # `train`, `test` and `finetune` as generators of jobs, so that an engine can take many clients' jobs at once.
 
 
-def training(client: BaseClient, lr: float) -> work.Work[Reading]:
+def training(client: BaseClient, lr: float) -> work.Work[LazyMetrics]:
     state_of(client).reset('outbox', 'scratch')
     keep_optimizer = client.args.learn.keep_optimizer
     read = yield from work.perform(
@@ -167,7 +167,7 @@ def training(client: BaseClient, lr: float) -> work.Work[Reading]:
     return read
 
 
-def testing(client: BaseClient, phases: Callable[[], Phases] | None = None) -> work.Work[Reading]:
+def testing(client: BaseClient, phases: Callable[[], Phases] | None = None) -> work.Work[LazyMetrics]:
     if not client.test_dataset and vars(client).get('test_dataloader') is None:
         return dict
     state, lr = state_of(client), client.args.learn.optimizer.lr

@@ -9,7 +9,7 @@ from fling.aggregation.uploads import PartialAggregate, Sender, Term, Upload, Up
 from fling.component.client.client_template import ClientTemplate, own_randomness
 from fling.component.client.state import state_of, tensors_named
 from fling.component.scoring import overrides
-from fling.engine.readings import Backlog
+from fling.engine.deferred import SyncQueue
 from fling.utils.errors import DivergedError
 from fling.utils.weights import Row, Weights, first_non_finite
 
@@ -34,8 +34,8 @@ def fields_of(client: ClientTemplate) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def collect(clients: Sequence[ClientTemplate], partial: PartialAggregate, train_round: int, backlog: Backlog) -> None:
-    """Add the uploads of clients that were trained together. They are checked for NaN once ``backlog`` is cleared."""
+def collect(clients: Sequence[ClientTemplate], partial: PartialAggregate, train_round: int, queue: SyncQueue) -> None:
+    """Add the uploads of clients that were trained together. They are checked for NaN once ``queue`` is cleared."""
     sizes: dict[tuple[str, ...], int] = {}
     uploads = [_upload_of(client, partial.chain, sizes) for client in clients]
     terms = partial.add(uploads)
@@ -43,7 +43,7 @@ def collect(clients: Sequence[ClientTemplate], partial: PartialAggregate, train_
         check = functools.partial(
             _check_finite, uploads, terms, state_of(clients[0]).broadcast.spec.initial, train_round
         )
-        backlog.add(check, sum(upload.nbytes for upload in uploads))
+        queue.add(check, sum(upload.nbytes for upload in uploads))
 
 
 def _upload_of(client: ClientTemplate, chain: UploadChain, row_sizes: dict[tuple[str, ...], int]) -> Upload:

@@ -13,10 +13,11 @@ from fling.component.client.client_template import loader_of, own_randomness, sy
 from fling.component.client.state import ClientState, state_of
 from fling.component.client.unkept import Unkept
 from fling.component.phase import Phase, Phases
-from fling.engine import loop, oversight
+from fling.engine import loop
+from fling.engine.deferred import LazyMetrics, mean_of
 from fling.engine.job import Batch, Job, Outcome, Step
 from fling.engine.modules import instantiate, live_tensors
-from fling.engine.readings import Reading, mean_of
+from fling.engine.plan import supervisor
 from fling.engine.trees import leaves_of
 from fling.task.scores import renamed
 from fling.utils.errors import FlingError, suggest
@@ -41,19 +42,19 @@ def is_plain(gradient: Hook) -> Hook:
 
 def perform(
     client: Any, own: Set[str], start: Callable[[], Phases], lr: float, train_step: str, keep_optimizer: bool = False
-) -> Work[Reading]:
+) -> Work[LazyMetrics]:
     """Go through a client's phases; returns their metrics. ``own`` names the methods that its class overrides.
 
     A phase that must call free methods is run right here, with ``train_step`` as the name of that for training.
     """
-    logged: list[tuple[Reading, float]] = []
+    logged: list[tuple[LazyMetrics, float]] = []
     state, own_phases = state_of(client), not ROUND_HOOKS.isdisjoint(own)
     trainings: list[Unkept] = []
     outcome: Any = None
     phases: Any = None
     for turn in itertools.count():
         if own_phases:
-            oversight.current().unchecked = True
+            supervisor().unchecked = True
         try:
             with own_randomness(client, 'phases', *state.rng_key, turn) if own_phases else contextlib.nullcontext():
                 phases = phases if turn else start()
@@ -61,7 +62,7 @@ def perform(
         except StopIteration:
             break
         job = make_job(client, phase, lr, not SEVERAL_PHASES.isdisjoint(own))
-        if not (job.epochs and len(job.feed) and (job.trainable or not job.train)):
+        if not (job.epochs and len(job.loader) and (job.trainable or not job.train)):
             outcome = Outcome(job.weights, job.context, 0, dict, 0)
             continue
         apart = job.train and job.rate and phase.weights is not None and not phase.after_epoch
@@ -69,7 +70,7 @@ def perform(
         step, keeps = train_step if job.train else 'test_step', keep_optimizer and job.train
         free = keeps or step in own or 'preprocess_data' in own or _own_loader(client, phase) is not None
         if free and phase.model is None:
-            outcome, oversight.current().unchecked = _run_free(client, phase, job, step, step in own, keeps), True
+            outcome, supervisor().unchecked = _run_free(client, phase, job, step, step in own, keeps), True
         else:
             outcome = yield job
             if job.train and phase.weights is None:
@@ -91,7 +92,7 @@ def perform(
     return functools.partial(mean_of, logged)
 
 
-def _prefixed(prefix: str, read: Reading) -> dict[str, float]:
+def _prefixed(prefix: str, read: LazyMetrics) -> dict[str, float]:
     return renamed(read(), lambda name: prefix + name)
 
 
@@ -102,11 +103,12 @@ def make_job(client: Any, phase: Phase, lr: float, several: bool = False) -> Job
     default_data = client.train_dataset if phase.train else client.test_dataset
     data = default_data if phase.data is None else phase.data
     steps = args.learn.local_steps if phase.train and phase.epochs is None else None
-    loader = _own_loader(client, phase)
+    if (loader := _own_loader(client, phase)) is None:
+        loader = loader_of(client, data, phase.train, phase.batch_size, phase.stream, steps)
     job = Job(
         model=state.architecture if phase.model is None else phase.model,
         weights=weights if isinstance(weights, Weights) else Weights(state.broadcast.spec.without_frozen(weights)),
-        feed=loader_of(client, data, phase.train, phase.batch_size, phase.stream, steps) if loader is None else loader,
+        loader=loader,
         hooks=client,
         objective=_unbound(phase.objective or (client.objective if phase.train else client.score), client),
         context=dict(phase.context),
@@ -127,10 +129,10 @@ def make_job(client: Any, phase: Phase, lr: float, several: bool = False) -> Job
             job.gradient = _clipping(job.gradient, args.learn.max_grad_norm)
         job.after_epoch = phase.after_epoch
         if phase.second_batch:
-            job.second_feed = loader_of(client, data, True, phase.batch_size, f'second {phase.stream}', steps)
+            job.second_loader = loader_of(client, data, True, phase.batch_size, f'second {phase.stream}', steps)
     if phase.weights is None and phase.model is None:
         job.own_module = functools.partial(state.module_for_steps, job.weights)
-        job.module_is_seen = several or oversight.current().reads_module
+        job.module_is_seen = several or supervisor().reads_module
     job.alone = _why_alone(type(client).__name__, state, phase, job)
     return job
 
@@ -173,7 +175,7 @@ def _why_alone(kind: str, state: ClientState, phase: Phase, job: Job) -> str | N
     """Why the job needs the client's very module, or a copy of that and not of the run's, if it does."""
     if phase.model is None and job.model is not state.broadcast.spec.model:
         return f'{kind} alters its own model'
-    if job.own_module and phase.after_epoch and oversight.current().reads_module:
+    if job.own_module and phase.after_epoch and supervisor().reads_module:
         return f'{kind} may use self.model between epochs'
     if job.own_module and state.module is not None and job.context:
         held = {tensor.untyped_storage().data_ptr() for tensor in live_tensors(state.module).values()}
@@ -197,7 +199,7 @@ def _run_free(client: Any, phase: Phase, job: Job, step: str, clip_here: bool, k
     # A phase takes over from the earlier ones on the same weights, stream and kind of optimizer.
     key = f'optimizer {(job.optimizer or {}).get("name", "sgd")} {phase.stream} {phase.weights is None}'
 
-    def take_step(data: Any, second: Any, tally: VariableMonitor, optimizer: Any) -> None:
+    def take_step(data: Any, second: Any, monitor: VariableMonitor, optimizer: Any) -> None:
         if job.train and not optimizers:
             optimizers.append(optimizer)
             before = state.kept.get(key, {}) if keep_optimizer else {}
@@ -206,7 +208,7 @@ def _run_free(client: Any, phase: Phase, job: Job, step: str, clip_here: bool, k
                 optimizer.register_step_pre_hook(functools.partial(_clip_before_step, max_norm))
         state.step = job, second and client.preprocess_data(second)
         rest = (optimizer,) if job.train else ()
-        getattr(client, step)(client.preprocess_data(data), client.criterion, tally, *rest)
+        getattr(client, step)(client.preprocess_data(data), client.criterion, monitor, *rest)
 
     with contextlib.nullcontext() if phase.weights is None else swapped_model(client, phase.weights):
         try:

@@ -19,8 +19,8 @@ from fling.component.faults import Attack
 from fling.component.model_spec import ModelSpec, model_spec_of, shared_names
 from fling.component.scoring import overrides
 from fling.component.server.client_scoring import appoint_stand_in
+from fling.engine.deferred import SyncQueue
 from fling.engine.process import device_of
-from fling.engine.readings import Backlog
 from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
@@ -220,11 +220,11 @@ class ParameterServerGroup:
         if participant_ids is None and not ids:
             raise FlingError('no client has trained since the last aggregation; train some, or pass participant_ids')
         by_id = {x.client_id: x for x in self.clients} if isinstance(self.clients, list) else self.clients
-        gathered, backlog = Gathered(self.upload_chain()), Backlog(device_of(self.args))
+        gathered, queue = Gathered(self.upload_chain()), SyncQueue(device_of(self.args))
         for client_id in ids:
-            collect([by_id[client_id]], partial := PartialAggregate(gathered.chain), train_round, backlog)
+            collect([by_id[client_id]], partial := PartialAggregate(gathered.chain), train_round, queue)
             gathered.add(partial)
-        backlog.clear()
+        queue.clear()
         self.close_round(gathered, train_round)
         for client_id in ids:
             synced(by_id[client_id])

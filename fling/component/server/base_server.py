@@ -11,9 +11,10 @@ from fling.component.broadcast import GlobDict
 from fling.component.scoring import Scoring, overrides
 from fling.component.server.client_scoring import StandIn
 from fling.dataset.batches import Loader
-from fling.engine import loop, oversight
+from fling.engine import loop
 from fling.engine.job import Batch, Context, Job, Outcome
 from fling.engine.modules import instantiate, weights_of
+from fling.engine.plan import supervisor
 from fling.engine.process import dtype_of
 from fling.engine.step import step_on
 from fling.utils.monitor import VariableMonitor
@@ -104,7 +105,7 @@ class BaseServer(Scoring):
             (outcome,) = run([job])
             if isinstance(outcome, Outcome):
                 return outcome
-            oversight.current().note(f'The global model is not scored by the cohort engine: {outcome}')
+            supervisor().note(f'The global model is not scored by the cohort engine: {outcome}')
         return loop.run(job)
 
     def _feed(self, dataset: Any) -> Loader:

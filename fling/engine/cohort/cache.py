@@ -7,15 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from fling.engine.ambient import thread_state
 from fling.engine.cohort.optimizers import optimizer_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recording import Recording, record
 from fling.engine.cohort.schedule import Batches, batches_of, one_client
 from fling.engine.job import Job
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
+from fling.engine.process import thread_state, torch_settings
 from fling.engine.python.snapshot import fingerprint, value_of
-from fling.engine.settings import torch_settings
 from fling.engine.trees import Path, form_of
 
 _MAX_KEYS = 256
@@ -69,7 +68,7 @@ def _entry(job: Job, purpose: Hashable, values: CacheKey, make: Any) -> _Entry:
     hooks = job.objective, job.gradient
     if not all(_outlives_its_client(hook, type(job.hooks)) for hook in hooks):
         return _Entry(make())
-    settings = job.train, tuple(job.trainable), job.autocast, job.feed.device, values.torch_state
+    settings = job.train, tuple(job.trainable), job.autocast, job.loader.device, values.torch_state
     key: Any = type(job.hooks), hooks, settings, form_of(job.context), purpose
     entries = _ENTRIES.setdefault(job.model, {})
     variants = entries[key] = entries.pop(key, [])  # the latest comes last
@@ -99,8 +98,8 @@ def _admitted(recording: Recording, job: Job) -> Recording:
 
 
 def _first_batches(job: Job) -> Batches:
-    second = job.second_feed and job.second_feed.first_batch()
-    return {path: tensor[None] for path, tensor in batches_of(job.feed.first_batch(), second or None).items()}
+    second = job.second_loader and job.second_loader.first_batch()
+    return {path: tensor[None] for path, tensor in batches_of(job.loader.first_batch(), second or None).items()}
 
 
 def admit_to_kernels(job: Job) -> None:

@@ -1,4 +1,4 @@
-"""What a job's step consists of, for choosing an engine without timing anything."""
+"""Chooses between the loop and the cohort engine by counting what a step consists of, without timing anything."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,28 @@ from fling.engine.cohort.graph import Node
 from fling.engine.cohort.linear import product
 from fling.engine.cohort.rules import aten
 from fling.engine.job import Job
+from fling.engine.plan import Plan, Unsupported
 from fling.engine.trees import job_columns
+from fling.utils.errors import ConfigError
+
+_HEAVY_STEP_FLOPS = 2e9
+"""On a CPU, a step this large spends its time on arithmetic, and stacking it saves nothing."""
+_HEAVY_TILED_FLOPS = 3e8
+"""Nor with this much in convolutions that the loop engine computes with fewer multiplications."""
+_MAX_FILTER_BYTES = 3 * 2**20
+"""Nor if each client's convolutions have so many weights that few clients' fit in the cache."""
+_MAX_STEP_BYTES = 2**26
+_MAX_DEVICE_STEP_BYTES = 2**29
+_OPERATOR_FLOPS = 5e4
+"""What an operator costs one client of a stack apart from its arithmetic."""
+_CHUNK_FLOPS = 6e9
+"""Work enough to pay for a chunk's recording and for the sum that it sends back."""
+_GOOD_WIDTH = 12
+"""Clients enough to share the fixed cost of a stacked step."""
+_MAX_STACKS_A_CHUNK = 8
+_MAX_CHUNK_CLIENTS = 256
+_CHUNK_BYTES = 2**28
+"""An algorithm may ask for the weights of a chunk's clients all at once."""
 
 
 class Cost(NamedTuple):
@@ -28,6 +49,42 @@ class Cost(NamedTuple):
     peak_bytes: int
     pooled: bool
     """Whether a convolution runs fused with its max-pool."""
+
+
+def choose(job: Job, requested: str) -> Plan:
+    """The engine for jobs like ``job``, which is left as it was. ``requested`` is auto or cohort."""
+    on_cpu, filters = job.loader.device.type == 'cpu', [job.weights[name] for name in job.trainable]
+    if requested == 'auto' and on_cpu and sum(each.nbytes for each in filters if each.dim() > 2) > _MAX_FILTER_BYTES:
+        return Plan('loop', 'the convolutions have too many weights to gain from stacking', 1)
+    try:
+        cost = cost_of(job)
+    except Unsupported as refusal:
+        if requested == 'cohort':
+            raise ConfigError(f"learn.engine: 'cohort' cannot run this: {refusal}; use 'auto' or 'loop'") from refusal
+        return Plan('loop', f'the cohort engine cannot run this: {refusal}', 1)
+    steps = len(job.loader) * (job.epochs if job.train else 1)
+    if requested == 'auto' and (objection := _objection(cost, on_cpu)):
+        return Plan('loop', objection, 1)
+    worthwhile = math.ceil(_CHUNK_FLOPS / max(1, steps * (cost.flops + cost.operators * _OPERATOR_FLOPS)))
+    wanted = max(worthwhile, min(cost.width, _GOOD_WIDTH)) if on_cpu else cost.width
+    width = min(wanted, _MAX_STACKS_A_CHUNK * cost.width, _MAX_CHUNK_CLIENTS, 1 + _CHUNK_BYTES // job.weights.nbytes)
+    reason = "learn.engine is 'cohort'" if requested == 'cohort' else f'stacking pays for steps of {_size(cost)}'
+    return Plan('cohort', reason, width, cost.pooled)
+
+
+def _objection(cost: Cost, on_cpu: bool) -> str | None:
+    """Why stacking would not be faster, if it would not."""
+    if cost.recurrent:
+        return 'recurrent layers gain nothing from stacking'
+    if on_cpu and (cost.flops > _HEAVY_STEP_FLOPS or cost.tiled_flops > _HEAVY_TILED_FLOPS):
+        return f'steps of {_size(cost)} are too large to gain from stacking'
+    if cost.peak_bytes > (_MAX_STEP_BYTES if on_cpu else _MAX_DEVICE_STEP_BYTES):
+        return 'a step takes too much memory to gain from stacking'
+    return None
+
+
+def _size(cost: Cost) -> str:
+    return f'{cost.flops / 1e6:,.1f} MFLOP'
 
 
 def cost_of(job: Job) -> Cost:

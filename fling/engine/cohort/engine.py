@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from fling.engine import oversight
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.lockstep import Client, Lockstep
 from fling.engine.cohort.optimizers import best_form, optimizer_of
 from fling.engine.cohort.schedule import repeats_its_samples
+from fling.engine.deferred import LazyMetrics, mean_of
 from fling.engine.job import Job, Outcome
-from fling.engine.oversight import OutOfTurn, Unsupported
-from fling.engine.readings import Reading, mean_of
+from fling.engine.plan import OutOfTurn, Unsupported, supervisor
 from fling.engine.trees import Columns, Path, form_of, job_columns, leaves_of
 from fling.utils.torch_internals import storage_id
 
@@ -38,8 +37,8 @@ def run(jobs: Sequence[Job]) -> list[Result]:
         results.update(zip(places, _epoch_by_epoch(clients) if pausing else _advance(clients), strict=True))
     for place, job in enumerate(jobs):
         if isinstance(results[place], Outcome):
-            for feed in filter(None, (job.feed, job.second_feed)):
-                feed.next_epoch += _epochs(job)
+            for loader in filter(None, (job.loader, job.second_loader)):
+                loader.next_epoch += _epochs(job)
     return [results[place] for place in range(len(jobs))]
 
 
@@ -50,7 +49,7 @@ def _epochs(job: Job) -> int:
 def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
     """For jobs with ``after_epoch``. That may change a context in any way, so each epoch sorts the clients anew."""
     results: dict[int, Result] = {}
-    epochs: list[list[tuple[Reading, float]]] = [[] for _ in clients]
+    epochs: list[list[tuple[LazyMetrics, float]]] = [[] for _ in clients]
     waiting = list(range(len(clients)))
     while waiting:
         for place, result in zip(waiting, _advance([clients[place] for place in waiting]), strict=True):
@@ -62,7 +61,7 @@ def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
                 continue
             epochs[place].append((result.read, 1))
             job.report_epoch(client.epoch, result)
-            oversight.current().check()
+            supervisor().check()
             client.job = dataclasses.replace(job, weights=result.weights, context=result.context)
             read, samples = functools.partial(mean_of, epochs[place]), result.samples * client.epoch
             results[place] = dataclasses.replace(result, read=read, samples=samples)
@@ -90,9 +89,9 @@ def _run_groups(
 ) -> dict[int, Result]:
     """Each group needs a recording of its own. If there are many, that pays only for those of some size."""
     results: dict[int, Result] = {}
-    choosy = len(groups) > _MAX_SMALL_GROUPS and not oversight.current().insist and not clients[0].epoch
+    choosy = len(groups) > _MAX_SMALL_GROUPS and not supervisor().insist and not clients[0].epoch
     for places in groups:
-        places.sort(key=lambda place: -len(clients[place].job.feed.dataset))
+        places.sort(key=lambda place: -len(clients[place].job.loader.dataset))
         if choosy and len(places) < _MIN_GROUP:
             results |= dict.fromkeys(places, Unsupported(reason))
         else:
@@ -102,20 +101,27 @@ def _run_groups(
 
 def kind_of(job: Job, forms: dict[int, Hashable]) -> tuple[Any, ...]:
     """Equal for jobs whose steps are the same computation."""
-    feed, second = job.feed, job.second_feed
+    loader, second = job.loader, job.second_loader
     if job.alone:
         raise Unsupported(job.alone)
-    if not len(feed.dataset) or not _epochs(job):
+    if not len(loader.dataset) or not _epochs(job):
         raise Unsupported('the job has no step to take')
     if job.train and not (job.trainable and job.optimizer):
         raise Unsupported('the job trains nothing')
-    if job.train and second is not None and second.sizes != feed.sizes:
+    if job.train and second is not None and second.sizes != loader.sizes:
         raise Unsupported('the second batches differ in size from the first')
     training: Any = job.train and (
         *(job.gradient, job.epochs, tuple(job.trainable), optimizer_of(job.optimizer or {})),
         None if second is None else second.next_epoch,
     )
-    data = feed.batch_size, feed.shuffle, feed.device, feed.dtype, feed.next_epoch, repeats_its_samples(feed)
+    data = (
+        loader.batch_size,
+        loader.shuffle,
+        loader.device,
+        loader.dtype,
+        loader.next_epoch,
+        repeats_its_samples(loader),
+    )
     return job.model, type(job.hooks), job.objective, job.autocast, training, data, form_of(job.context, forms)
 
 
@@ -155,7 +161,7 @@ def stack_width(programs: ProgramCache, job: Job, columns: Columns) -> int:
         for name in job.trainable:
             form = best_form(program, name, job, columns, len(optimizer.buffers))
             own['weights', name] = form.entries * job.weights[name].element_size()
-    budget = _CACHE_BYTES * torch.get_num_threads() if job.feed.device.type == 'cpu' else _DEVICE_BYTES
+    budget = _CACHE_BYTES * torch.get_num_threads() if job.loader.device.type == 'cpu' else _DEVICE_BYTES
     return max(1, min(_MAX_WIDTH, budget // (1 + program.peak_bytes + sum(own.values()))))
 
 

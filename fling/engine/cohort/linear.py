@@ -17,7 +17,7 @@ from torch import Tensor
 from fling.engine.backends.cpu.linear import matmul
 from fling.engine.backends.cpu.products import add_each_matmul, add_to_rows, each_matmul
 from fling.engine.cohort.schedule import StackedSamples
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.engine.trees import spread
 
 Products = Sequence[tuple[float, Tensor, Tensor]]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.engine import readings
+from fling.engine import deferred
 from fling.engine.audit import Audit
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.linear import LowRank, SampleBasis, StepHistory
@@ -19,7 +19,7 @@ from fling.engine.cohort.optimizers import Form, best_form
 from fling.engine.cohort.program import ClientRng, Program
 from fling.engine.cohort.schedule import Batches, StackedSamples, one_client, streamed
 from fling.engine.job import Job, Outcome
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.engine.step import Gradients
 from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves, spread
 from fling.task.statistics import Collected, MeanOf, Statistic, as_array
@@ -41,7 +41,7 @@ class Client:
     """The optimizer's buffers, while the job pauses between epochs."""
 
     def __post_init__(self) -> None:
-        self.rng = ClientRng(derive(self.job.seed), self.job.feed.device)
+        self.rng = ClientRng(derive(self.job.seed), self.job.loader.device)
 
 
 class Trained(Stack):
@@ -105,7 +105,7 @@ class _Metrics:
         if not self._steps:
             return []
         widest = self._values[0].new_empty(0, dtype=torch.float64)
-        values, counts = readings.to_host(torch.cat([widest, *self._values, *self._counts])).reshape(2, -1)
+        values, counts = deferred.to_host(torch.cat([widest, *self._values, *self._counts])).reshape(2, -1)
         starts, lengths, sizes, samples = np.array(self._steps).T
         places = np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(len(values))
         sizes = sizes.repeat(lengths)
@@ -214,13 +214,13 @@ class Lockstep:
     def _low_rank(self, form: Form, start: Tensor) -> LowRank:
         if form.kind is StepHistory:
             return StepHistory(start, self.size, form.rank)
-        self._samples = self._samples or StackedSamples([client.job.feed for client in self.clients])
+        self._samples = self._samples or StackedSamples([client.job.loader for client in self.clients])
         return SampleBasis(start, self._samples)
 
     def run_epoch(self) -> None:
         jobs, epoch = [client.job for client in self.clients], self.clients[0].epoch
-        seconds = [job.second_feed for job in jobs if job.train and job.second_feed]
-        steps = self._samples.steps(epoch) if self._samples else streamed([job.feed for job in jobs], seconds, epoch)
+        seconds = [job.second_loader for job in jobs if job.train and job.second_loader]
+        steps = self._samples.steps(epoch) if self._samples else streamed([job.loader for job in jobs], seconds, epoch)
         for rows, batches in steps:
             self._step(rows, batches)
         for client in self.clients:
@@ -285,7 +285,7 @@ class Lockstep:
             context |= {key: replace_leaves(context[key], ('context', key), leaves) for key in {p[1] for p in leaves}}
             held = Row(stack, row) if job.train else job.weights
             read = functools.partial(self._metrics.of, row)
-            outcomes.append(Outcome(held, context, client.steps, read, epochs * len(job.feed.dataset)))
+            outcomes.append(Outcome(held, context, client.steps, read, epochs * len(job.loader.dataset)))
         return outcomes
 
     def pause(self) -> None:

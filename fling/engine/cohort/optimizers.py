@@ -13,7 +13,7 @@ from fling.engine.cohort.program import Program
 from fling.engine.cohort.rewrite import Terms
 from fling.engine.cohort.schedule import equal_runs, repeats_its_samples
 from fling.engine.job import Job
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.engine.trees import Columns, Path, spread
 from fling.utils.torch_internals import fused_adam_, fused_adamw_
 
@@ -175,16 +175,16 @@ def best_form(program: Program, name: str, job: Job, columns: Columns, buffers: 
     for path in (('weights', name), *(path for _, path in program.terms[name].others)):
         if len(columns.get(path, ())) != 1 or columns[path][0] is not start:
             return dense
-    (outputs, inputs), samples = start.shape, len(job.feed.dataset)
+    (outputs, inputs), samples = start.shape, len(job.loader.dataset)
     rank = math.ceil(program.products_per_sample(name)) * samples * job.epochs
-    reading = _MEMORY_PASS / min(samples, job.feed.batch_size)
+    reading = _MEMORY_PASS / min(samples, job.loader.batch_size)
     small = 1 + reading
     history = Form(StepHistory, rank, rank * (outputs + inputs))
     costs = {
         dense: entries * ((uses + 1) * small + 2 * buffers * reading),
         history: entries * (uses + 1) + uses * history.entries / 2 * small,
     }
-    if name in program.reading_samples and job.second_feed is None and repeats_its_samples(job.feed):
+    if name in program.reading_samples and job.second_loader is None and repeats_its_samples(job.loader):
         once = 2 * entries + 1.5 * samples * inputs
         span = Form(SampleBasis, samples, samples * outputs * (2 + buffers))
         costs[span] = once / job.epochs + samples * outputs * (uses * small + (2 + 2 * buffers) * reading)

@@ -21,7 +21,7 @@ from torch import Tag, Tensor, nn
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, flat_results, is_random, schema_of, substitute
 from fling.engine.cohort.memory import Geometry, copy_with_strides, fills_memory, length_of, read_window, write_window
 from fling.engine.cohort.rules import aten, is_stacked
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.engine.trees import Path
 from fling.utils.streams import global_generator
 from fling.utils.torch_internals import TorchDispatchMode, op_schema, storage_id, without_function_modes

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fling import jit
-from fling.engine.ambient import in_autocast, thread_state
 from fling.engine.cohort.calls import ValueGuard
 from fling.engine.cohort.graph import Graph
 from fling.engine.cohort.recorder import Recorder
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.modules import all_tensors, frozen_tensors, instantiate
-from fling.engine.oversight import Unsupported
 from fling.engine.plain import prepared
+from fling.engine.plan import Unsupported
+from fling.engine.process import in_autocast, thread_state
 from fling.engine.python.reach import Spent
 from fling.engine.python.snapshot import Items, Snapshot
 from fling.engine.python.tracer import Impure, Tracer
@@ -128,7 +128,7 @@ class _Trial:
         return 'the operators or constants of the step change from one call to the next'
 
     def take(self, disturbed: bool) -> Recording:
-        recorder = Recorder(self.job.feed.device)
+        recorder = Recorder(self.job.loader.device)
         self._tracer = tracer = Tracer(self.job.hooks, recorder)
         result = Recording(tracer.outside.snapshot, tracer.read)
         inputs = {
@@ -259,7 +259,7 @@ class _Trial:
         for name, metric in step.metrics.items():
             if not (metric.numel() == 1 if isinstance(metric, Tensor) else isinstance(metric, int | float | Statistic)):
                 raise Unsupported(f'the metric {name} is not a single number')
-            statistic = statistic_of(metric, self.job.feed.device)
+            statistic = statistic_of(metric, self.job.loader.device)
             for place, tensor in enumerate(statistic.tensors):
                 graph.outputs['metric', name, statistic.kind, place] = recorder.value_of(tensor)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from fling.engine.cohort.graph import Node, OnCopies, Value, by_position, flat_results, is_aten, schema_of, substitute
 from fling.engine.cohort.memory import stack_with_strides
 from fling.engine.cohort.operators import BY_VMAP, POINTWISE
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.engine.trees import clients_in, spread, spread_each
 from fling.utils.torch_internals import (
     add_batch_dim,

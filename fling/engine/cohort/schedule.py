@@ -16,7 +16,7 @@ from fling.dataset.base import reads_in_blocks
 from fling.dataset.batches import Feed, stacked_batches
 from fling.dataset.draws import permutations
 from fling.engine.job import as_batch
-from fling.engine.oversight import Unsupported
+from fling.engine.plan import Unsupported
 from fling.engine.trees import Path
 
 Batches = dict[Path, Tensor]
@@ -68,14 +68,14 @@ def equal_runs(values: Iterable[Any]) -> Iterator[tuple[slice, Any]]:
         yield slice(start, start := start + len(list(alike))), value
 
 
-def streamed(feeds: Sequence[Feed], second_feeds: Sequence[Feed], epoch: int) -> Iterator[tuple[slice, Batches]]:
-    """``epoch`` counts from the one that the feeds would serve next."""
+def streamed(loaders: Sequence[Feed], second_loaders: Sequence[Feed], epoch: int) -> Iterator[tuple[slice, Batches]]:
+    """``epoch`` counts from the one that the loaders would serve next."""
 
     def groups(of: Sequence[Feed]) -> Iterator[Any]:
         return itertools.chain.from_iterable(stacked_batches(of, of[0].next_epoch + epoch))
 
-    seconds = groups(second_feeds) if second_feeds else None
-    for rows, data in groups(feeds):
+    seconds = groups(second_loaders) if second_loaders else None
+    for rows, data in groups(loaders):
         second_rows, second = next(seconds, ([], None)) if seconds else (rows, None)
         if second_rows != rows:
             raise Unsupported('the second batches differ in shape from the first')
@@ -85,18 +85,18 @@ def streamed(feeds: Sequence[Feed], second_feeds: Sequence[Feed], epoch: int) ->
             yield slice(run.start + offset, run.stop + offset), part
 
 
-def repeats_its_samples(feed: Feed) -> bool:
+def repeats_its_samples(loader: Feed) -> bool:
     """Whether every epoch has the very same samples. A user's dataset may be random, so it is never assumed to."""
-    return reads_in_blocks(feed.root) and not (feed.augments and feed.root.transform.draws)
+    return reads_in_blocks(loader.root) and not (loader.augments and loader.root.transform.draws)
 
 
 class StackedSamples:
-    """All the samples of feeds that repeat them, one client's after another's; it knows which of them a batch holds."""
+    """All the samples of loaders that repeat them, client after client. It knows which of them a batch holds."""
 
-    def __init__(self, feeds: Sequence[Feed]) -> None:
-        self._feeds, self.sizes = feeds, [len(feed.dataset) for feed in feeds]
+    def __init__(self, loaders: Sequence[Feed]) -> None:
+        self._loaders, self.sizes = loaders, [len(loader.dataset) for loader in loaders]
         self._starts = np.cumsum([0, *self.sizes])
-        whole = [Feed(x.dataset, len(x.dataset), 0, train=False, device=x.device, dtype=x.dtype) for x in feeds]
+        whole = [Feed(x.dataset, len(x.dataset), 0, train=False, device=x.device, dtype=x.dtype) for x in loaders]
         groups = [data for _, data in next(stacked_batches(whole, 0))]
         self.inputs, self._targets = (_end_to_end([data[key] for data in groups]) for key in ('input', 'class_id'))
         self.positions = self.places = torch.empty(0)
@@ -112,12 +112,12 @@ class StackedSamples:
         """As ``streamed``."""
         order = np.zeros((len(self.sizes), max(self.sizes)), np.int64)
         for rows, size, _ in self.runs():
-            keys = np.array([feed.order_key(feed.next_epoch + epoch) for feed in self._feeds[rows]], np.uint64)
-            order[rows, :size] = permutations(keys, size) if self._feeds[0].shuffle else np.arange(size)
+            keys = np.array([loader.order_key(loader.next_epoch + epoch) for loader in self._loaders[rows]], np.uint64)
+            order[rows, :size] = permutations(keys, size) if self._loaders[0].shuffle else np.arange(size)
         both = torch.from_numpy(np.stack([order, order + self._starts[:-1, None]]))
         positions, places = both.to(self.inputs.device, non_blocking=True)
-        for step, sizes in enumerate(itertools.zip_longest(*(feed.sizes for feed in self._feeds), fillvalue=0)):
-            start = step * self._feeds[0].batch_size
+        for step, sizes in enumerate(itertools.zip_longest(*(loader.sizes for loader in self._loaders), fillvalue=0)):
+            start = step * self._loaders[0].batch_size
             for rows, size in equal_runs(sizes):
                 if size:
                     self.positions = positions[rows, start : start + size]

@@ -11,10 +11,10 @@ from torch import Tensor
 from fling.task.scores import pool
 from fling.utils.monitor import VariableMonitor
 
-Reading = Callable[[], dict[str, float]]
-"""Gives metrics by name. It keeps no model or batch alive."""
+LazyMetrics = Callable[[], dict[str, float]]
+"""A function that returns metrics by name, and may wait for a GPU to do so. It keeps no model or batch alive."""
 
-_BACKLOG_BYTES = 2**30
+_QUEUE_BYTES = 2**30
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
@@ -22,13 +22,13 @@ def to_host(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
 
 
-def mean_of(readings: Iterable[tuple[Reading, float]]) -> dict[str, float]:
-    """Each metric, pooled over the readings that have it. A reading comes with its number of samples."""
-    parts = [(read(), weight) for read, weight in readings]
+def mean_of(lazy: Iterable[tuple[LazyMetrics, float]]) -> dict[str, float]:
+    """Each metric, pooled over those that have it. Each comes with its number of samples."""
+    parts = [(read(), weight) for read, weight in lazy]
     return dict(parts[0][0]) if len(parts) == 1 and parts[0][1] else pool(parts)
 
 
-class Tally(VariableMonitor):
+class DeviceMonitor(VariableMonitor):
     """A monitor that leaves tensors on a GPU until the means are asked for, and then reads them all at once."""
 
     def __init__(self) -> None:
@@ -53,28 +53,28 @@ class Tally(VariableMonitor):
         return super().variable_mean()
 
 
-class Backlog:
-    """Chores that read from a device, done in order. On the CPU nothing is gained by waiting, and each is done at once.
+class SyncQueue:
+    """Callbacks that read from a device, run in order. On the CPU waiting gains nothing, and each runs at once.
 
     It belongs to one process, and arrives in any other as ``None``.
     """
 
     def __init__(self, device: str) -> None:
-        self._room = 0 if device == 'cpu' else _BACKLOG_BYTES
-        self._chores: deque[Callable[[], object]] = deque()
+        self._room = 0 if device == 'cpu' else _QUEUE_BYTES
+        self._callbacks: deque[Callable[[], object]] = deque()
         self._held = 0
 
-    def add(self, chore: Callable[[], object], nbytes: int = 0) -> None:
-        """``nbytes`` is about how much of the device's memory the chore keeps in use."""
-        self._chores.append(chore)
+    def add(self, callback: Callable[[], object], nbytes: int = 0) -> None:
+        """``nbytes`` is about how much of the device's memory the callback keeps in use."""
+        self._callbacks.append(callback)
         self._held += nbytes
         if self._held >= self._room:
             self.clear()
 
     def clear(self) -> None:
         self._held = 0
-        while self._chores:
-            self._chores.popleft()()
+        while self._callbacks:
+            self._callbacks.popleft()()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
