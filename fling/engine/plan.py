@@ -93,7 +93,7 @@ class SharedStateError(OutOfTurn):
 
 
 @dataclass
-class Oversight:
+class Supervisor:
     """What the run asks of the engines during one chunk of clients, and what they report back."""
 
     plain: bool = False
@@ -123,8 +123,8 @@ class Oversight:
             _CURRENT.reset(token)
 
 
-_CURRENT: contextvars.ContextVar[Oversight] = contextvars.ContextVar('supervisor')
+_CURRENT: contextvars.ContextVar[Supervisor] = contextvars.ContextVar('supervisor')
 
 
-def supervisor() -> Oversight:
-    return _CURRENT.get(None) or Oversight()
+def supervisor() -> Supervisor:
+    return _CURRENT.get(None) or Supervisor()
