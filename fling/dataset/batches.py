@@ -18,11 +18,10 @@ from torch import Tensor
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.blocks import Block, read_blocks
 from fling.dataset.collate import Collator, Ragged, outline, shapes
-from fling.dataset.draws import child, children, permutations
 from fling.dataset.samples import Batch, recall
 from fling.dataset.shard import Shard
 from fling.dataset.stores import self_write, watched
-from fling.utils.streams import derive
+from fling.utils.streams import child, children, derive, permutations
 
 Group = tuple[list[int], Batch]
 """The positions of some loaders in their list, and their batches along a new first axis."""

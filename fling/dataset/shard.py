@@ -18,14 +18,13 @@ from torch.utils.data import Dataset
 
 from fling.dataset.base import Source, reads_in_blocks
 from fling.dataset.collate import column, unusable
-from fling.dataset.draws import child, shuffled_groups, uniforms
 from fling.dataset.privacy import is_benchmark, is_private
 from fling.dataset.samples import own_copy, peek, remember, spread
 from fling.dataset.stores import expose
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.losses import IGNORED
-from fling.utils.streams import derive, numpy_stream
+from fling.utils.streams import child, derive, numpy_stream, shuffled_groups, uniforms
 
 _SPOT_CHECKS = 32
 _REPEATS = '_fling_repeats'

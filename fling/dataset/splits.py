@@ -12,12 +12,11 @@ from pydantic import BeforeValidator, Field
 
 from fling.dataset.base import ArraySource
 from fling.dataset.download import reading
-from fling.dataset.draws import shuffled_groups
 from fling.dataset.privacy import PublicOptions
 from fling.utils.errors import ConfigError
 from fling.utils.files import replacing
 from fling.utils.options import Count
-from fling.utils.streams import derive, numpy_stream
+from fling.utils.streams import derive, numpy_stream, shuffled_groups
 
 Arrays = dict[str, np.ndarray]
 """``x_train``, ``y_train``, ``x_test``, ``y_test`` and optionally ``client_train`` and ``client_test``.

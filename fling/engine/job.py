@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine.deferred import LazyMetrics
 from fling.engine.plan import supervisor
 from fling.engine.trees import leaves_of
@@ -107,7 +107,7 @@ class Job:
     """The architecture, shared by many jobs. Engines leave it as they found it."""
     weights: Weights
     """Every parameter and buffer to start from; never written to. Clients that start alike share tensors."""
-    loader: Feed
+    loader: Loader
     hooks: Any
     """The ``self`` of the step hooks."""
     objective: Callable[[Any, Any, Batch, Context], tuple[Tensor, dict[str, Tensor]]]
@@ -124,7 +124,7 @@ class Job:
     """``name``, ``lr`` and torch's keywords. The optimizer starts afresh."""
     gradient: Callable[[Any, Step], Mapping[str, Tensor]] | None = None
     """``(hooks, step)`` to what the optimizer gets; ``None`` stands for ``step.grad()``."""
-    second_loader: Feed | None = None
+    second_loader: Loader | None = None
     after_epoch: Callable[[Outcome], None] | None = None
     """Called with the state after each epoch and that epoch's metrics. It may assign to the outcome's context."""
     autocast: torch.dtype | None = None

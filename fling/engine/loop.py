@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine import plain
 from fling.engine.audit import Audit
 from fling.engine.backends import cpu
@@ -49,7 +49,7 @@ def run_epochs(job: Job, model: nn.Module, take_step: plain.TakeStep) -> Outcome
 
 def audit_builtin_model(job: Job) -> None:
     """A step that may be any Python cannot be repeated. The kernels that it gets are audited on the model alone."""
-    built_in = isinstance(job.model, Classifier) and is_sealed(job.model) and isinstance(job.loader, Feed)
+    built_in = isinstance(job.model, Classifier) and is_sealed(job.model) and isinstance(job.loader, Loader)
     if job.is_plain() or not (built_in and len(job.loader) and cpu.suits(job.weights.values(), job.loader.batch_size)):
         return
     job = dataclasses.replace(job, objective=_squared_output, gradient=None, context={}, optimizer=None)

@@ -9,8 +9,8 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
 
 from fling.dataset import check_data, get_data_transform
-from fling.dataset.draws import child, children, uniforms
 from fling.utils.errors import ConfigError
+from fling.utils.streams import child, children, uniforms
 
 BYTES = torch.randint(1, 256, (12, 3, 20, 24), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 IMAGES = BYTES / 255

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fling import jit
 from fling.dataset.base import ArraySource
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.dataset.shard import Shard
 from fling.engine import deferred, loop, plain
 from fling.engine.backends.cpu import narrow
@@ -62,7 +62,9 @@ def make_jobs(model, shape, sizes=UNEQUAL, kind=Hooks, context=None, dtype=torch
     settings = {'epochs': 2, 'trainable': tuple(dict(model.named_parameters())), 'optimizer': MOMENTUM} | fields
     for client, size in enumerate(sizes):
         data = samples(size, shape, client)
-        loaders = [Feed(data, 4, seed, dtype=dtype, device=device, merge_single=True) for seed in (client, 99 + client)]
+        loaders = [
+            Loader(data, 4, seed, dtype=dtype, device=device, merge_single=True) for seed in (client, 99 + client)
+        ]
         given = context(client, model, weights) if context else {}
         job = Job(model, weights, loaders[0], kind(), kind.objective, given, client, gradient=kind.gradient, **settings)
         job.second_loader = loaders[1] if getattr(kind, 'two_batches', False) else None
@@ -72,7 +74,7 @@ def make_jobs(model, shape, sizes=UNEQUAL, kind=Hooks, context=None, dtype=torch
 
 def by_plain(job):
     def anew(loader):
-        return loader and Feed(loader.dataset, loader.batch_size, loader.seed, dtype=loader.dtype, merge_single=True)
+        return loader and Loader(loader.dataset, loader.batch_size, loader.seed, dtype=loader.dtype, merge_single=True)
 
     return plain.run(
         dataclasses.replace(

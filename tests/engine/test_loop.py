@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
-from fling.dataset.batches import Feed
+from fling.dataset.batches import Loader
 from fling.engine import loop
 from fling.engine.backends.cpu import FastKernels
 from fling.engine.frozen import Frozen
@@ -89,7 +89,7 @@ def cross_entropy(hooks, model, batch, context):
 def make_job(model, side=8, **fields):
     data = [{'input': torch.randn(3, side, side), 'class_id': index % 5} for index in range(25)]
     trainable = tuple(name for name, _ in model.named_parameters())
-    job = Job(model, weights_of(model), Feed(data, 16, seed=3), None, cross_entropy, {}, seed=0)
+    job = Job(model, weights_of(model), Loader(data, 16, seed=3), None, cross_entropy, {}, seed=0)
     return dataclasses.replace(job, **{'epochs': 2, 'trainable': trainable, 'optimizer': SGD, **fields})
 
 

@@ -5,13 +5,12 @@ import math
 
 import numpy as np
 
-from fling.dataset.draws import child, permutations
 from fling.dataset.partitions.plans import Concentration, Size, by_mix
 from fling.dataset.shard import Plan, Pool
 from fling.utils.errors import ConfigError
 from fling.utils.options import PositiveInt
 from fling.utils.registry_utils import PARTITION_REGISTRY
-from fling.utils.streams import derive
+from fling.utils.streams import child, derive, permutations
 
 _DRAWS_PER_GENERATOR = 128
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from fling.dataset.draws import child
 from fling.dataset.partitions.plans import Listed, Samples, Size, runs
 from fling.dataset.shard import Dealt, Plan, Pool
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import PARTITION_REGISTRY
+from fling.utils.streams import child
 
 
 def _column(pool: Pool, name: str, examples: str) -> np.ndarray:

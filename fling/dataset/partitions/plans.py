@@ -8,10 +8,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from fling.dataset.draws import child, children
 from fling.dataset.shard import Plan, Pool, equal_sizes, stride
 from fling.utils.errors import ConfigError
 from fling.utils.options import Count, Positive
+from fling.utils.streams import child, children
 
 Mix = Callable[[int, int], np.ndarray]
 """``(start, stop)`` to the class weights ``[stop - start, classes]`` of those clients."""

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.dataset.draws import uniforms
 from fling.utils.errors import ConfigError
 from fling.utils.options import check, signature_options
 from fling.utils.registry_utils import TRANSFORM_REGISTRY
+from fling.utils.streams import uniforms
 
 _RANDOM_ALLOWED = contextvars.ContextVar('random_transforms_allowed', default=True)
 

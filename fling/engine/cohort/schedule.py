@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from fling.dataset.base import reads_in_blocks
-from fling.dataset.batches import Feed, stacked_batches
-from fling.dataset.draws import permutations
+from fling.dataset.batches import Loader, stacked_batches
 from fling.engine.job import as_batch
 from fling.engine.plan import Unsupported
 from fling.engine.trees import Path
+from fling.utils.streams import permutations
 
 Batches = dict[Path, Tensor]
 """The tensors of the ``batch``, and of the ``second`` if there is one, with a first axis of clients.
@@ -68,10 +68,12 @@ def equal_runs(values: Iterable[Any]) -> Iterator[tuple[slice, Any]]:
         yield slice(start, start := start + len(list(alike))), value
 
 
-def streamed(loaders: Sequence[Feed], second_loaders: Sequence[Feed], epoch: int) -> Iterator[tuple[slice, Batches]]:
+def streamed(
+    loaders: Sequence[Loader], second_loaders: Sequence[Loader], epoch: int
+) -> Iterator[tuple[slice, Batches]]:
     """``epoch`` counts from the one that the loaders would serve next."""
 
-    def groups(of: Sequence[Feed]) -> Iterator[Any]:
+    def groups(of: Sequence[Loader]) -> Iterator[Any]:
         return itertools.chain.from_iterable(stacked_batches(of, of[0].next_epoch + epoch))
 
     seconds = groups(second_loaders) if second_loaders else None
@@ -85,7 +87,7 @@ def streamed(loaders: Sequence[Feed], second_loaders: Sequence[Feed], epoch: int
             yield slice(run.start + offset, run.stop + offset), part
 
 
-def repeats_its_samples(loader: Feed) -> bool:
+def repeats_its_samples(loader: Loader) -> bool:
     """Whether every epoch has the very same samples. A user's dataset may be random, so it is never assumed to."""
     return reads_in_blocks(loader.root) and not (loader.augments and loader.root.transform.draws)
 
@@ -93,10 +95,10 @@ def repeats_its_samples(loader: Feed) -> bool:
 class StackedSamples:
     """All the samples of loaders that repeat them, client after client. It knows which of them a batch holds."""
 
-    def __init__(self, loaders: Sequence[Feed]) -> None:
+    def __init__(self, loaders: Sequence[Loader]) -> None:
         self._loaders, self.sizes = loaders, [len(loader.dataset) for loader in loaders]
         self._starts = np.cumsum([0, *self.sizes])
-        whole = [Feed(x.dataset, len(x.dataset), 0, train=False, device=x.device, dtype=x.dtype) for x in loaders]
+        whole = [Loader(x.dataset, len(x.dataset), 0, train=False, device=x.device, dtype=x.dtype) for x in loaders]
         groups = [data for _, data in next(stacked_batches(whole, 0))]
         self.inputs, self._targets = (_end_to_end([data[key] for data in groups]) for key in ('input', 'class_id'))
         self.positions = self.places = torch.empty(0)
