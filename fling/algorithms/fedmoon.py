@@ -58,7 +58,7 @@ class FedMOONClient(BaseClient):
         if theirs:
             scores = functional.cosine_similarity(features, torch.stack(theirs), dim=-1) / self.options.temperature
             contrast = -self.options.mu * scores.log_softmax(0)[0].mean()
-        return loss + contrast, {**metrics, 'fedmoon_loss': contrast, 'total_loss': loss + contrast}
+        return loss + contrast, {**metrics, 'fedmoon_loss': contrast, 'total_loss': loss.nan_to_num() + contrast}
 
     def after_train(self, outcome: Outcome) -> None:
         self.previous = (outcome.weights, *self.previous)[: self.options.queue_len]

@@ -76,7 +76,7 @@ class FedProtoClient(LocalClient):
         members = functional.one_hot(labels, len(context['known'])).to(targets.dtype) * counted[:, None]
         context['sums'] = context['sums'] + members.T @ features.detach().to(targets.dtype)
         context['counts'] = context['counts'] + members.sum(0)
-        return loss + distance, {**metrics, 'fedproto_loss': distance, 'total_loss': loss + distance}
+        return loss + distance, {**metrics, 'fedproto_loss': distance, 'total_loss': loss.nan_to_num() + distance}
 
     def test_phases(self) -> Phases:
         yield Phase(context=self.context() if self.received['prototypes'] else {}, train=False)

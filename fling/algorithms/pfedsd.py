@@ -54,7 +54,11 @@ class PFedSDClient(BaseClient):
             ours, theirs, counted = (ours / tau).log_softmax(1), (theirs / tau).log_softmax(1), labels != IGNORED
             divergences = (theirs.exp() * (theirs - ours)).sum(1) * counted
             distillation = self.options.lamda * tau**2 * (divergences.sum() / counted.sum().clamp(1))
-        return loss + distillation, {**metrics, 'pfedsd_loss': distillation, 'total_loss': loss + distillation}
+        return loss + distillation, {
+            **metrics,
+            'pfedsd_loss': distillation,
+            'total_loss': loss.nan_to_num() + distillation,
+        }
 
     def after_train(self, outcome: Outcome) -> None:
         self.personal = outcome.weights

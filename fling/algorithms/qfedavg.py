@@ -41,7 +41,8 @@ class QFedAvgClient(BaseClient):
     def phases(self, lr: float) -> Phases:
         before = yield Phase(train=False, data=self.train_dataset, prefix=None)
         yield Phase()
-        loss, update = before.metrics['test_loss'] + 1e-10, self.weight_update()
+        loss, update = before.metrics['test_loss'], self.weight_update()
+        loss = (loss if getattr(loss, 'defined', True) else 0) + 1e-10
         damping = 1 + self.options.q * float(update.norm()) ** 2 / (lr * loss) if lr else 1.0
         self.send(update=update, loss=loss, damping=damping)
 

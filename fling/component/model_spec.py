@@ -166,9 +166,15 @@ def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Modu
 
 
 def _placed(model: nn.Module, args: Any) -> nn.Module:
-    """On the config's device and in its precision. A frozen parameter of lower precision keeps its type."""
-    fixed = () if args.group.include_frozen else (x for x in model.parameters() if not x.requires_grad)
-    narrow = [(x, x.data) for x in fixed if x.is_floating_point() and x.element_size() < 4]
+    """On the config's device and in its precision. A frozen parameter of lower precision keeps its type.
+
+    It does not if it would then clash with what is widened: a trained layer of that type, or its norm's statistics.
+    """
+    norms = {id(x) for module in model.modules() if hasattr(module, 'running_mean') for x in module.parameters()}
+    narrow = [(x, x.data) for x in model.parameters() if x.is_floating_point() and x.element_size() < 4]
+    clash = args.learn.precision != 'bfloat16' and any(x.requires_grad for x, _ in narrow)
+    kept = not (args.group.include_frozen or clash)
+    narrow = [(x, data) for x, data in narrow if kept and not x.requires_grad and id(x) not in norms]
     for parameter, _ in narrow:
         parameter.data = parameter.new_empty(0)
     model = placed(model, device_of(args), dtype_of(args))

@@ -151,7 +151,8 @@ def _check_finite(client: BaseClient, metrics: Any) -> None:
     kept = state.own if state.module is None else weights_of(state.module)
     bad = first_non_finite(kept, state.broadcast.spec.initial) if kept else None
     if bad is None and isinstance(metrics, Mapping):
-        bad = next((name for name, x in metrics.items() if name.endswith('loss') and not math.isfinite(x)), None)
+        losses = ((name, x) for name, x in metrics.items() if name.endswith('loss') and getattr(x, 'defined', True))
+        bad = next((name for name, x in losses if not math.isfinite(x)), None)
     if bad is not None:
         raise diverged(state.broadcast.round, client.client_id, bad)
 

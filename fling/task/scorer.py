@@ -47,7 +47,7 @@ class Scorer:
         return isinstance(task, Classification) and used
 
     def _criterion(self, output: Any, target: Tensor) -> Tensor:
-        output = self.task.prediction(output)
+        output = _widened(self.task.prediction(output))
         task, loss = self.tasks[self.task_name(output, target)], self._built_in_loss
         of_task = loss == 'auto' or (loss == 'cross_entropy' and isinstance(task, Classification | Auto))
         return (task.loss if of_task else self._loss)(*task.align(output, target))
@@ -61,7 +61,7 @@ class Scorer:
         if self._names == () and not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             loss = criterion(output, target)  # the user's own, which may take anything
             return loss, {f'{split}_loss': loss.detach()}
-        output = self.task.prediction(output)
+        output = _widened(self.task.prediction(output))
         loss, name = criterion(output, target), self.task_name(output, target)
         task = self.tasks[name]
         output, target = task.align(output.detach(), target)
@@ -92,6 +92,11 @@ class Scorer:
             count = count if type(task).count is Task.count else torch.as_tensor(task.count(target), device=loss.device)
             logged = _carrying(loss.detach(), MeanOf(len(target)), loss.detach(), count)
         return loss, metrics | {f'{split}_loss': logged}
+
+
+def _widened(output: Tensor) -> Tensor:
+    """In 16 bits a loss would have two or three digits, which depend on the batch."""
+    return output.float() if output.dtype in (torch.bfloat16, torch.float16) else output
 
 
 def _carrying(value: Tensor, kind: MeanOf | OutputsFor, first: Tensor, second: Tensor) -> Tensor:

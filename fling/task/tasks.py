@@ -95,7 +95,8 @@ class Classification(Task):
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         logits, target = self.rows(output, target)
         if target.dim() == 1:
-            return functional.cross_entropy(logits, target)
+            loss = functional.cross_entropy(logits, target)  # NaN if all targets are ignored, as whole prompts may be
+            return loss if output.dim() < 3 else torch.where(count_targets(target) > 0, loss, 0)
         counted = (target != IGNORED).all(1, keepdim=True)
         return functional.cross_entropy(logits, target * counted, reduction='sum') / counted.sum().clamp(min=1)
 

@@ -64,6 +64,30 @@ def test_fedavg_is_descent_on_the_head_alone(tmp_path, engine, half):
     assert run.last('train/trans_cost(MB)') == run.last('train/download(MB)') == 4 * HEAD_BYTES / 1e6
 
 
+class Narrow(nn.Sequential):
+    """All in bfloat16, and frozen but for a last layer, which may be float32."""
+
+    def __init__(self, wide_head: bool):
+        super().__init__(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 10))
+        self.bfloat16().requires_grad_(False)[3].requires_grad_(True).to(torch.float32 if wide_head else torch.bfloat16)
+        self.wide_head = wide_head
+
+    def forward(self, x):
+        features = self[2](self[1](self[0](x).to(self[1].weight.dtype)))
+        return self[3](features.float() if self.wide_head else features).to(features.dtype)
+
+
+@pytest.mark.parametrize('wide_head', [False, True])
+def test_a_narrow_model_trains_and_its_loss_has_all_digits(tmp_path, monkeypatch, wide_head):
+    monkeypatch.setitem(MODEL_REGISTRY.own, 'backbone', Narrow)
+    run = generic_model_pipeline(config(tmp_path, dict(wide_head=wide_head)))
+    model, data = run.model().eval(), get_dataset(run.config, train=False)
+    assert model[1].weight.dtype == (torch.bfloat16 if wide_head else torch.float32)
+    x, y = torch.stack([each['input'] for each in data]), torch.tensor([int(each['class_id']) for each in data])
+    expected = F.cross_entropy(model(x).double(), y).item()
+    assert run.last('after_aggregation_test/test_loss') == pytest.approx(expected, rel=2e-5)
+
+
 def test_privacy_adds_no_noise_to_them(tmp_path):
     model = generic_model_pipeline(config(tmp_path, algorithm='dpfedavg')).model()
     assert same_bits(model.body.state_dict(), Backbone().body.state_dict())

@@ -194,3 +194,17 @@ def test_every_key_of_a_batch_reaches_the_hooks(tmp_path, engine):
     assert (run.last('train/weight'), run.last('train/letters')) == pytest.approx((11.5 / 8, 11.5))
     x, y = data_of('classes')
     assert scores(run)['loss'] == pytest.approx(F.cross_entropy(run.model().linear(x), y).item())
+
+
+@pytest.mark.parametrize('algorithm', ['fedavg', 'fedmoon', 'fedproto', 'pfedsd', 'qfedavg'])
+def test_a_client_whose_targets_are_all_ignored_has_not_diverged(tmp_path, monkeypatch, algorithm):
+    x, y = data_of('classes')
+    pairs = list(zip(x[:2], [-100, y[1]], strict=True))
+    monkeypatch.setitem(DATASET_REGISTRY.own, 'problem', lambda cfg, train: pairs)
+    sections = dict(algorithm=algorithm, client=dict(client_num=2), learn=dict(finetune_eps=1))
+    run = run_problem(tmp_path, 'classes', 'classification', **sections)
+    assert run.last('train/train_loss') == pytest.approx(F.cross_entropy(model('classes')(x[1]), y[1]).item())
+
+
+def test_a_batch_of_ignored_tokens_has_a_loss_of_zero():
+    assert Classification().loss(torch.randn(2, 3, 4), torch.full((2, 3), -100)) == 0
