@@ -37,3 +37,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r'^#+ (.*)', file.read_text(encoding='utf-8'), re.MULTILINE)
             assert anchor in [re.sub(r'[^\w\- ]', '', x.lower()).replace(' ', '-') for x in headings], anchor
+
+
+def test_the_api_reference_is_current_and_complete():
+    python(str(ROOT / 'scripts' / 'api-reference'), '--check')

@@ -33,6 +33,7 @@ class Scoring:
 
     @from_config
     def device(self) -> str:
+        """Where this computes, such as ``cpu`` or ``cuda:0``."""
         return device_of(self.args)
 
     @from_config
