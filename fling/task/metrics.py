@@ -309,6 +309,8 @@ class TorchMetric(SetMetric):
 def get_metric(name: str, device: str = 'cpu') -> MeanMetric | SetMetric:
     """The metric that ``learn.metrics`` means by a name."""
     entry = METRIC_REGISTRY.get(name, 'learn.metrics')
+    if not callable(entry):
+        raise ConfigError(f'learn.metrics: {name!r} has a direction, but no function is registered under that name')
     if hasattr(entry, 'update') and hasattr(entry, 'compute'):
         return TorchMetric(entry)
     if isinstance(entry, type) and is_builtin(entry):

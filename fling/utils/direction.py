@@ -9,8 +9,7 @@ BUILT_IN |= dict.fromkeys(('loss', 'mse', 'mae', 'rmse', 'perplexity'), False)
 
 def own_directions() -> dict[str, bool | None]:
     """For each metric that the user has registered, what ``register`` or its ``higher_is_better`` attribute says."""
-    stated = {name: getattr(entry, 'higher_is_better', None) for name, entry in METRIC_REGISTRY.own.items()}
-    return METRIC_REGISTRY.directions | stated
+    return {name: getattr(entry, 'higher_is_better', None) for name, entry in METRIC_REGISTRY.own.items()}
 
 
 def higher_is_better(logged: str) -> bool | None:

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
@@ -110,12 +110,14 @@ class Registry:
         return self._builtin.get(name)
 
 
+class _Direction(NamedTuple):
+    """A figure that a hook logs."""
+
+    higher_is_better: bool
+
+
 class MetricRegistry(Registry):
     """The metrics, and which way each is better."""
-
-    def __init__(self, kind: str, home: str) -> None:
-        super().__init__(kind, home)
-        self.directions: dict[str, bool] = {}
 
     def register(
         self, name: str, higher_is_better: bool | None = None, per_batch: bool = False
@@ -134,9 +136,8 @@ class MetricRegistry(Registry):
             ... def worst_error(output, target):
             ...     return (output - target).abs().max()
         """
-        self.directions.pop(name, None)
-        if higher_is_better is not None:
-            self.directions[name] = higher_is_better
+        if higher_is_better is not None and not callable(self.own.get(name)):
+            self.own[name] = _Direction(higher_is_better)  # until something is decorated
         traits = {'higher_is_better': higher_is_better, 'per_batch': per_batch or None}
         file = super().register(name)
 

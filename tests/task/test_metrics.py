@@ -168,7 +168,6 @@ def registered(monkeypatch):
     """What a test registers is gone after it."""
     for registry in (METRIC_REGISTRY, LOSS_REGISTRY):
         monkeypatch.setattr(registry, 'own', dict(registry.own))
-    monkeypatch.setattr(METRIC_REGISTRY, 'directions', {})
 
 
 @pytest.mark.parametrize('launcher', [dict(name='serial'), dict(name='multiprocessing', num_proc=1)])
@@ -243,6 +242,13 @@ def test_patience_follows_the_declared_direction_and_asks_for_an_unknown_one(tmp
             run_problem(tmp_path, 'value', **sections)
     else:
         assert len(run_problem(tmp_path, 'value', **sections).metrics['train/lr']) == (2 if rises else 4)
+
+
+def test_a_figure_that_a_hook_logs_has_a_worst_tenth_once_it_has_a_direction(registered):
+    rows = [(0, 1, {'test_gap_loss': 1.0}), (1, 1, {'test_gap_loss': 3.0})]
+    assert 'test_gap_loss_worst_tenth' not in summarize(rows)
+    METRIC_REGISTRY.register('gap_loss', higher_is_better=True)
+    assert summarize(rows)['test_gap_loss_worst_tenth'] == 1
 
 
 def test_a_default_run_does_not_import_torchmetrics(tmp_path):
