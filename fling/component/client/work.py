@@ -118,7 +118,7 @@ def make_job(client: Any, phase: Phase, lr: float, several: bool = False) -> Job
         plain=args.learn.engine == 'plain',
     )
     if phase.train:
-        if steps and loader is not None:
+        if steps and _own_loader(client, phase) is not None:
             raise FlingError(f'learn.local_steps: {type(client).__name__} has its own train_dataloader; use local_eps')
         job.epochs = args.learn.local_eps if phase.epochs is None else phase.epochs
         job.trainable = _trainable(state, phase, job)
