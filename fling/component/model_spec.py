@@ -151,7 +151,7 @@ def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Modu
     Lazy layers take their sizes from ``dataset``, by default the config's. If there is neither, they stay lazy.
     """
     with seeded(args.seed, 'model', *stream):
-        model = _placed(get_model(args), args)
+        model = in_precision(get_model(args), args)
         allow_modes(model)
         if lazy_names(model) and (dataset is not None or 'data' in args):
             materialize(model, _sample(args, dataset))
@@ -165,7 +165,7 @@ def initial_model(args: Any, *stream: int | str, dataset: Any = None) -> nn.Modu
     return model
 
 
-def _placed(model: nn.Module, args: Any) -> nn.Module:
+def in_precision(model: nn.Module, args: Any) -> nn.Module:
     """On the config's device and in its precision. A frozen parameter of lower precision keeps its type.
 
     It does not if it would then clash with what is widened: a trained layer of that type, or its norm's statistics.

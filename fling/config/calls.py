@@ -89,11 +89,16 @@ def _as_call(pipeline: Callable[..., Any], arguments: tuple, keywords: dict[str,
     for name in [name for name in more if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD]:
         more |= more.pop(name)
     if more or second.kind is second.KEYWORD_ONLY:
-        return Call(args, seed, functools.wraps(pipeline)(functools.partial(_call, pipeline, second.name, more)))
+        return Call(args, seed, bound(pipeline, more, second.name))
     return Call(args, seed, pipeline)
 
 
-def _call(pipeline: Callable[..., Any], seed_name: str, more: dict[str, Any], args: Any, seed: int | None) -> Any:
+def bound(pipeline: Callable[..., Any], keywords: dict[str, Any], seed_name: str = 'seed') -> Callable[..., Any]:
+    """The pipeline as a function of a config and a seed. Its ``keywords['more']`` are the other arguments."""
+    return functools.wraps(pipeline)(functools.partial(_call, pipeline, seed_name, more=keywords))
+
+
+def _call(pipeline: Callable[..., Any], seed_name: str, args: Any, seed: int | None, more: dict[str, Any]) -> Any:
     return pipeline(args, **{seed_name: seed}, **more)
 
 

@@ -34,7 +34,7 @@ class Simulation(Driver):
     """
 
     def __init__(self, args: Mapping[str, Any], seed: int | None = None, callbacks: Iterable[Any] = ()) -> None:
-        given = list(map(as_callback, callbacks))
+        given = list(map(as_callback, callbacks if isinstance(callbacks, Iterable) else [callbacks]))
         args, seed = starting(args, seed)
         trackers = trackers_for(args)
         super().__init__(args, seed)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from easydict import EasyDict
 
-from fling.config.calls import Call, Catcher, Caught
+from fling.config.calls import Call, Catcher, Caught, bound
 from fling.config.dicts import merge
 from fling.config.overrides import with_overrides
 from fling.config.recorded import Recorded
@@ -24,7 +24,10 @@ def pipeline_of(experiment: Experiment, name: str | None = None) -> Callable[...
     """The pipeline called ``name``, the file's own before a built-in; without a name, the one the file would run."""
     if name is not None:
         own = [x for x in experiment.pipelines if getattr(x, '__name__', None) == name]
-        return own[0] if own else get_pipeline(name)  # type: ignore[return-value]
+        if own:
+            return own[0]  # type: ignore[return-value]
+        given = [getattr(x, 'keywords', {}).get('more', {}).get('callbacks') for x in experiment.pipelines[:1]]
+        return bound(get_pipeline(name), {'callbacks': given[0]}) if any(given) else get_pipeline(name)
     if len(experiment.pipelines) != 1:
         raise ConfigError(
             f'{experiment.path}: cannot tell which pipeline to run, as it runs {len(experiment.pipelines) or "none"}; '

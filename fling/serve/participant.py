@@ -14,7 +14,7 @@ from fling.component.client import get_client
 from fling.component.client.client_template import synced
 from fling.component.client.uploads import diverged, fields_of
 from fling.component.group import ParameterServerGroup, get_group
-from fling.component.model_spec import ModelSpec, shared_names
+from fling.component.model_spec import ModelSpec, in_precision, shared_names
 from fling.component.scoring import overrides
 from fling.config import resolve_config
 from fling.config.dicts import as_json
@@ -23,7 +23,7 @@ from fling.dataset.download import reading
 from fling.dataset.images import FileSource, scan
 from fling.dataset.samples import peek
 from fling.engine.plan import Plan
-from fling.engine.process import Runtime, device_of, dtype_of
+from fling.engine.process import Runtime, device_of
 from fling.launcher import usable_cores
 from fling.runtime.local import start_work
 from fling.serve.alignment import aligned_split, check_categories, lacks_columns, same_inputs
@@ -107,7 +107,7 @@ class Participant:
         _check_group(group, terms)
         _check_config(args, first.manifest)
         args.model = {**first.manifest.recipe.model, **args.model}
-        model = build_model(first.manifest, first.weights, args.model).to(device_of(args), dtype_of(args))
+        model = in_precision(build_model(first.manifest, first.weights, args.model), args)
         if 'code' not in (args.other.allow_changed or ()):
             check_code(first.manifest.code, args, side='client')
         fed_keys = shared_names(ModelSpec(model), args)

@@ -22,7 +22,7 @@ from fling.utils.files import replacing
 from fling.utils.streams import seeded
 
 RUN_FOLDER = 'pretraining'
-_ABOUT_ROUNDS = {'scheduler', 'patience', 'test_place', 'engine'}
+_ABOUT_ROUNDS = {'scheduler', 'local_steps', 'patience', 'test_place', 'engine'}
 
 
 def pretrain(

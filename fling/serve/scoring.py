@@ -5,11 +5,11 @@ import logging
 
 from fling.component.client import ClientTemplate
 from fling.component.inference import infer_task
+from fling.component.model_spec import in_precision
 from fling.component.scoring import overrides
 from fling.component.server import BaseServer, get_server
 from fling.config import load_config, resolve_config, with_overrides
 from fling.engine.modules import instantiate
-from fling.engine.process import dtype_of
 from fling.serve.alignment import aligned_split, lacks_columns, same_inputs
 from fling.serve.archive import read_zip
 from fling.serve.bundle import read_bundle
@@ -56,10 +56,10 @@ class Scorer:
             contents = sample_digest(data)
         self.samples = len(data)
         self.test_set = hashlib.sha256(f'{self.samples}/{contents}'.encode()).hexdigest()[:16]
-        self._server, self._dtype = get_server(args, data), dtype_of(args)
+        self._server = get_server(args, data)
         self._template = build_model(manifest, self._weights, args.model)
         check_code(manifest.code, args, f'leave {key} out')
-        infer_task(args, self._template.to(self._dtype), data)
+        infer_task(args, in_precision(self._template, args), data)
         client = CLIENT_REGISTRY.get(args.client.name)
         own_test = overrides(self._server, BaseServer, 'preprocess_data', 'predict', 'score', 'test_step', 'test')
         chosen = args.server.client_hooks
@@ -71,7 +71,7 @@ class Scorer:
                 )
 
     def score(self, model: ServedModel) -> Scores:
-        module = instantiate(self._template, self._weights | model.shared).to(self._dtype)
+        module = in_precision(instantiate(self._template, self._weights | model.shared), self._server.args)
         return {name: finite(value) for name, value in (self._server.test(module) or {}).items()}
 
     def try_to_score(self, model: ServedModel) -> Scores | None:

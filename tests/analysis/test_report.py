@@ -172,9 +172,9 @@ def test_a_repeated_seed_counts_once(write_run):
 
 def test_unequal_terms_are_pointed_out(write_run):
     write_run([0.2])
-    write_run([0.4], 0, 'ours', learn=dict(optimizer=dict(lr=0.5)), record=dict(partition='easier'))
+    write_run([0.4], 0, 'ours', learn=dict(optimizer=dict(lr=0.5), max_grad_norm=1), record=dict(partition='easier'))
     assert Report(write_run.root).notes == [
-        'The methods also differ in learn.optimizer.lr.',
+        'The methods also differ in learn.optimizer.lr, learn.max_grad_norm.',
         'The methods were not given the same partition for the same seed.',
     ]
 

@@ -3,7 +3,7 @@
 import pytest
 from support import same_bits, saved_weights, tiny
 
-from fling.pipeline import Callback, Run, generic_model_pipeline, personalized_model_pipeline, resume
+from fling.pipeline import Callback, Run, generic_model_pipeline, personalized_model_pipeline, resume, run_config
 from fling.utils.errors import ConfigError, DataError
 
 
@@ -70,3 +70,10 @@ def test_the_best_model_is_that_of_the_best_round_also_after_a_resume(tmp_path):
 def test_without_validation_there_is_no_best_model(tmp_path):
     with pytest.raises(DataError, match='client.val_frac'):
         generic_model_pipeline(tiny(tmp_path)).model('best')
+
+
+def test_a_files_callback_stays_when_the_command_names_another_pipeline(tmp_path):
+    call = f'generic_model_pipeline({tiny(tmp_path / "run")!r}, callbacks=lambda *_: True)'
+    (tmp_path / 'stops.py').write_text(f'from fling.pipeline import run_config, generic_model_pipeline\n{call}')
+    (run,) = run_config(tmp_path / 'stops.py', 'personalized', overrides={'global_eps': 3, 'finetune_eps': 1})
+    assert list(run.metrics['train/lr']) == [0] and 'finetune/test_acc' in run.metrics

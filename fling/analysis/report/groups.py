@@ -29,7 +29,8 @@ _PLAIN_FEDAVG = {
 }
 _NAMES_FIRST = ('data.dataset.', 'data.sample_method.name.', 'model.name.', 'data.sample_method.')
 _LAST = (f'{CONTENTS}.', 'changed.', 'pipeline.', 'other.', 'config.', 'code.', 'files.', 'fling.')
-_EFFORT = ('learn.optimizer.', 'learn.scheduler.', 'learn.local_eps.', 'learn.batch_size.', 'learn.patience.')
+_WORK = ('learn.local_eps.', 'learn.local_steps.', 'learn.batch_size.', 'learn.patience.')
+_EFFORT = ('learn.optimizer.', 'learn.scheduler.', 'learn.keep_optimizer.', 'learn.max_grad_norm.', *_WORK)
 """Keys that every method has. If methods differ in one, a note says so."""
 
 Facts = Mapping[str, Any]
