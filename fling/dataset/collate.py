@@ -81,7 +81,7 @@ def _alike(samples: Samples) -> list[Samples]:
     inputs = [sample['input'] for sample in samples]
     if isinstance(inputs[0], Mapping) and 'attention_mask' in inputs[0]:
         masks, columns = [shapes(each['attention_mask']) for each in inputs], []
-        for key in inputs[0]:
+        for key in inputs[0].keys() - {'decoder_input_ids'}:  # a decoder cannot see padding that follows
             found = [shapes(each[key]) for each in inputs]
             covered = all(shape[: len(mask)] == mask for shape, mask in zip(found, masks, strict=True))
             columns.append([shape[len(masks[0]) * covered :] for shape in found])

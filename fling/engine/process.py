@@ -9,6 +9,7 @@ import functools
 import os
 import platform
 import struct
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -259,7 +260,7 @@ class _Heap:
         self.glibc = ctypes.CDLL(None)
         self.glibc.sbrk.restype = ctypes.c_size_t
         self.usual = _usual_malloc_options()
-        self._lock = threading.RLock()
+        self._lock, self._is_finalizing = threading.RLock(), sys.is_finalizing
         self._tasks = self._runs = 0
         self._start = self._trimmed_at = self._end()
 
@@ -273,6 +274,8 @@ class _Heap:
 
     def count(self, runs: int, tasks: int) -> None:
         """Set glibc for the runs and tasks that are under way, once their numbers have changed by these."""
+        if self._is_finalizing():  # a run was left open, and this module's globals may be gone
+            return
         with self._lock:
             self._runs, self._tasks = self._runs + runs, self._tasks + tasks
             busy = {_TRIM_THRESHOLD: -1, _MMAP_THRESHOLD: _LARGEST_THRESHOLD} if self._runs or self._tasks else {}

@@ -103,7 +103,7 @@ def loss_landscape(
         raise ConfigError(f'resolution is from 2 to {MAX_RESOLUTION} and radius above 0, not {resolution} and {radius}')
     model = frozen_copy(model)
     batches = weighted_batches(model, data)
-    model = channels_last(model, batches[0][0][:2])
+    model = channels_last(model, batches[0][0])
     parameters = dict(model.named_parameters())
     if directions is None:
         directions = [random_direction(model, torch_stream(seed, 'landscape', axis)) for axis in range(2)]

@@ -14,6 +14,7 @@ from fling.dataset.batches import Loader
 from fling.model.outputs import call_model, logits_of, parts_of
 from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DataError, need, suggest
+from fling.utils.losses import IGNORED
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From a batch's (output, target) to its mean loss."""
@@ -41,15 +42,15 @@ def predict(model: nn.Module, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def channels_last(model: nn.Module, example: Tensor) -> nn.Module:
+def channels_last(model: nn.Module, example: Any) -> nn.Module:
     """A copy in channels-last layout, in which a CPU convolves about twice as fast, with other rounding.
 
     A model that fails on ``example`` in that layout, as one that calls ``view`` does, is returned as it is.
     """
-    if example.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+    if any(isinstance(layer, nn.Conv2d) and layer.weight.is_cpu for layer in model.modules()):
         with contextlib.suppress(RuntimeError):
             faster = copy_model(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            faster(example)
+            call_model(faster, example)
             return faster
     return model
 
@@ -61,14 +62,16 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
     return layers[name]
 
 
-def placed_for(model: nn.Module, tensor: Any) -> Tensor:
-    """``tensor`` on the model's device and, if it is floating, in the model's type."""
-    tensor, reference = torch.as_tensor(tensor).detach(), next(model.parameters())
+def placed_for(model: nn.Module, tensor: Any) -> Any:
+    """A tensor, or a dict of them, on the model's device and, if it is floating, in the model's widest type."""
+    if isinstance(tensor, Mapping):
+        return {name: placed_for(model, x) for name, x in tensor.items()}
+    tensor, reference = torch.as_tensor(tensor).detach(), max(model.parameters(), key=Tensor.element_size)
     return tensor.to(reference) if tensor.is_floating_point() else tensor.to(reference.device)
 
 
 def weighted_batches(model: nn.Module, data: Any) -> list[tuple[Tensor, Tensor, float]]:
-    """``data`` as (inputs, targets, share of all samples), ready for the model.
+    """``data`` as (inputs, targets, share of all targets other than -100), ready for the model.
 
     ``data`` is a pair of tensors (inputs, targets), a dataset or a client's shard, which is read without random
     transforms, or any iterable of batches, each such a pair or a dict of ``input`` and ``class_id``.
@@ -82,12 +85,14 @@ def weighted_batches(model: nn.Module, data: Any) -> list[tuple[Tensor, Tensor, 
             raise DataError(f'data: there are {len(data[0])} inputs but {len(data[1])} targets')
         data = zip(data[0].split(BATCH_SIZE), torch.as_tensor(data[1]).split(BATCH_SIZE), strict=True)
     elif hasattr(data, '__getitem__') and not isinstance(data, tuple | list):
-        data = Loader(data, BATCH_SIZE, seed=0, train=False, dtype=next(model.parameters()).dtype)
+        data = Loader(data, BATCH_SIZE, seed=0, train=False, dtype=placed_for(model, 0.0).dtype)
     pairs = [(batch['input'], batch['class_id']) if isinstance(batch, Mapping) else batch for batch in data]
-    total = sum(len(x) for x, _ in pairs)
-    if total == 0:
+    counts = [int((torch.as_tensor(y).double() != IGNORED).sum()) for _, y in pairs]
+    if not (total := sum(counts)):
         raise DataError('data: there are no samples to compute a loss on')
-    return [(placed_for(model, x), placed_for(model, y), len(x) / total) for x, y in pairs if len(x)]
+    return [
+        (placed_for(model, x), placed_for(model, y), n / total) for (x, y), n in zip(pairs, counts, strict=True) if n
+    ]
 
 
 @contextlib.contextmanager

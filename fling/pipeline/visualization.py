@@ -15,8 +15,10 @@ from fling.model.landscape import MAX_RESOLUTION, loss_landscape
 from fling.pipeline.run import Run
 from fling.pipeline.simulation import Simulation
 from fling.task.scorer import scorer_of
+from fling.task.tasks import CausalLM
 from fling.utils.errors import ConfigError, need
 from fling.utils.files import replacing
+from fling.utils.losses import IGNORED
 from fling.utils.options import BaseOptions, Positive, PositiveInt, check
 from fling.utils.streams import numpy_stream
 from fling.utils.weights import Weights
@@ -71,6 +73,8 @@ class VisualizationSimulation(Simulation):
         batches = [(batch['x'], batch['y']) for batch in map(self.group.server.preprocess_data, feed)]
         model = instantiate(self.group.broadcast.spec.model, self._global_weights())
         scorer = scorer_of(args)
+        for _, y in batches if isinstance(scorer.task, CausalLM) else ():
+            y[:, 0] = IGNORED  # nothing predicts it, so it must not add to its batch's weight
         model.register_forward_hook(lambda module, inputs, output: scorer.task.prediction(output))
         landscape = loss_landscape(
             model.to(device_of(args)),

@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import pytest
 import torch
 from support import tiny
@@ -12,7 +13,7 @@ from toy import by_hand
 
 from fling.component.client import BaseClient
 from fling.dataset import get_dataset
-from fling.pipeline import generic_model_pipeline
+from fling.pipeline import generic_model_pipeline, generic_model_visualization_pipeline
 from fling.task import Classification, Task
 from fling.utils import compile_config
 from fling.utils.errors import ConfigError, FlingError
@@ -208,3 +209,22 @@ def test_a_client_whose_targets_are_all_ignored_has_not_diverged(tmp_path, monke
 
 def test_a_batch_of_ignored_tokens_has_a_loss_of_zero():
     assert Classification().loss(torch.randn(2, 3, 4), torch.full((2, 3), -100)) == 0
+
+
+class Keywords(nn.Embedding):
+    def forward(self, input_ids, attention_mask, decoder_input_ids):
+        return super().forward(input_ids)
+
+
+def test_the_landscape_takes_dicts_of_inputs_and_weighs_every_token_alike(tmp_path, monkeypatch):
+    x, y = data_of('text')
+    samples = [
+        dict(input_ids=ids, attention_mask=[1] * 5, decoder_input_ids=[1] * (1 + i % 3), labels=labels)
+        for i, (ids, labels) in enumerate(zip(x, y, strict=True))
+    ]
+    monkeypatch.setitem(DATASET_REGISTRY.own, 'problem', lambda cfg, train: samples)
+    monkeypatch.setitem(MODEL_REGISTRY.own, 'problem', lambda problem: Keywords(6, 6))
+    sections = dict(learn=dict(test_batch_size=2), extra=dict(landscape=dict(resolution=3)))
+    run = run_problem(tmp_path, 'text', 'causal_lm', generic_model_visualization_pipeline, **sections)
+    expected = F.cross_entropy(run.model().weight[x][:, :-1].mT, y[:, 1:]).item()
+    assert np.load(run.path / 'landscape.npz')['losses'][1, 1] == pytest.approx(expected)
