@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.engine.backends import cpu
 from fling.engine.modules import frozen_tensors, instantiate
 from fling.model import FEATURE_MODE, features_and_logits
 from fling.model.features import takes_mode
@@ -47,8 +46,6 @@ class Frozen:
             del kwargs['mode']
         if (module := self._module) is None:
             module = self._module = instantiate(self.model, self.weights).eval()
-            if cpu.suits(self.weights.values()):
-                cpu.hold_constant(module)
         with torch.no_grad():
             return features_and_logits(module, *args or [kwargs]) if by_head else module(*args, **kwargs)
 

@@ -141,6 +141,10 @@ class Job:
     def rate(self) -> float:
         return self.optimizer.get('lr', 0.0) if self.train and self.optimizer else 0.0
 
+    @property
+    def passes(self) -> int:
+        return self.epochs if self.train else 1
+
     def is_plain(self) -> bool:
         return self.plain or supervisor().plain or bool(torch_internals.missing())
 

@@ -73,7 +73,7 @@ def _squared_output(_: Any, model: nn.Module, batch: Batch, __: Context) -> tupl
 
 
 def _admit(job: Job) -> None:
-    from fling.engine.cohort.cache import admit_to_kernels
+    from fling.engine.cohort.cache import admit_to_kernels  # A plain run must not depend on this import.
 
     admit_to_kernels(job)
 
@@ -102,7 +102,7 @@ def _run_on_kernels(job: Job) -> Outcome:
     loaders: dict[str, Any] = {'loader': copy.copy(job.loader), 'second_loader': copy.copy(job.second_loader)}
     fast = dataclasses.replace(job, context=context, after_epoch=job.after_epoch and after_epoch, **loaders)
     model = instantiate(job.model, _laid_out(job.weights, torch.channels_last))
-    named = list((model if job.train else cpu.hold_constant(model)).named_parameters())
+    named = list(model.named_parameters())
     audit = Audit(job) if job.is_audit_due() else None
 
     def take_step(data: Any, second: Any, monitor: DeviceMonitor, optimizer: Any) -> None:

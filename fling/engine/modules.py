@@ -109,10 +109,7 @@ def _is_sealed_layer(module: nn.Module) -> bool:
         not hasattr(kind, name) and is_defined_in(x, 'torch') for name, x in state.items() if callable(x)
     ):
         return False
-    for x in own_parameters(module).values():
-        if x is not None and (type(x) is not nn.Parameter or tensor_hooks(x)):
-            return False
-    return True
+    return all(x is None or (type(x) is nn.Parameter and not tensor_hooks(x)) for x in own_parameters(module).values())
 
 
 @functools.lru_cache(maxsize=1024)

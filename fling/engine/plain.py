@@ -34,7 +34,7 @@ def run_epochs(
 ) -> Outcome:
     """Go through the job's batches on ``model`` itself. The outcome's weights share the model's memory."""
     steps, samples = 0, len(job.loader.dataset)
-    monitors = [DeviceMonitor() for _ in range(job.epochs if job.train else 1)]
+    monitors = [DeviceMonitor() for _ in range(job.passes)]
     with seeded(job.seed), torch.set_grad_enabled(job.train), prepared(model, job) as trained:
         optimizer = make_optimizer(trained, **job.optimizer) if job.train and job.optimizer else None
         for epoch, monitor in enumerate(monitors, 1):
@@ -43,9 +43,8 @@ def run_epochs(
                 take_step(data, next(seconds, None), monitor, optimizer)
                 steps += 1
             if job.after_epoch:
-                job.report_epoch(
-                    epoch, Outcome(weights_of(model).clone(), job.context, steps, monitor.variable_mean, samples)
-                )
+                so_far = Outcome(weights_of(model).clone(), job.context, steps, monitor.variable_mean, samples)
+                job.report_epoch(epoch, so_far)
     read = functools.partial(mean_of, [(monitor.variable_mean, 1) for monitor in monitors])
     weights = weights_of(model) if job.train else job.weights
     return Outcome(weights, job.context, steps, read, samples * len(monitors))

@@ -86,9 +86,7 @@ class Comparison:
             kind = type(x)
             if kind is type(y) and ((x is y and kind in ATOMS) or (kind in _TABLES and not (x or y))):
                 continue
-            if key == 'training':
-                continue
-            if not ((key in FX_GRAPH and isinstance(module, fx.GraphModule)) or self.same(x, y)):
+            if not (key == 'training' or (key in FX_GRAPH and isinstance(module, fx.GraphModule)) or self.same(x, y)):
                 return False
         return True
 

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from support import python
 
 from fling import jit
-from fling.engine.backends.cpu import linear, masks, narrow, norms, pooling, scores
+from fling.engine.backends.cpu import masks, narrow, norms, pooling, scores
 from fling.engine.backends.cpu.convolution import Direct, conv2d
 from fling.engine.backends.cpu.narrow import planar
 from fling.engine.backends.cpu.narrow.layer import Layer
 from fling.engine.backends.cpu.pooling import Window
-from fling.engine.backends.cpu.products import products, with_contiguous_rows
+from fling.engine.backends.cpu.products import _test_onednn, matmul, products, with_contiguous_rows
 from fling.engine.backends.cpu.winograd import Winograd
 from fling.jit import compiler
 from fling.jit.compiler import checking_bounds, kernel, lanes_of
@@ -116,10 +116,12 @@ def test_a_kernel_that_does_not_compile_is_refused_but_can_be_prepared(monkeypat
 
 
 def test_onednn_is_tested_too(monkeypatch):
-    monkeypatch.setattr(linear, 'onednn_linear', lambda x, weight, bias, *_: x @ weight + bias)
-    linear._test_onednn.cache_clear()
+    monkeypatch.setattr(
+        'fling.engine.backends.cpu.products.onednn_linear', lambda x, weight, bias, *_: x @ weight + bias
+    )
+    _test_onednn.cache_clear()
     with pytest.raises(jit.KernelError, match='linear'):
-        linear.matmul(ones(128, 128), ones(128, 128))
+        matmul(ones(128, 128), ones(128, 128))
 
 
 @pytest.mark.parametrize(

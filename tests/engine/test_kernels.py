@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fling.engine.backends.cpu import FastKernels, fast_builtin_models, hold_constant, suits
+from fling.engine.backends.cpu import FastKernels, fast_builtin_models, suits
 from fling.engine.backends.cpu.convolution import conv2d
-from fling.engine.backends.cpu.linear import matmul
+from fling.engine.backends.cpu.products import matmul
 from fling.model import get_model
 
 pytestmark = pytest.mark.skipif(not suits([torch.empty(64, 64, 3, 3)]), reason='the kernels are for x86')
@@ -76,12 +76,9 @@ def test_values_and_two_derivatives(name, biased):
 
 @pytest.mark.parametrize('name', GEOMETRIES)
 @pytest.mark.parametrize('bfloat16', [False, True])
-def test_constant_weights_at_changing_batch_sizes(name, bfloat16):
+def test_no_gradient_at_changing_batch_sizes(name, bfloat16):
     image, kernel, options = GEOMETRIES[name]
-    x, *values = draw(image, kernel, kernel[:1])
-    layer = nn.Conv2d(1, 1, 1)
-    layer.weight, layer.bias = weight, bias = nn.ParameterList(values)
-    hold_constant(layer)
+    x, weight, bias = draw(image, kernel, kernel[:1])
     for batch in (x, x[:1], x[:2], x.repeat(2, 1, 1, 1), x) if len(image) == 4 else (x,):
         with torch.no_grad(), torch.autocast('cpu', enabled=bfloat16):
             ours = conv2d(batch, weight, bias, **options)
@@ -89,18 +86,6 @@ def test_constant_weights_at_changing_batch_sizes(name, bfloat16):
         assert_near(
             ours, F.conv2d(batch.double(), weight.double(), bias.double(), **options), 0.02 if bfloat16 else 1e-5
         )
-
-
-def test_constant_weights_are_packed_once_and_again_after_a_write():
-    (x,) = draw((8, 3, 4, 4))
-    layer = hold_constant(nn.Conv2d(3, 32, 3, bias=False))
-    with torch.no_grad(), FastKernels():
-        first = layer(x)
-        (packed,) = layer.weight.packed_filters.values()
-        layer(x)
-        assert [id(copy) for copy in layer.weight.packed_filters.values()] == [id(packed)]
-        layer.weight.mul_(2)
-        assert torch.equal(layer(x), 2 * first)
 
 
 def sparse_pixels(x, weight):
@@ -221,7 +206,7 @@ def test_joining_images(dim):
 @pytest.mark.parametrize('training', [True, False])
 def test_large_linear_layers_and_attention(training, monkeypatch):
     calls = []
-    monkeypatch.setattr('fling.engine.backends.cpu.linear.matmul', lambda *args: calls.append(1) or matmul(*args))
+    monkeypatch.setattr('fling.engine.backends.cpu.products.matmul', lambda *args: calls.append(1) or matmul(*args))
     model = nn.TransformerEncoderLayer(128, 2, 192, 0, nn.ReLU(inplace=True), batch_first=True).train(training)
     (x,) = draw((8, 33, 128))
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fling.dataset.batches import Loader
-from fling.engine.cohort.cost import choose, cost_of
+from fling.engine.cohort.cache import ProgramCache
+from fling.engine.cohort.cost import choose, flops_of
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
 from fling.engine.plan import Plan, cut
@@ -37,7 +38,7 @@ def job_for(model, shape, objective=plain, batch_size=10):
 def test_flops_by_hand():
     """The first layer has a forward pass and a weight gradient; the second has an input gradient too."""
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten(), nn.Linear(16, 5))
-    assert cost_of(job_for(model, (1, 4, 4))).flops == 2 * 10 * (2 * 4 * 4 * 9 + 3 * 16 * 5)
+    assert flops_of(ProgramCache([job_for(model, (1, 4, 4))]).first) == 2 * 10 * (2 * 4 * 4 * 9 + 3 * 16 * 5)
 
 
 @pytest.mark.parametrize(

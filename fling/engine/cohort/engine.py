@@ -38,12 +38,8 @@ def run(jobs: Sequence[Job]) -> list[Result]:
     for place, job in enumerate(jobs):
         if isinstance(results[place], Outcome):
             for loader in filter(None, (job.loader, job.second_loader)):
-                loader.next_epoch += _epochs(job)
+                loader.next_epoch += job.passes
     return [results[place] for place in range(len(jobs))]
-
-
-def _epochs(job: Job) -> int:
-    return job.epochs if job.train else 1
 
 
 def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
@@ -65,7 +61,7 @@ def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
             client.job = dataclasses.replace(job, weights=result.weights, context=result.context)
             read, samples = functools.partial(mean_of, epochs[place]), result.samples * client.epoch
             results[place] = dataclasses.replace(result, read=read, samples=samples)
-        unfinished = [place for place in waiting if clients[place].epoch < _epochs(clients[place].job)]
+        unfinished = [place for place in waiting if clients[place].epoch < clients[place].job.passes]
         waiting = [place for place in unfinished if isinstance(results[place], Outcome)]
     return [results[place] for place in range(len(clients))]
 
@@ -104,7 +100,7 @@ def kind_of(job: Job, forms: dict[int, Hashable]) -> tuple[Any, ...]:
     loader, second = job.loader, job.second_loader
     if job.alone:
         raise Unsupported(job.alone)
-    if not len(loader.dataset) or not _epochs(job):
+    if not len(loader.dataset) or not job.passes:
         raise Unsupported('the job has no step to take')
     if job.train and not (job.trainable and job.optimizer):
         raise Unsupported('the job trains nothing')
@@ -167,7 +163,7 @@ def stack_width(programs: ProgramCache, job: Job, columns: Columns) -> int:
 
 def _run_stack(clients: list[Client], programs: ProgramCache) -> list[Result]:
     job = clients[0].job
-    epochs = 1 if job.after_epoch else _epochs(job)
+    epochs = 1 if job.after_epoch else job.passes
     try:
         lockstep = Lockstep(clients, programs)
         for _ in range(epochs):

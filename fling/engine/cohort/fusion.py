@@ -91,11 +91,8 @@ def use_scoring_kernels(graph: Graph) -> None:
 
 
 def _are_few_classes(logits: Value, dim: int | None, targets: Value) -> bool:
-    if (
-        len(logits.shape) != 2
-        or dim not in (1, -1)
-        or (targets.shape, targets.dtype) != (logits.shape[:1], torch.int64)
-    ):
+    one_target_each = (targets.shape, targets.dtype) == (logits.shape[:1], torch.int64)
+    if len(logits.shape) != 2 or dim not in (1, -1) or not one_target_each:
         return False
     return logits.shape[0] > 0 < logits.shape[1] <= scores.MAX_CLASSES and jit.supports(logits.dtype, logits.device)
 
@@ -108,24 +105,16 @@ def _cross_entropy(editor: Editor, loss: Node) -> _Changes:
     """
     logs, targets, weight, reduction, ignored = loss.args
     softmax = editor.source(logs, _SOFTMAX)
-    if (
-        not softmax
-        or weight is not None
-        or reduction != MEAN
-        or not _are_few_classes(softmax.args[0], softmax.args[1], targets)
-    ):
+    plain_mean = weight is None and reduction == MEAN
+    if not (softmax and plain_mean and _are_few_classes(softmax.args[0], softmax.args[1], targets)):
         return {}
     readers = editor.users[loss.outs[1]]  # type: ignore[index]
     if not readers:
         return {id(loss): Node(scores.cross_entropy, (softmax.args[0], targets, ignored, None), (loss.outs[0], None))}
     back, *others = readers
-    if (
-        others
-        or not back
-        or back.op is not aten.nll_loss_backward.default
-        or back.args[0] not in editor.graph.constants
-        or back.args[1:] != (*loss.args, loss.outs[1])
-    ):
+    if others or not back or back.op is not aten.nll_loss_backward.default:
+        return {}
+    if back.args[0] not in editor.graph.constants or back.args[1:] != (*loss.args, loss.outs[1]):
         return {}
     last, *others = editor.users[back.outs[0]]  # type: ignore[index]
     if others or not last or last.op is not _SOFTMAX_BACKWARD or last.args[:3] != (back.outs[0], logs, softmax.args[1]):
@@ -149,11 +138,7 @@ def _accuracy(editor: Editor, share: Node) -> _Changes:
     logits, (targets, ignored), order = best.args[0], counted.args, [id(node) for node in editor.graph.nodes]
     late = logits in editor.sources and order.index(id(editor.sources[logits])) > order.index(id(count))
     readers = [node for node in editor.users[share.args[1]] if node and node.op is aten.div.Tensor]
-    if (
-        late
-        or readers[0] is not share
-        or type(ignored) is not int
-        or not _are_few_classes(logits, best.args[1], targets)
-    ):
+    usable = type(ignored) is int and _are_few_classes(logits, best.args[1], targets)
+    if late or readers[0] is not share or not usable:
         return {}
     return {id(count): Node(scores.accuracy, (logits, targets, ignored), (*share.outs, *count.outs)), id(share): None}

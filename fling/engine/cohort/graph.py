@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fling.engine.sameness import same_bits
 from fling.engine.trees import Path
-from fling.utils.torch_internals import OpOverload, op_function, op_schema
+from fling.utils.torch_internals import OpOverload, op_schema
 
 
 class Value(NamedTuple):
@@ -106,18 +106,6 @@ def is_aten(op: Any) -> bool:
 def is_random(op: Any) -> bool:
     op = op.op if isinstance(op, OnCopies) else op
     return is_aten(op) and torch.Tag.nondeterministic_seeded in schema_of(op).tags
-
-
-@functools.cache
-def by_position(op: Any) -> Callable[..., Any]:
-    """``op`` as a function that takes all of a node's arguments by position."""
-    if not is_aten(op):
-        return op
-    names, _, positional, _, _ = schema_of(op)
-    function, keywords = op_function(op), names[positional:]
-    if not keywords:
-        return function
-    return lambda *args: function(*args[:positional], **dict(zip(keywords, args[positional:], strict=True)))
 
 
 @dataclass(frozen=True)

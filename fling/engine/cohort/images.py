@@ -17,8 +17,8 @@ from torch import Tensor
 from fling import jit
 from fling.engine.backends.cpu import norms, pooling
 from fling.engine.backends.cpu.pooling import Window
-from fling.engine.cohort.graph import Node, by_position
-from fling.engine.cohort.rules import aten, one_by_one, rule
+from fling.engine.cohort.graph import Node
+from fling.engine.cohort.rules import aten, by_position, one_by_one, rule
 from fling.engine.trees import clients_in, spread
 from fling.utils.torch_internals import aten_op
 
@@ -126,8 +126,9 @@ def window_of(pool: Node) -> Window | None:
     return Window.of(image.shape[2:], *options) if usable else None
 
 
-def _worth_a_kernel(x: Tensor) -> bool:
-    return x.numel() >= _MIN_KERNEL_ENTRIES and jit.supports(x.dtype, x.device)
+def _worth_a_kernel(x: Tensor, *others: Tensor | None) -> bool:
+    usable = jit.supports(x.dtype, x.device) and all(each is None or each.dtype is x.dtype for each in others)
+    return usable and x.numel() >= _MIN_KERNEL_ENTRIES
 
 
 @rule(aten.max_pool2d_with_indices.default)
@@ -154,10 +155,6 @@ def _rows(x: Tensor) -> Tensor:
     return x.movedim(1, -1).flatten(0, -2)
 
 
-def _suits_norm_kernel(x: Tensor, *vectors: Tensor | None) -> bool:
-    return x.stride(1) == 1 and _worth_a_kernel(x) and all(each is None or each.dtype is x.dtype for each in vectors)
-
-
 def _for_batch_norm(x: Tensor) -> Tensor:
     """For torch's kernel. The view sets the strides of axes of length 1, by which it would choose a layout too."""
     return x.contiguous().view(-1).view(x.shape) if x.is_cpu else x
@@ -178,7 +175,7 @@ def _batch_norm(node: Node, x: Tensor, *args: Any) -> Sequence[Tensor | None]:
     weight, bias, *running = (_vector(each, clients) for each in per_channel)
     updated = [each.clone() for each in running] if len(node.outs) > 3 else []
     x = join_channels(x, clients)
-    if training and _suits_norm_kernel(x, weight, bias, *running):
+    if training and x.stride(1) == 1 and _worth_a_kernel(x, weight, bias, *running):
         weight, bias = _or_filled(weight, x, 1), _or_filled(bias, x, 0)
         y, *saved = norms.batch_norm(_rows(x), weight, bias, updated, momentum, eps)
         y = y.as_strided(x.shape, x.stride())
@@ -194,7 +191,7 @@ def _batch_norm_backward(node: Node, g: Tensor, x: Tensor, *args: Any) -> tuple[
     clients = clients_in(g, x, *per_channel)
     vectors = weight, _, _, mean, inverse = [_vector(each, clients) for each in per_channel]
     g, x = join_channels(g, clients), join_channels(x, clients)
-    if training and _suits_norm_kernel(x, g, weight, mean):
+    if training and x.stride(1) == 1 and _worth_a_kernel(x, g, weight, mean):
         dx, dw, db = norms.batch_norm_backward(_rows(g), _rows(x), _or_filled(weight, x, 1), mean, inverse)
         dx = dx.as_strided(x.shape, x.stride())
     else:
@@ -209,10 +206,6 @@ def _join_planes(x: Tensor, clients: int) -> Tensor:
     return x.view(-1).view(x.shape).flatten(1, 2)
 
 
-def _suits_group_kernel(x: Tensor, *others: Tensor | None) -> bool:
-    return x.dim() > 4 and _worth_a_kernel(x) and all(each is None or each.dtype is x.dtype for each in others)
-
-
 @rule(aten.native_group_norm.default)
 def _group_norm(node: Node, x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any) -> list[Tensor]:
     batch, channels, area, groups, eps = sizes
@@ -220,7 +213,7 @@ def _group_norm(node: Node, x: Tensor, weight: Tensor | None, bias: Tensor | Non
     if x.shape[1:3] != (batch, channels):
         return one_by_one(node, x, weight, bias, *sizes)
     weight, bias = _vector(weight, clients), _vector(bias, clients)
-    if _suits_group_kernel(x, weight, bias):
+    if x.dim() > 4 and _worth_a_kernel(x, weight, bias):
         results = norms.group_norm_forward(join_channels(x, clients), groups * clients, weight, bias, eps)
     else:
         x = _join_planes(x, clients)
@@ -237,7 +230,7 @@ def _group_norm_backward(
     if x.shape[1:3] != (batch, channels) or g.shape[1:] != x.shape[1:] or mean.shape[1:] != (batch, groups):
         return one_by_one(node, g, x, mean, rstd, weight, *sizes)
     saved = join_channels(mean, clients), join_channels(rstd, clients), _vector(weight, clients)
-    if _suits_group_kernel(x, g, *saved):
+    if x.dim() > 4 and _worth_a_kernel(x, g, *saved):
         dx, dw, db = norms.group_norm_backward(join_channels(g, clients), join_channels(x, clients), *saved)
     else:
         g, x = _join_planes(g, clients), _join_planes(x, clients)

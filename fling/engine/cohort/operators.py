@@ -48,7 +48,8 @@ BY_VMAP = _names("""
     replication_pad1d replication_pad1d_backward replication_pad2d replication_pad2d_backward
     native_layer_norm native_layer_norm_backward
     _prelu_kernel _prelu_kernel_backward glu glu_backward log_sigmoid_forward
-    binary_cross_entropy binary_cross_entropy_backward huber_loss smooth_l1_loss _cdist_forward _euclidean_dist
+    binary_cross_entropy binary_cross_entropy_backward mse_loss huber_loss smooth_l1_loss
+    _cdist_forward _euclidean_dist
     avg_pool3d avg_pool3d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward
     max_pool3d_with_indices max_pool3d_with_indices_backward
     upsample_nearest1d upsample_nearest1d_backward upsample_nearest2d upsample_nearest2d_backward

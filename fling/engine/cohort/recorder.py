@@ -120,7 +120,6 @@ class Recorder(TorchDispatchMode):
         self.operands: list[int] = []
         """The ``id`` of each tensor that an operator has been given, in order."""
         self.busy = False
-        """Whether the calls of torch that are being made are the recorder's own."""
         self.draws_in_memory_order = False
         """Whether other layouts would give a random operator's numbers to other entries. Dropout is exempt."""
         self._memories: dict[int, _Memory] = {}
@@ -138,7 +137,8 @@ class Recorder(TorchDispatchMode):
         return False  # skipping it would import it, which takes seconds
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
+    def aside(self) -> Iterator[None]:
+        """Around work that is no part of the step."""
         before, self.busy = self.busy, True
         try:
             yield
@@ -155,12 +155,12 @@ class Recorder(TorchDispatchMode):
             self.refuse("the step seeds or rewinds torch's generator")
 
     def _generator_state(self) -> np.ndarray:
-        with self._working():
+        with self.aside():
             return global_generator(self._device).get_state().numpy()
 
     def add_input(self, path: Path, example: Tensor) -> Tensor:
         """A copy of ``example``, with its strides, which represents each client's tensor at ``path``."""
-        with self._working():
+        with self.aside():
             self.admit(example)
             tensor = copy_with_strides(example.detach(), example.stride())
             self.graph.inputs[path] = self._bind(tensor, self._value_like(tensor))
@@ -173,17 +173,17 @@ class Recorder(TorchDispatchMode):
 
     def varies(self, tensor: Tensor) -> bool:
         """Whether ``tensor`` depends on an input or on a random draw."""
-        with self._working():
+        with self.aside():
             return tensor.layout is torch.strided and storage_id(tensor) in self._memories
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether nothing outside the step can see a write to ``tensor``. Memory that NumPy holds is not resizable."""
-        with self._working():
+        with self.aside():
             key = storage_id(tensor)
             return key in self._memories or key in self._made_here and tensor.untyped_storage().resizable()
 
     def value_of(self, tensor: Tensor) -> Value:
-        with self._working():
+        with self.aside():
             self._admit_operand(tensor)
             return self._value_of(tensor)
 
@@ -210,7 +210,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.busy:
             return op(*args, **(kwargs or {}))
-        with self._working(), without_function_modes():
+        with self.aside(), without_function_modes():
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:

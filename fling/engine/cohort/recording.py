@@ -53,6 +53,7 @@ class Recording:
 
 class _Step(PureStep):
     tracer: Tracer
+    recorder: Recorder
     reads_rate = python_in_backward = False
 
     @property
@@ -71,7 +72,7 @@ class _Step(PureStep):
         return gradients
 
     def moving_with_model(self, value: Any) -> dict[Path, Tensor]:
-        with self.tracer.aside():
+        with self.recorder.aside():
             return super().moving_with_model(value)
 
 
@@ -140,7 +141,7 @@ class _Trial:
         trees = replace_leaves(self._trees, (), inputs, lambda path, x: Frozen(x.model, x.weights, self._modules[path]))
         job = dataclasses.replace(self.job, hooks=tracer.twin, context=trees['context'])
         step, form = _Step(job, self.model, trees['batch'], trees['second'], job.rate), form_of(job.context)
-        step.tracer = tracer
+        step.tracer, step.recorder = tracer, recorder
         try:
             gradients = self._run(step, recorder, inputs)
             after = self._state_after(step, form)

@@ -8,14 +8,13 @@ An operator is stacked only if it has a rule here, or is on a list in ``operator
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fling.engine.cohort.graph import Node, OnCopies, Value, by_position, flat_results, is_aten, schema_of, substitute
+from fling.engine.cohort.graph import Node, OnCopies, Value, flat_results, is_aten, schema_of, substitute
 from fling.engine.cohort.memory import stack_with_strides
 from fling.engine.cohort.operators import BY_VMAP, POINTWISE
 from fling.engine.plan import Unsupported
@@ -26,6 +25,7 @@ from fling.utils.torch_internals import (
     enter_vmap,
     has_kernel_for_key,
     leave_vmap,
+    op_function,
     remove_batch_dim,
 )
 
@@ -67,6 +67,18 @@ def shape_of(node: Node, index: int = 0) -> tuple[int, ...]:
     value = node.outs[index]
     assert value is not None
     return value.shape
+
+
+@functools.cache
+def by_position(op: Any) -> Callable[..., Any]:
+    """``op`` as a function that takes all of a node's arguments by position."""
+    if not is_aten(op):
+        return op
+    names, _, positional, _, _ = schema_of(op)
+    function, keywords = op_function(op), names[positional:]
+    if not keywords:
+        return function
+    return lambda *args: function(*args[:positional], **dict(zip(keywords, args[positional:], strict=True)))
 
 
 def stacked_form(node: Node) -> Callable[..., Any]:
@@ -282,17 +294,6 @@ def _nll_loss_backward(
     each = (g / count if reduction == MEAN else g).view(-1, 1) if reduction else g
     each = each.expand(target.shape) if weight is None else each * _weights_of(target, weight, ignored)
     return node.op(each.flatten(), x.flatten(0, 1), target.flatten(), None, 0, ignored, count[0]).view(x.shape)
-
-
-@rule(aten.mse_loss.default)
-def _mse_loss(node: Node, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    if x.dim() != target.dim():
-        return one_by_one(node, x, target, reduction)
-    squares = (x - target).square_()
-    if not reduction:
-        return squares
-    total = squares.reshape(len(squares), -1).sum(1)
-    return total / math.prod(squares.shape[1:]) if reduction == MEAN else total
 
 
 @rule(aten.log_sigmoid_backward.default)

@@ -5,10 +5,6 @@ import builtins
 import collections
 import copy
 import dataclasses
-import datetime
-import decimal
-import enum
-import fractions
 import functools
 import operator
 import os
@@ -31,14 +27,6 @@ _TRACED_IN_FLING = tuple(_FLING + x for x in _TRACED)
 """Built-in algorithms, models and losses are admitted as anybody's are."""
 _UNTRACED_IN_FLING = tuple(_FLING + os.path.join('model', x) for x in ('features.py', 'outputs.py'))
 
-_ATOMS = (
-    *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, slice),
-    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-)
-ATOMS = frozenset(_ATOMS)
-"""Types without state. Two of one type are the same if their ``repr`` is."""
-_MORE_ATOMS: tuple[type, ...] = (np.generic, np.dtype, re.Pattern, types.GenericAlias, types.UnionType)
-_MORE_ATOMS += (datetime.date, datetime.timedelta, decimal.Decimal, fractions.Fraction, type(torch.__version__))
 CONTAINERS = (dict, list, set, collections.deque, tuple, frozenset)
 _PLAIN_BASES = {
     *(object, *CONTAINERS, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, functools.partial),
@@ -136,16 +124,6 @@ def is_library(thing: Any) -> bool:
 def is_written_in_python(kind: type) -> bool:
     made_by_c = isinstance(vars(kind).get('__new__'), types.BuiltinFunctionType)
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not made_by_c
-
-
-def is_atom(thing: Any) -> bool:
-    """Whether it has no state."""
-    kind = type(thing)
-    if kind in ATOMS or issubclass(kind, _MORE_ATOMS):
-        return True
-    if isinstance(thing, enum.Enum):
-        return all(is_atom(x) or x is kind for x in vars(thing).values())
-    return kind.__module__ == 'typing' or (kind.__module__.startswith('torch.') and hasattr(kind, '__members__'))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,14 +20,13 @@ from torch import Tensor, nn
 
 from fling.engine.python import known, snapshot
 from fling.engine.python.bytecode import Chain
-from fling.engine.python.snapshot import MISSING, Snapshot
+from fling.engine.python.snapshot import ATOMS, MISSING, Snapshot, is_atom
 from fling.utils.lazy import default_attribute
 
 _MAX_ITEMS = 10**6
 _MODULE_TABLES = frozenset(vars(nn.Module()))
 _READ_NO_ATTRIBUTES = (object, abc.ABC, nn.Module, dict, types.SimpleNamespace)
 _BARE_CONTAINERS = frozenset({*known.CONTAINERS, collections.OrderedDict})
-_HOOK_TABLES = (collections.OrderedDict, dict, set)
 _METHOD_WRAPPERS = (staticmethod, classmethod, types.MethodType)
 _OF_A_TYPE = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _FIELD_OF_A_TUPLE = type(vars(inspect.Arguments)['args'])
@@ -73,7 +72,7 @@ class Reach:
         try:
             while self._queue:
                 label, thing = self._queue.popleft()
-                if id(thing) not in self.seen and thing is not MISSING and not known.is_atom(thing):
+                if id(thing) not in self.seen and thing is not MISSING and not is_atom(thing):
                     self.seen[id(thing)] = thing
                     self._take(label, thing)
         finally:
@@ -83,7 +82,7 @@ class Reach:
         """Bring an object within reach if the code ever uses that name."""
         if name in self.names:
             self.add(label, thing)
-        elif type(thing) not in known.ATOMS:
+        elif type(thing) not in ATOMS:
             self._waiting[name].append((label, thing))
 
     def name(self, names: Iterable[str]) -> None:
@@ -243,7 +242,7 @@ class Reach:
             self.snapshot.add(snapshot.Items(label, container))
         if len(container) and not isinstance(container, EasyDict):  # A config's items count as attributes.
             items = [*container, *container.values()] if isinstance(container, dict) else container
-            self._hold(container, [(label, item) for item in items if type(item) not in known.ATOMS])
+            self._hold(container, [(label, item) for item in items if type(item) not in ATOMS])
 
     def _instance(self, label: str, thing: Any) -> None:
         kind: Any = type(thing)
@@ -264,10 +263,7 @@ class Reach:
         is_module, by_library = isinstance(thing, nn.Module), _is_read_by_library(thing.__class__)
         members = self._members.setdefault(id(thing), [])
         for name, member in vars(thing).items():
-            if is_module and type(member) in _HOOK_TABLES and not member and id(member) not in self.seen:
-                self.seen[id(member)] = member  # a short way for the dozen that each module has
-                self.snapshot.add_empty(f'{label}.{name}', member)
-            elif type(member) not in known.ATOMS:
+            if type(member) not in ATOMS:
                 members.append((f'{label}.{name}', member))
                 if by_library or (is_module and (name in _MODULE_TABLES or name.endswith(('forward', '_impl')))):
                     self.add(*members[-1])

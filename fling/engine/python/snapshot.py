@@ -2,9 +2,15 @@
 
 import collections
 import contextlib
+import datetime
+import decimal
+import enum
+import fractions
 import functools
 import itertools
 import operator
+import re
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from types import CellType
@@ -17,14 +23,31 @@ from isal import isal_zlib
 from torch import Tensor, nn
 
 from fling.engine.python import known
-from fling.engine.python.known import ATOMS
 from fling.utils import torch_internals
 from fling.utils.lazy import from_config
 
+_ATOMS = (
+    *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, slice),
+    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+)
+ATOMS = frozenset(_ATOMS)
+"""Types without state. Two of one type are the same if their ``repr`` is."""
+_MORE_ATOMS: tuple[type, ...] = (np.generic, np.dtype, re.Pattern, types.GenericAlias, types.UnionType)
+_MORE_ATOMS += (datetime.date, datetime.timedelta, decimal.Decimal, fractions.Fraction, type(torch.__version__))
 MISSING: Any = type('Missing', (), {})()
 _MAX_COPY_BYTES = 2**24
 """Larger arrays are watched by a checksum, and larger tensors by their count of writes. They cannot be put back."""
 _QUICK_SIZE = 2**12
+
+
+def is_atom(thing: Any) -> bool:
+    """Whether it has no state."""
+    kind = type(thing)
+    if kind in ATOMS or issubclass(kind, _MORE_ATOMS):
+        return True
+    if isinstance(thing, enum.Enum):
+        return all(is_atom(x) or x is kind for x in vars(thing).values())
+    return kind.__module__ == 'typing' or (kind.__module__.startswith('torch.') and hasattr(kind, '__members__'))
 
 
 def same(now: Any, before: Any) -> bool:
@@ -54,9 +77,9 @@ class Copy(ABC):
 class Items(Copy):
     """Of a dict, list, set or deque. The items themselves have copies of their own."""
 
-    def __init__(self, label: str, container: Any, was_empty: bool = False) -> None:
+    def __init__(self, label: str, container: Any) -> None:
         self.label, self.container = label, container
-        self.size, self.before = (0, []) if was_empty else (len(container), self.now())
+        self.size, self.before = len(container), self.now()
         self.views = (container.keys(), container.values()) if isinstance(container, dict) else (container,)
 
     def now(self) -> list[Any]:
@@ -256,8 +279,6 @@ class Snapshot:
         self._items: list[Any] = []
         self._small: list[Copy] = []
         self._large: list[Copy] = []
-        self._empty: list[Any] = []  # a module has a dozen, and `any` checks them all at once
-        self._empty_labels: list[str] = []
 
     def add(self, copy: Copy) -> None:
         """``copy`` must have been made just now."""
@@ -268,19 +289,12 @@ class Snapshot:
         self._lengths += map(len, copy.views)
         self._items += itertools.chain.from_iterable(copy.views)
 
-    def add_empty(self, label: str, container: Any) -> None:
-        self._empty.append(container)
-        self._empty_labels.append(label)
-
     def changes(self, large: bool = True) -> list[Copy]:
         """The copies that no longer match their objects. Without ``large``, only those that are quick to compare."""
         items = itertools.chain.from_iterable(self._views)
         as_before = list(map(len, self._views)) == self._lengths and all(map(operator.is_, items, self._items))
         suspects = itertools.chain(() if as_before else self._viewed, self._small, self._large if large else ())
-        changes = [copy for copy in suspects if copy.changed()]
-        for label, container in zip(self._empty_labels, self._empty, strict=True) if any(self._empty) else ():
-            changes += [Items(label, container, was_empty=True)] if container else []
-        return changes
+        return [copy for copy in suspects if copy.changed()]
 
 
 class Other(NamedTuple):
@@ -307,7 +321,7 @@ def fingerprint(value: Any, others: list[Other] | None = None, key: str = '', de
     Anything else counts by its identity, and is added to ``others``.
     """
     kind = type(value)
-    if value is MISSING or known.is_atom(value):
+    if value is MISSING or is_atom(value):
         return kind, repr(value)
     if depth and isinstance(value, EasyDict):  # a config, which is large and asked for often
         for name, part in value.items() if others is not None else ():

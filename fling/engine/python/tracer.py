@@ -6,14 +6,14 @@ import random
 import sys
 import types
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fling.engine.python import known
 from fling.engine.python.bytecode import Line, lines_of
 from fling.engine.python.reach import Reach
-from fling.engine.python.snapshot import MISSING, Other, fingerprint, same, value_of
+from fling.engine.python.snapshot import MISSING, Other, fingerprint, is_atom, same, value_of
 
 _WHOLE_OBJECT = {'__dict__', '__getattribute__', '__getattr__', '__setattr__', '__getstate__'}
 _IMPORTABLE = ('torch', 'numpy', 'math', 'fling')
@@ -23,13 +23,6 @@ _SETTINGS = ('args', 'options', 'criterion', 'task', '_scorer')
 
 class Impure(BaseException):
     """Raised into the step. It is no ``Exception``, so that the step's own handlers let it pass."""
-
-
-class Listener(Protocol):
-    """Something else that follows the step."""
-
-    busy: bool
-    """While it is set, what runs is the work of the listener or of the tracer, and no part of the step."""
 
 
 class Places:
@@ -63,9 +56,10 @@ class Tracer:
     """For one step of ``client``, whose hooks get ``twin`` as their ``self``.
 
     The twin is of the client's class and starts empty. It gets each attribute just before a line reads it.
+    Whatever runs while ``recorder`` is ``busy`` is fling's own work, and is not traced.
     """
 
-    def __init__(self, client: Any, listener: Listener) -> None:
+    def __init__(self, client: Any, recorder: Any) -> None:
         self.outside = Reach(self._unknown)
         """Globals, closures, classes and the templates of modules. A recording holds while they stay as they are."""
         self.modules = Reach(self._unknown)
@@ -83,10 +77,10 @@ class Tracer:
         self.templates: list[Any] = []
         self.twin = object.__new__(type(client)) if hasattr(client, '__dict__') else client
         self._client = client
-        self._lent: dict[str, Any] = {}
+        self._copied: dict[str, Any] = {}
         self._reaches = self.outside, self.modules, self.given
         self._inner_code: set[types.CodeType] = set()
-        self._listener, self._importing = listener, 0
+        self._recorder, self._importing = recorder, 0
         self._in_users_code = False
         self._asked = ''
 
@@ -132,7 +126,7 @@ class Tracer:
             if copy.restorable:
                 copy.restore()
         kept = getattr(self.twin, '__dict__', {})
-        names = [x for x in kept | self._lent if not same(kept.get(x, MISSING), self._lent.get(x, MISSING))]
+        names = [x for x in kept | self._copied if not same(kept.get(x, MISSING), self._copied.get(x, MISSING))]
         for label in (*labels, *(f'self.{name}' for name in names)):
             self.refusal = self.refusal or f'the step changes {label}{self.places.of(label)}'
 
@@ -143,25 +137,16 @@ class Tracer:
                 self._importing += 1
                 return self._on_import
             return None
-        if self._importing or self._listener.busy:
+        if self._importing or self._recorder.busy:
             return None
         self.calls += 1
-        with self.aside():
+        with self._recorder.aside():
             within_reach = [reach.enter(code) for reach in self._reaches]
         self._inner_code.update(x for x in code.co_consts if isinstance(x, types.CodeType))
         if set(code.co_freevars) - {'__class__'} and not any(within_reach) and code not in self._inner_code:
             self._move_to(frame)
             self.refuse(f'the step calls {code.co_qualname}, whose closure cannot be checked')
         return self._on_line
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """Around work that is no part of the step."""
-        self._listener.busy = True
-        try:
-            yield
-        finally:
-            self._listener.busy = False
 
     def _on_import(self, frame: types.FrameType, event: str, _: Any) -> Any:
         self._importing -= event == 'return'
@@ -176,7 +161,7 @@ class Tracer:
         line = lines_of(frame.f_code).get(frame.f_lineno) if event == 'line' else None
         if line is not None:
             self._move_to(frame)
-            with self.aside():
+            with self._recorder.aside():
                 self._admit(frame, line)
         return self._on_line
 
@@ -207,7 +192,7 @@ class Tracer:
             properties = (x for x in of_twin.difference(_SETTINGS) if not callable(getattr(type(self.twin), x, len)))
             self._asked = min(properties, default='')
         for name in sorted(of_twin.difference(self.read)):
-            self._lend(name)
+            self._copy_to_twin(name)
         for reach in self._reaches:
             reach.name(names)
         for thing in used if computed else ():
@@ -219,9 +204,9 @@ class Tracer:
         """Reached through another object, a twin that lacks such an attribute could answer with a default."""
         held = value_of(self._client, name) if name in getattr(self._client, '__dict__', ()) else MISSING
         on_class = next((vars(base)[name] for base in type(self._client).__mro__ if name in vars(base)), MISSING)
-        return held is not MISSING and (known.is_atom(held) or on_class is not MISSING)
+        return held is not MISSING and (is_atom(held) or on_class is not MISSING)
 
-    def _lend(self, name: str) -> None:
+    def _copy_to_twin(self, name: str) -> None:
         value, others = value_of(self._client, name), list[Other]()
         self.read[name] = fingerprint(value, others)
         if value is MISSING:
@@ -229,7 +214,7 @@ class Tracer:
         if name == 'client_id' or not (name in _SETTINGS or all(_is_code(x.thing) for x in others)):
             shown = self._asked if name.startswith('_') and self._asked else name  # what a property of ours is made of
             self.refuse(f'a step hook reads self.{shown}, which may differ between clients; put it in the context')
-        self._lent[name] = vars(self.twin)[name] = value
+        self._copied[name] = vars(self.twin)[name] = value
         self.given.add(f'self.{name}', value)
         for key, thing in others:
             self.outside.offer(key, key, thing) if name in ('args', 'options') else self.outside.add(name, thing)

@@ -3,7 +3,6 @@
 The loop engine runs a step under ``FastKernels``. The cohort engine calls the kernels from its stacking rules.
 """
 
-from fling.engine.backends.cpu.convolution import hold_constant
 from fling.engine.backends.cpu.mode import FastKernels, fast_builtin_models, suits
 
-__all__ = ['FastKernels', 'fast_builtin_models', 'hold_constant', 'suits']
+__all__ = ['FastKernels', 'fast_builtin_models', 'suits']

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fling import jit
 from fling.engine.backends.cpu.layouts import PIXELS_FIRST, Pair, new_weight, pairs, pixels_of, taps_of
-from fling.engine.backends.cpu.products import Sums, products, with_contiguous_rows
+from fling.engine.backends.cpu.products import Sums, products
 from fling.engine.backends.cpu.winograd import TILE, Winograd
-from fling.utils.torch_internals import in_functorch_transform, version_of
+from fling.utils.torch_internals import in_functorch_transform
 
 _MIN_BATCH = 2
 _MIN_CHANNELS = 32
@@ -27,7 +27,6 @@ _MAX_JOINS = 2**21
 _MIN_WINOGRAD_TILES = 16
 _MAX_WINOGRAD_FILTERS = 256 * 256
 """With fewer tiles in a batch, or more filters, the transforms cost more than they save."""
-_PACKED = 'packed_filters'
 _FEW_CHANNELS = 12
 """With no more inputs than this, a weight's gradient fills its vectors with the outputs."""
 _BLOCK_BYTES = 2**18
@@ -138,21 +137,11 @@ def conv2d(
     usual = x.dtype is torch.float32 and jit.supports(x.dtype, x.device) and groups == 1
     if usual and (sizes := pairs(stride, padding, dilation)) and sizes[2] == (1, 1):
         method = _choose(x.shape, weight.shape, sizes[0], sizes[1])
-    if method and hasattr(weight, _PACKED) and not torch.is_grad_enabled():
-        return _constant(x, weight, bias, method)
     if torch.is_grad_enabled():  # Whichever came contiguous gets a contiguous gradient, which its owner may ``view``.
         x, weight = (t.view(-1).view(t.shape) if t.requires_grad and t.is_contiguous() else t for t in (x, weight))
     if method is None:
         return F.conv2d(x.to(memory_format=torch.channels_last), weight, bias, stride, padding, dilation, groups)
     return _Convolution.apply(x, weight, bias, method)
-
-
-def hold_constant(model: nn.Module) -> nn.Module:
-    """Let ``conv2d`` keep prepared copies of the model's weights. It is for a private model that is not trained."""
-    for module in model.modules():
-        if type(module) is nn.Conv2d:
-            vars(module.weight)[_PACKED] = {}
-    return model
 
 
 def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: bool) -> bool:
@@ -190,18 +179,6 @@ def suits_winograd(filters: Sequence[int], stride: Sequence[int]) -> bool:
 def _method(kind: type[Method], *geometry: Any) -> Method:
     """Batches of all sizes share a method's tables."""
     return kind(*geometry)
-
-
-def _constant(x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
-    """The filters are kept transposed, as the product kernel reads them."""
-    packed, key = vars(weight)[_PACKED], (method, version_of(weight), weight.data_ptr())
-    if key not in packed:
-        if len(packed) == 2:  # Full batches and the last one; inputs of ever new sizes must not fill the memory.
-            packed.popitem()
-        taps = weight.detach().contiguous(memory_format=torch.channels_last)
-        packed[key] = with_contiguous_rows(method.filters(taps).mT).mT, taps
-    filters, taps = packed[key]
-    return method.forward(pixels_of(x), filters, bias, taps).permute(PIXELS_FIRST)
 
 
 class _Convolution(torch.autograd.Function):

@@ -244,13 +244,13 @@ def group_norm(
 
     The result is channels-last if the kernel can be used, and contiguous otherwise.
     """
-    usual = not in_functorch_transform() and _suits(input, weight, bias) and max(input.shape[2:]) > 1
+    usual = not in_functorch_transform() and suits(input, weight, bias) and max(input.shape[2:]) > 1
     if usual and num_groups > 0 and not input.shape[1] % num_groups:
         return _GroupNorm.apply(input, num_groups, weight, bias, eps)
     return F.group_norm(input.contiguous(), num_groups, weight, bias, eps)
 
 
-def _suits(x: Tensor, *vectors: Tensor | None) -> bool:
+def suits(x: Tensor, *vectors: Tensor | None) -> bool:
     """Whether the kernels can take these images, and these vectors with a number for each channel."""
     if type(x) is not Tensor or x.layout is not torch.strided or x.dim() < 3 or not jit.supports(x.dtype, x.device):
         return False
@@ -262,7 +262,7 @@ def group_norm_forward(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
     """As ``native_group_norm``: the result, and each group's mean and inverse standard deviation."""
-    require(_suits(x, weight, bias) and groups > 0 and not x.shape[1] % groups, 'group norm')
+    require(suits(x, weight, bias) and groups > 0 and not x.shape[1] % groups, 'group norm')
     return _run_forward(functools.partial(_group_forward, None), x, groups, weight, bias, eps)
 
 
@@ -271,7 +271,7 @@ def group_norm_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of the input, the weight and the bias."""
     saved = mean.shape == inverse.shape and mean.shape[:-1] == x.shape[:1] and not x.shape[1] % mean.shape[1]
-    require(_suits(x, weight) and g.shape == x.shape and saved and g.dtype == mean.dtype == x.dtype, 'group norm')
+    require(suits(x, weight) and g.shape == x.shape and saved and g.dtype == mean.dtype == x.dtype, 'group norm')
     return _run_backward(functools.partial(_group_backward, None), g, x, mean, inverse, weight)
 
 

@@ -1,4 +1,8 @@
-"""Many small matrix products in one call, and sums of them. A tile of the result stays in registers throughout."""
+"""Matrix products.
+
+Many small ones, and sums of them, go through one call of a kernel that keeps a tile of the result in registers. A large
+one goes to oneDNN, which on some processors is twice as fast as torch's BLAS.
+"""
 
 import functools
 import itertools
@@ -6,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fling import jit
-from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, self_test
+from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, self_test, verify
 from fling.jit.language import (
     Array,
     Index,
@@ -26,6 +31,7 @@ from fling.jit.language import (
     when,
     where,
 )
+from fling.utils.torch_internals import in_functorch_transform, missing, onednn_linear
 
 _TILES = [(6, 4), (5, 4), (4, 4), (8, 3), (10, 2), (8, 2), (10, 1)] if REGISTERS == 32 else [(6, 2), (5, 2), (4, 3)]
 """Rows and vectors."""
@@ -39,6 +45,12 @@ _MIN_KERNEL_WORK = 2**17
 """Multiply-adds below which a kernel of our own is not worth compiling."""
 _DOT_COLUMNS = 4
 _MAX_DOT_ROWS, _MIN_DOT_DEPTH = 32, 64
+_MIN_WORK = 2**20
+"""Multiply-adds below which oneDNN's set-up costs more than it saves."""
+_MIN_LAYER_WORK = 2**22
+"""And below which the detour through Python does."""
+_MIN_ROWS = 16
+_AVAILABLE = torch.backends.mkldnn.is_available()
 
 
 class Sums(NamedTuple):
@@ -319,3 +331,64 @@ def _test_add_to_rows(run: Run, _: None, total: Tensor, places: Tensor, rows: Te
     expected = total.scatter_add(1, places[..., None].expand_as(rows), rows * 0.5)
     run(total, places, rows, 0.5)
     return [(total, expected)]
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``left @ right + bias``, for two matrices and a row. It has no gradient."""
+    if _suits_onednn(left, left.shape[0], right.numel(), _MIN_WORK):
+        _test_onednn()
+        stored = right.mT if right.is_contiguous() else right.mT.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        return onednn_linear(left, stored, bias, 'none', [], '')
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+@functools.cache
+def _test_onednn() -> None:
+    """The operator is private, so its arguments may come to mean something else."""
+
+    def test() -> Pairs:
+        like = torch.empty(0, dtype=torch.float32)
+        x, weight, bias = dummy(like, _MIN_ROWS, 16), dummy(like, 16, 16 + 1)[:, 1:].contiguous(), dummy(like, 16)
+        return [(onednn_linear(x, weight, bias, 'none', [], ''), x.double() @ weight.double().T + bias)]
+
+    verify("oneDNN's linear", test)
+
+
+def _suits_onednn(x: Tensor, rows: int, entries: int, least: int) -> bool:
+    large = rows >= _MIN_ROWS and rows * entries >= least
+    usable = large and x.is_cpu and x.dtype is torch.float32
+    return usable and _AVAILABLE and bool(torch.backends.mkldnn.enabled) and not missing()
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As ``F.linear``."""
+    large = weight.dim() == 2 and input.shape[-1:] == weight.shape[1:] and weight.numel() > 0
+    large = large and _suits_onednn(weight, input.numel() // weight.shape[1], weight.numel(), _MIN_LAYER_WORK)
+    return (_Linear.apply if large and _ordinary(input, weight, bias) else F.linear)(input, weight, bias)
+
+
+def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    dense = all(each.is_cpu and each.dtype is torch.float32 and each.layout is torch.strided for each in tensors)
+    plain = type(x) is Tensor and not x.is_nested and (bias is None or bias.shape == weight.shape[:1])
+    return dense and plain and not torch.is_autocast_enabled('cpu') and not in_functorch_transform()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        ctx.save_for_backward(x, weight)
+        return matmul(rows, weight.mT, bias).view(*x.shape[:-1], -1).detach()  # A view could not be written to.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        multiply: Any = torch.mm if torch.is_grad_enabled() else matmul  # A second derivative will be taken.
+        grad = grad.reshape(-1, grad.shape[-1])
+        return (
+            multiply(grad, weight).view(x.shape) if needs[0] else None,
+            multiply(grad.mT, x.reshape(-1, x.shape[-1])) if needs[1] else None,
+            grad.sum(0) if needs[2] else None,
+        )

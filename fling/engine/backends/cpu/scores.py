@@ -72,8 +72,8 @@ def _cross_entropy(
             if dx:
                 share = where(counted, cast(scale) / count, cast(0))
                 for column in loop(classes):
-                    chance = powers[column].scalar() / whole
-                    dx[client, row, column].store(where(target.differs(column), chance, chance - 1) * share)
+                    probability = powers[column].scalar() / whole
+                    dx[client, row, column].store(where(target.differs(column), probability, probability - 1) * share)
         loss[client].store(total / count)
         strays[client].store(stray)
 

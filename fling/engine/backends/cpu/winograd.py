@@ -66,7 +66,6 @@ class Winograd:
         self._scheme = scheme = _TWO if image == (2, 2) else _FOUR
         self._inputs, self._outputs = (_tiles(image, len(scheme.outputs[0]), len(each[0])) for each in scheme[:2])
         self._taps = _tiles((3, 3), 3, 3)
-        self._known_bands: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
     def filters(self, weight: Tensor) -> Tensor:
         """``[O, I, 3, 3]`` to ``[points, O, I]``."""
@@ -107,11 +106,9 @@ class Winograd:
         fitting = x.shape[:2] == self._image and filters.shape[::2] == (len(self._scheme.inputs) ** 2, x.shape[3])
         require(condition and fitting and x.is_contiguous(), 'Winograd')
 
-    def _bands(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _bands(self, x: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
         tiles = math.ceil(_BAND_ROWS / x.shape[2])
-        if tiles not in self._known_bands:
-            self._known_bands[tiles] = list(zip(self._inputs.split(tiles), self._outputs.split(tiles), strict=True))
-        return self._known_bands[tiles]
+        return zip(self._inputs.split(tiles), self._outputs.split(tiles), strict=True)
 
 
 def _tiles(image: Pair, step: int, side: int) -> Tensor:
@@ -253,12 +250,11 @@ def _plain_sum(x: Array, pixel: Number, row: Number, weight: Array) -> Number:
 def _apply(matrix: Matrix, vectors: Sequence[Number]) -> list[Number]:
     results = []
     for row in matrix:
-        (factor, vector), *rest = [
-            (float(factor), vector) for factor, vector in zip(row, vectors, strict=True) if factor
-        ]
-        results.append(
-            functools.reduce(lambda total, term: multiply_add(term[0], term[1], total), rest, vector * factor)
-        )
+        (factor, vector), *rest = [(float(each), x) for each, x in zip(row, vectors, strict=True) if each]
+        total = vector * factor
+        for factor, vector in rest:
+            total = multiply_add(factor, vector, total)
+        results.append(total)
     return results
 
 
