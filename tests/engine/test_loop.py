@@ -172,7 +172,7 @@ class Branching(nn.Module):
 
     def forward(self, x, peek=False):
         first = self.only(x)
-        x = self.broadcast(self.alias(first))
+        x = self.shared(self.alias(first))
         x = self.twice(self.twice_norm(self.twice(self.shared_norm(x) + x)))
         x = self.read_norm(self.read(x)) + self.read_norm.running_mean.sum()
         return self.fc((self.hooked_norm(self.hooked(x)) + (first if peek else 0)).mean((2, 3)))

@@ -134,7 +134,9 @@ def from_heap(size):
     return inside
 
 def keeps_what_is_freed():
-    blocks = [glibc.malloc(2**16) for _ in range(2**11)]
+    blocks = [0] * 2**11  # made first, or the list itself could lie at the end of the heap
+    for index in range(len(blocks)):
+        blocks[index] = glibc.malloc(2**16)
     end = glibc.sbrk(ctypes.c_ssize_t(0))
     for block in blocks:
         glibc.free(block)
