@@ -18,7 +18,10 @@ def overrides(instance: Any, base: type, *methods: str) -> bool:
     kind = type(instance)
     if not vars(instance).keys().isdisjoint(methods):
         return True
-    return kind is not base and any(getattr(kind, name, None) is not getattr(base, name) for name in methods)
+    for name in () if kind is base else methods:  # noqa: SIM110 (it runs several times for each client)
+        if getattr(kind, name, None) is not getattr(base, name):
+            return True
+    return False
 
 
 class Scoring:

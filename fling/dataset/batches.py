@@ -94,7 +94,7 @@ class Loader:
     @property
     def root(self) -> Any:
         """The whole dataset behind the shard."""
-        return self.dataset.dataset if type(self.dataset) is Shard else self.dataset
+        return vars(self.dataset)['dataset'] if type(self.dataset) is Shard else self.dataset
 
     @property
     def augments(self) -> bool:

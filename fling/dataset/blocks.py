@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from fling.dataset.samples import as_sample, content, format_of, map_values, recall
+from fling.dataset.samples import Format, as_sample, content, format_of, map_values, recall
 from fling.dataset.stores import GENERATORS, parts_of
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.console import notice
@@ -51,14 +51,18 @@ class Block(NamedTuple):
     seed: int
     augment: bool
 
-    def read(self) -> list[Any]:
+    def read(self, form: Format | None = None) -> list[Any]:
         """Each batch as a list of samples, or as the dict that the dataset's own ``collate`` makes of them."""
-        dataset, form = self.dataset, format_of(self.dataset)
+        dataset, form = self.dataset, form or format_of(self.dataset)
         with generators_kept(), random_transforms(self.augment):
             seed_everything(self.seed)
             if form.collate:
                 return [as_sample(form.collate([dataset[row] for row in rows]), form) for rows in self.batches]
-            return [[as_sample(dataset[row], form) for row in rows] for rows in self.batches]
+            bare = form.input_key is None and form.target_key is None  # then most samples need no call
+            return [
+                [x if bare and type(x) is dict and 'input' in x and 'class_id' in x else as_sample(x, form) for x in xs]
+                for xs in ((dataset[row] for row in rows) for rows in self.batches)
+            ]
 
     def first(self) -> 'Block':
         """Its first batch alone."""
@@ -84,7 +88,8 @@ def read_blocks(blocks: Sequence[Block]) -> Iterator[list[Any]]:
             done += 1
             _refused.add(type(blocks[0].dataset))
             notice(f'{type(blocks[0].dataset).__name__} is not read ahead of training, because {objection}.')
-    yield from map(Block.read, blocks[done:])
+    dataset, form = blocks[0].dataset, format_of(blocks[0].dataset)
+    yield from (block.read(form if block.dataset is dataset else None) for block in blocks[done:])
 
 
 def _workers_for(blocks: Sequence[Block], seconds: float, busy: float) -> int:

@@ -32,8 +32,8 @@ class Assignment(NamedTuple):
 
 class Loaded(NamedTuple):
     client: BaseClient
-    as_made: tuple[dict[str, Any], list[tuple] | None] | None
-    """If it was made just now and need not be stored for that: its attributes, and what its shards held."""
+    as_made: tuple | None
+    """If it was made just now: its attributes and what its shards held, or nothing if no code can change those."""
 
 
 class ClientFactory:
@@ -53,7 +53,7 @@ class ClientFactory:
         return [codec.known['train data'], codec.known['test data'], *(x[y.client_id] for x in used for y in chunk)]
 
     def load(self, codec: Codec, assignment: Assignment, own_code: bool = True) -> Loaded:
-        """``codec`` knows the ``broadcast``. Without ``own_code``, nothing is going to change the client's shards."""
+        """``codec`` knows the ``broadcast``. Without ``own_code``, nothing can change the client's attributes."""
         client_id, stored, message, broadcast = assignment
         broadcast, as_made = broadcast or codec.known.get('broadcast', self.start), None
         if stored is not None:
@@ -67,7 +67,8 @@ class ClientFactory:
             client = get_client(self.args, client_id, self.train_sets[client_id], test_set, broadcast=start)
             (state := state_of(client)).join(broadcast)
             state.reset('loaders', 'scratch')
-            as_made = (attributes_of(client), _samples(client) if own_code else None) if state.is_blank else None
+            if state.is_blank:
+                as_made = (attributes_of(client), _samples(client)) if own_code else ()
         if message is not None:
             state.message = message
         return Loaded(client, as_made)
@@ -75,7 +76,9 @@ class ClientFactory:
     def save(self, codec: Codec, loaded: Loaded) -> bytes | None:
         """``None`` if making the client afresh would give the same client."""
         state = state_of(loaded.client)
-        if loaded.as_made is not None and state.is_blank and _is_as_made(loaded.client, *loaded.as_made):
+        if state.is_blank and (
+            loaded.as_made == () or (loaded.as_made and _is_as_made(loaded.client, *loaded.as_made))
+        ):
             return None
         state.reset('trainings')
         state.broadcast = codec.known.get('broadcast', self.start)
@@ -88,11 +91,11 @@ def _samples(client: BaseClient) -> list[tuple]:
     return [(id(x.dataset), x.train, np.asarray(x.indices).tobytes(), len(vars(x))) for x in shards]
 
 
-def _is_as_made(client: BaseClient, before: dict[str, Any], samples: list[tuple] | None) -> bool:
+def _is_as_made(client: BaseClient, before: dict[str, Any], samples: list[tuple]) -> bool:
     """Any other mutable attribute counts as changed, since it may have been changed in place."""
     now = attributes_of(client)
     same = now.keys() == before.keys() and all(x is before[name] and is_inert(name, x) for name, x in now.items())
-    return same and (samples is None or _samples(client) == samples)
+    return same and _samples(client) == samples
 
 
 class States(Protocol):

@@ -72,7 +72,7 @@ class Dispatcher:
         call: Call,
         sizes: Mapping[int, int],
         assignment_of: Callable[[int], Assignment],
-        threads: Callable[[int], int],
+        runtime_for: Callable[[int], Runtime],
         take: Callable[[Reply, float], None],
         save: Callable[[int, bytes], None],
     ) -> dict[str, list[Row]]:
@@ -82,7 +82,7 @@ class Dispatcher:
             call: What they are to do.
             sizes: The number of samples of each client, by its id.
             assignment_of: Gives what is needed to load a client.
-            threads: From the number of chunks to the threads that each may use.
+            runtime_for: From the number of chunks to the threads and settings that each runs with.
             take: Gets each chunk's reply in a fixed order, and the share of the chunks that is done.
             save: Gets a client's id and new state.
 
@@ -93,7 +93,7 @@ class Dispatcher:
         plan = self.plan if training else self.test_plan
         chunks = [[ids[place] for place in chunk] for chunk in cut(list(sizes.values()), plan, training)]
         audited = chunks[0][0] if is_audited(call.broadcast.round) else None
-        queue, runtime = SyncQueue(device_of(self._args)), Runtime(threads(len(chunks)))
+        queue, runtime = SyncQueue(device_of(self._args)), runtime_for(len(chunks))
         call = replace(call, plan=plan, runtime=runtime, queue=queue, audited=audited)
         call.broadcast.spec.check_frozen()
         rows: dict[str, list[Row]] = {name: [] for name in (call.action, *call.splits) if name}
@@ -104,7 +104,7 @@ class Dispatcher:
             for client_id, stored in states.items():
                 save(client_id, stored)
 
-        tasks = (list(map(assignment_of, chunk)) for chunk in chunks)
+        tasks = ([tuple(assignment_of(i)) for i in chunk] for chunk in chunks)  # plain tuples pickle faster
         for done, reply in enumerate(self.map(run_chunk, call, tasks, len(chunks), runtime.threads), 1):
             self.note(reply.notes)
             queue.add(functools.partial(keep, reply.rows, reply.states))

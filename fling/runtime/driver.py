@@ -98,9 +98,7 @@ class Driver(Session):
             call = Call(clients.factory, broadcast, action, keywords or {}, splits, chain)
             try:
                 with self.store.undone_by(Demotion):
-                    return self.dispatcher.visit(
-                        call, sizes, assignment_of, lambda _: self.runtime.threads, take, self._save
-                    )
+                    return self.dispatcher.visit(call, sizes, assignment_of, lambda _: self.runtime, take, self._save)
             except Demotion:
                 if gathered is not None:
                     gathered.__dict__ = copy.deepcopy(before)

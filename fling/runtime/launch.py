@@ -10,7 +10,7 @@ from fling.component.client.state import state_of
 from fling.component.client.stored import apart, datasets_of, dump_client, known_parts, load_client, root_dataset
 from fling.dataset import Shard
 from fling.engine.plan import Plan
-from fling.engine.process import devices_of
+from fling.engine.process import Runtime, devices_of
 from fling.launcher import open_launcher, usable_cores
 from fling.runtime.clients import Assignment, Loaded
 from fling.runtime.dispatch import Dispatcher
@@ -111,7 +111,7 @@ class ClientLauncher:
                 Call(source, replace(broadcast, trained=set()), action, keywords),
                 sizes={client_id: client.sample_num for client_id, client in clients.items()},
                 assignment_of=lambda client_id: Assignment(client_id, dump_client(codec, clients[client_id])),
-                threads=lambda chunks: args.learn.threads or max(1, self._cores // chunks),
+                runtime_for=lambda chunks: Runtime(args.learn.threads or max(1, self._cores // chunks)),
                 take=lambda reply, done: None,
                 save=states.__setitem__,
             )

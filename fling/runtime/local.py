@@ -67,7 +67,7 @@ class Call:
     chain: UploadChain | None = None
     """What to do with the uploads. Without one, the trained weights stay on the clients."""
     plan: Plan = Plan('plain', '', 1)
-    runtime: Runtime = field(default_factory=lambda: Runtime(1))
+    runtime: Runtime = Runtime(1, ())
     queue: SyncQueue | None = None
     """The driver's. A worker has none, and finishes each chunk before it replies."""
     audited: int | None = None
@@ -84,9 +84,9 @@ class Reply:
     """For the log: the fast paths that were not taken."""
 
 
-def run_chunk(codec: Codec, call: Call, chunk: Sequence[Assignment]) -> Reply:
+def run_chunk(codec: Codec, call: Call, assignments: Sequence[tuple]) -> Reply:
     """In the driver, the reply's rows and states are complete once the call's queue has been cleared."""
-    source, device = call.source, device_of(call.source.args)
+    source, device, chunk = call.source, device_of(call.source.args), list(map(Assignment._make, assignments))
     codec = codec.knowing({'broadcast': replace(call.broadcast, trained=set())})
     reply, queue = (
         Reply(partial=PartialAggregate(call.chain) if call.chain else None),

@@ -11,7 +11,7 @@ import torch
 
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.lockstep import Client, Lockstep
-from fling.engine.cohort.optimizers import best_form, optimizer_of
+from fling.engine.cohort.optimizers import best_form
 from fling.engine.cohort.schedule import repeats_its_samples
 from fling.engine.deferred import LazyMetrics, mean_of
 from fling.engine.job import Job, Outcome
@@ -107,7 +107,8 @@ def kind_of(job: Job, forms: dict[int, Hashable]) -> tuple[Any, ...]:
     if job.train and second is not None and second.sizes != loader.sizes:
         raise Unsupported('the second batches differ in size from the first')
     training: Any = job.train and (
-        *(job.gradient, job.epochs, tuple(job.trainable), optimizer_of(job.optimizer or {})),
+        *(job.gradient, job.epochs, tuple(job.trainable)),
+        *[(key, repr(x) if isinstance(x, list | dict) else x) for key, x in (job.optimizer or {}).items()],
         None if second is None else second.next_epoch,
     )
     data = (
