@@ -34,10 +34,6 @@ class ServerOptimizer(ABC):
         self.moments: dict[str, Tensor] = {}
         """What ``state_dict`` gives copies of. Checkpoints hold the attributes, so all of them are public."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In checkpoints of fling 0.3.0 the moments are called ``_state``."""
-        vars(self).update({'moments' if name == '_state' else name: value for name, value in state.items()})
-
     def step(self, update: Mapping[str, Tensor]) -> Weights:
         """The change to add to the global model, given D = aggregate(w_i - w). Integer tensors pass unchanged."""
         change = dict(update)

@@ -9,6 +9,7 @@ from fling.runtime.store import Store
 from fling.utils.pickling import Codec
 from fling.utils.stored_names import PREFIX, find
 
+_SERVER_OPTIMIZERS = 'ServerAdagrad', 'ServerAdam', 'ServerSGD', 'ServerYogi'
 _NAMES = {
     'fling.component.shared.Shared': 'Broadcast',
     'fling.component.exchange.Gathered': 'Gathered',
@@ -27,7 +28,7 @@ _NAMES = {
     'fling.utils.weights.Weights': 'Weights',
     'fling.utils.weights.Weights.clone': 'Weights.clone',
     'fling.utils.weights.Weights.only': 'Weights.only',
-    **{f'fling.aggregation.server_optimizers.Server{x}': f'Server{x}' for x in ('Adagrad', 'Adam', 'SGD', 'Yogi')},
+    **{f'fling.aggregation.server_optimizers.{name}': name for name in _SERVER_OPTIMIZERS},
 }
 _OBJECTS = {'blueprint': 'model spec', 'roster': 'client factory'}
 _CLIENT_FIELDS = {
@@ -45,6 +46,7 @@ _UPGRADES: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     'Loader': ('_next_epoch', lambda epoch: {'next_epoch': epoch}),
     'Upload': ('nbytes', lambda nbytes: {'sizes': {'all': nbytes}}),
     'VariableMonitor': ('_totals', lambda sums: {'states': {}, 'means': {x: [*y, y[1], ''] for x, y in sums.items()}}),
+    **{x: ('_state', lambda moments: {'moments': moments}) for x in _SERVER_OPTIMIZERS},
 }
 """For a class: an attribute that its instances had, and from its value to the attributes that have replaced it."""
 
