@@ -5,7 +5,7 @@ They are for parameters. Buffers, such as running variances, must not pass throu
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field

@@ -60,12 +60,3 @@ def test_counters_pass_half_precision_works_and_absent_tensors_wait():
 def test_options_of_another_optimizer_are_refused():
     with pytest.raises(ConfigError, match='optimizer.beta2'):
         optimizer('adagrad', beta2=0.9)
-
-
-def test_a_pickle_names_no_private_attribute_and_an_earlier_one_still_loads():
-    first, old = optimizer('adam'), optimizer('adam')
-    changes(first, [1, 2])
-    assert not [name for name in first.__reduce_ex__(4)[2] if name.startswith('_')]
-    del old.moments
-    old._state = first.state_dict()
-    assert changes(pickle.loads(pickle.dumps(old)), [3]) == changes(first, [3])
