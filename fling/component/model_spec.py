@@ -171,7 +171,7 @@ def in_precision(model: nn.Module, args: Any) -> nn.Module:
     It does not if it would then clash with what is widened: a trained layer of that type, or its norm's statistics.
     """
     norms = {id(x) for module in model.modules() if hasattr(module, 'running_mean') for x in module.parameters()}
-    narrow = [(x, x.data) for x in model.parameters() if x.is_floating_point() and x.element_size() < 4]
+    narrow = [(x, x.data) for x in model.parameters() if x.dtype in (torch.float16, torch.bfloat16)]
     clash = args.learn.precision != 'bfloat16' and any(x.requires_grad for x, _ in narrow)
     kept = not (args.group.include_frozen or clash)
     narrow = [(x, data) for x, data in narrow if kept and not x.requires_grad and id(x) not in norms]

@@ -255,7 +255,7 @@ def test_the_launcher_learns_how_many_cores_a_run_takes(tmp_path, monkeypatch):
             seen.append(threads)
             return super().map(function, common, tasks, count, threads)
 
-    for module in ('fling.runtime.dispatch', 'fling.analysis.sweep.dispatch'):
+    for module in ('fling.runtime.session', 'fling.analysis.sweep.dispatch'):
         monkeypatch.setattr(f'{module}.usable_cores', lambda: 4)
     (run,) = run_sweep(tiny('unused'), path=tmp_path / 'out', launcher='watching').runs
     assert seen[-1] == run.config.learn.threads == 2
