@@ -25,6 +25,7 @@ EXTRAS['dev'] = [
     'playwright',
     'expecttest',
     'openpyxl',
+    'scikit-learn',
     'ruff',
     'mypy',
     'import-linter',
