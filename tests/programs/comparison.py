@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 import sys
 import tempfile
 import types
@@ -53,7 +54,9 @@ def compare(source):
         if unsound := [str(x) for x in demotions if x.engine == 'plain']:
             return Verdict('demoted', unsound[0])
         if fast.error or plain.error:
-            failure = None if fast.error == plain.error else f'{fast.error}; plain: {plain.error}'
+            # The engines take the clients in other orders, so the batch that fails first may have another size.
+            same = len({re.sub(r'Tensor \[\d+', '', str(x.error)) for x in (fast, plain)}) == 1
+            failure = None if same else f'{fast.error}; plain: {plain.error}'
             return Verdict('raised', failure, error=plain.error)
         if demotions:
             routes = {'in order' if any(x.in_order for x in demotions) else 'eager'}
