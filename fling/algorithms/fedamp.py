@@ -73,8 +73,8 @@ class FedAMPGroup(PairedGroup):
     """
 
     class Options(BaseOptions):
-        sigma: Positive | None = None
-        """The scale of squared distances between models; by default each round's mean, `server/squared_distance`."""
+        sigma: NonNegative = 0.0
+        """The scale of squared distances between models; 0 takes each round's mean, `server/squared_distance`."""
         alpha: Positive | None = None
         """How much weight goes to other clients; by default sigma / N, and at most sigma / (N - 1)."""
 

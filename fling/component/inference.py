@@ -145,7 +145,9 @@ def _ask_if_unsure(args: Any, inputs: Any, target: Tensor, dataset: Any) -> None
         )
     own_loss = not is_builtin(LOSS_REGISTRY.get(args.learn.loss))
     matters = args.learn.metrics is None if own_loss else args.learn.loss == 'auto'
-    if matters and (floats or args.other.inferred.get('task') == 'multi_label'):
+    task = args.other.inferred.get('task')
+    one_value = task == 'regression' and target[0].numel() == 1  # its errors are true figures, whatever its values
+    if matters and not one_value and (floats or task == 'multi_label'):
         values = _some_values(dataset, target)
         counted, shares = values[values != IGNORED], _are_shares(values)
         if counted.size >= _EVIDENCE and (shares or (floats and np.array_equal(np.unique(counted), [0, 1]))):

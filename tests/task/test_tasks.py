@@ -49,7 +49,6 @@ def test_a_step_is_gradient_descent_on_the_usual_loss(tmp_path, name, task, loss
     ('name', 'task', 'learn', 'message'),
     [
         ('labels, floats', 'auto', {}, 'are 0 or 1'),
-        ('one logit, floats', 'auto', {}, 'are 0 or 1'),
         ('soft labels', 'auto', {}, 'sum to 1'),
         ('text', 'auto', {}, "'causal_lm'"),
         ('square', 'auto', {}, "could be 'classification' or 'segmentation'"),
