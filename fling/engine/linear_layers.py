@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fling import jit
-from fling.engine.backends.cpu.products import linear
+from fling.engine.backends.cpu.matmul import linear
 from fling.engine.interception import Failures, intercepted
 from fling.engine.modules import is_sealed
 from fling.engine.plan import Demotion, supervisor

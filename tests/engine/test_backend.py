@@ -15,10 +15,11 @@ from support import python
 from fling import jit
 from fling.engine.backends.cpu import batch_norm, depthwise, masks, narrow, pooling, scores
 from fling.engine.backends.cpu.convolution import Direct, conv2d
+from fling.engine.backends.cpu.matmul import _test_onednn, matmul
 from fling.engine.backends.cpu.narrow import planar
 from fling.engine.backends.cpu.narrow.layer import Layer
 from fling.engine.backends.cpu.pooling import Window
-from fling.engine.backends.cpu.products import Sums, _test_onednn, matmul, products, with_contiguous_rows
+from fling.engine.backends.cpu.products import Sums, products, with_contiguous_rows
 from fling.engine.backends.cpu.winograd import Winograd
 from fling.jit import compiler
 from fling.jit.compiler import checking_bounds, kernel, lanes_of
@@ -120,9 +121,7 @@ def test_a_kernel_that_does_not_compile_is_refused_but_can_be_prepared(monkeypat
 
 
 def test_onednn_is_tested_too(monkeypatch):
-    monkeypatch.setattr(
-        'fling.engine.backends.cpu.products.onednn_linear', lambda x, weight, bias, *_: x @ weight + bias
-    )
+    monkeypatch.setattr('fling.engine.backends.cpu.matmul.onednn_linear', lambda x, weight, bias, *_: x @ weight + bias)
     _test_onednn.cache_clear()
     with pytest.raises(jit.KernelError, match='linear'):
         matmul(ones(32, 256), ones(256, 256))

@@ -375,7 +375,7 @@ def test_a_pooled_map_that_is_read_again_keeps_its_gradient():
 
 @pytest.mark.parametrize('name', MODELS)
 def test_models_agree_on_the_kernels_for_large_stacks(name, monkeypatch):
-    monkeypatch.setattr('fling.engine.backends.cpu.products._MIN_KERNEL_WORK', 1)
+    monkeypatch.setattr('fling.engine.backends.cpu.matmul._MIN_KERNEL_WORK', 1)
     monkeypatch.setattr('fling.engine.cohort.images._MIN_KERNEL_ENTRIES', 1)
     build, shape = MODELS[name]
     assert_agree(make_jobs(build(), shape, optimizer=MOMENTUM))

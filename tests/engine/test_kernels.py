@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fling.engine.backends.cpu import FastKernels, fast_builtin_models, suits
 from fling.engine.backends.cpu.convolution import conv2d
-from fling.engine.backends.cpu.products import matmul
+from fling.engine.backends.cpu.matmul import matmul
 from fling.jit.compiler import checking_bounds
 from fling.model import get_model
 
@@ -255,7 +255,7 @@ def test_joining_images(dim):
 @pytest.mark.parametrize('training', [True, False])
 def test_large_linear_layers_and_attention(training, monkeypatch):
     calls = []
-    monkeypatch.setattr('fling.engine.backends.cpu.products.matmul', lambda *args: calls.append(1) or matmul(*args))
+    monkeypatch.setattr('fling.engine.backends.cpu.matmul.matmul', lambda *args: calls.append(1) or matmul(*args))
     model = nn.TransformerEncoderLayer(128, 2, 192, 0, nn.ReLU(inplace=True), batch_first=True).train(training)
     (x,) = draw((8, 33, 128))
 

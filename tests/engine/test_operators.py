@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from engine import opinfo
 from engine.replaying import random_clients, with_gradients
 
-from fling.engine.backends.cpu import products
+from fling.engine.backends.cpu import matmul
 from fling.engine.cohort import images, rules
 from fling.engine.cohort.graph import is_aten
 from fling.engine.cohort.operators import BY_VMAP, POINTWISE
@@ -54,7 +54,7 @@ def compared(name):
             ):
                 least = 1 if index % 2 else 2**40  # Every other sample goes to the kernels for large stacks.
                 patch.setattr(images, '_MIN_KERNEL_ENTRIES', least)
-                patch.setattr(products, '_MIN_KERNEL_WORK', least)
+                patch.setattr(matmul, '_MIN_KERNEL_WORK', least)
                 try:
                     for variant, error, operators in opinfo.check(case, THOROUGH, patch.setattr):
                         failures += [f'{case.label}, {variant}: {error!r}'] if error else []

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from fling import jit
 from fling.component.client import BaseClient
 from fling.engine import loop
-from fling.engine.backends.cpu import mode, products
+from fling.engine.backends.cpu import matmul, mode
 from fling.engine.plan import Demotion, NotReplayable, Supervisor
 from fling.engine.replay.passes import Passes
 from fling.pipeline import generic_model_pipeline
@@ -210,8 +210,8 @@ class Talking(nn.Module):
 def test_large_linear_layers_of_any_model(tmp_path, monkeypatch, error):
     monkeypatch.setitem(globals(), 'Net', Talking)
     expected, _ = run(tmp_path, monkeypatch, usual, 'plain', 1024, 'float32')
-    calls, matmul = [], products.matmul
-    monkeypatch.setattr(products, 'matmul', lambda *args: calls.append(1) or matmul(*args) * error)
+    calls, multiply = [], matmul.matmul
+    monkeypatch.setattr(matmul, 'matmul', lambda *args: calls.append(1) or multiply(*args) * error)
     found, record = run(tmp_path, monkeypatch, usual, 'auto', 1024, 'float32')
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
     assert (record['engine'], len(calls) > 24) == (('loop', True) if error == 1 else ('plain', False))

@@ -14,7 +14,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fling.engine.backends.cpu.products import add_each_matmul, add_to_rows, each_matmul, matmul
+from fling.engine.backends.cpu.matmul import add_each_matmul, each_matmul, matmul
+from fling.engine.backends.cpu.products import add_to_rows
 from fling.engine.cohort.schedule import StackedSamples
 from fling.engine.plan import Unsupported
 from fling.engine.trees import spread

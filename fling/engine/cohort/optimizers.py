@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fling.engine.backends.cpu.products import add_each_matmul
+from fling.engine.backends.cpu.matmul import add_each_matmul
 from fling.engine.cohort.linear import LowRank, SampleBasis, StepHistory
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rewrite import Terms

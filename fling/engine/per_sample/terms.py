@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fling.engine.backends.cpu.products import each_matmul
+from fling.engine.backends.cpu.matmul import each_matmul
 
 
 class Whole(NamedTuple):

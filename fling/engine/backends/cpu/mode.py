@@ -20,7 +20,7 @@ from fling.engine.backends.cpu.convolution import conv2d
 from fling.engine.backends.cpu.group_norm import group_norm
 from fling.engine.backends.cpu.layouts import CHANNELS_LAST, PIXELS_FIRST, is_pixels_first, pixels_of
 from fling.engine.backends.cpu.masks import dropout
-from fling.engine.backends.cpu.products import linear
+from fling.engine.backends.cpu.matmul import linear
 from fling.engine.interception import call_alone, intercepted
 from fling.engine.modules import is_sealed
 from fling.model.classifier import Classifier
