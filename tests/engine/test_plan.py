@@ -65,6 +65,14 @@ def test_a_named_engine_is_used_or_refused():
         choose(job_for(nn.Linear(4, 3), (4,), curious), 'cohort')
 
 
+def test_a_replaced_function_of_torch_is_never_stacked_and_the_step_is_not_blamed(monkeypatch):
+    calls, usual = [], F.dropout
+    monkeypatch.setattr(F, 'dropout', lambda *arguments: calls.append(None) or usual(*arguments))
+    plan = choose(job_for(nn.Sequential(nn.Linear(4, 3), nn.Dropout()), (4,)), 'cohort')
+    assert plan.engine == 'loop' and "not even torch's own layers" in plan.reason and 'test_plan.py' in plan.reason
+    assert not calls
+
+
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.integers(0, 5000), max_size=80), st.sampled_from([1, 3, 20, 256]), st.sampled_from(['loop', 'cohort'])

@@ -9,6 +9,7 @@ from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.engine import kind_of, stack_width
 from fling.engine.cohort.graph import Node
 from fling.engine.cohort.linear import product
+from fling.engine.cohort.probe import why_nothing_stacks
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rules import aten
 from fling.engine.job import Job
@@ -45,9 +46,11 @@ def choose(job: Job, requested: str) -> Plan:
         kind_of(job, {})
         programs = ProgramCache([job])
     except Unsupported as refusal:
-        if requested == 'cohort':
-            raise ConfigError(f"learn.engine: 'cohort' cannot run this: {refusal}; use 'auto' or 'loop'") from refusal
-        return Plan('loop', f'the cohort engine cannot run this: {refusal}', 1)
+        if requested != 'cohort':
+            return Plan('loop', f'the cohort engine cannot run this: {refusal}', 1)
+        if reason := why_nothing_stacks(job.loader.device):  # No change to the user's step would help.
+            return Plan('loop', f"in this process not even torch's own layers can be stacked: {reason}", 1)
+        raise ConfigError(f"learn.engine: 'cohort' cannot run this: {refusal}; use 'auto' or 'loop'") from refusal
     nodes, flops = programs.first.graph.nodes, flops_of(programs.first)
     size, tiled_flops = f'steps of {flops / 1e6:,.1f} MFLOP', 2 * sum(map(_multiply_adds, filter(_tiled, nodes)))
     if requested == 'auto':

@@ -23,8 +23,8 @@ from fling.utils import torch_internals
 _FLING = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STDLIB = sysconfig.get_path('stdlib') + os.sep
 _TORCH_AND_NUMPY = tuple(os.path.dirname(module.__file__ or '') + os.sep for module in (torch, np))
-_TRACED = ('algorithms', 'component', 'model', 'analysis', os.path.join('utils', 'losses.py'))
-_TRACED_IN_FLING = tuple(_FLING + x for x in _TRACED)
+_TRACED = ('algorithms', 'component', 'model', 'analysis', 'utils/losses.py', 'engine/cohort/probe.py')
+_TRACED_IN_FLING = tuple(_FLING + os.path.normpath(x) for x in _TRACED)
 """Built-in algorithms, models and losses are admitted as anybody's are."""
 _UNTRACED_IN_FLING = tuple(_FLING + os.path.join('model', x) for x in ('features.py', 'outputs.py'))
 
