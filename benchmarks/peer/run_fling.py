@@ -23,7 +23,7 @@ def main() -> None:
         'resume_path': str(turns.folder / 'initial.pt'),
     }
     with contextlib.closing(Simulation(config, 0)) as simulation:
-        while turns.wait(simulation.group.server.glob_dict):
+        while turns.wait(simulation.group.eval_weights()):
             simulation.play_round()
 
 

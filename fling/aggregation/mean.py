@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from fling.aggregation.base import Aggregator
+from fling.utils.devices import widest_float
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
 from fling.utils.torch_internals import foreach_add_
 from fling.utils.weights import Weights, is_inexact
 
 PIECE = 2**20
 """The most entries that are added at once on the CPU."""
+_SMALL_BYTES = 2**20
 
 
 @AGGREGATOR_REGISTRY.register('avg')
@@ -27,9 +29,6 @@ class Mean(Aggregator):
         >>> mean.finish()['w']
         tensor([0.7500])
     """
-
-    sum_dtype = torch.float64
-    """The narrowest type of the sums. For the updates of a model above 256 MB, a run sets it to float32."""
 
     def __init__(self) -> None:
         self.begin()
@@ -67,8 +66,8 @@ class Mean(Aggregator):
                 self._sums[name] = tensor.clone() if total is None else torch.maximum(total, tensor)
             elif total is None:
                 self._dtypes[name] = tensor.dtype
-                least = torch.float32 if tensor.is_mps else self.sum_dtype
-                self._sums[name] = total = tensor.to(torch.promote_types(tensor.dtype, least), copy=True)
+                wide = torch.promote_types(tensor.dtype, widest_float(tensor.device))
+                self._sums[name] = total = tensor.to(wide, copy=True)
                 if factor != 1:
                     total.mul_(factor)
             elif tensor.is_sparse or tensor.is_complex():
@@ -77,6 +76,44 @@ class Mean(Aggregator):
                 pairs += _pieces(total, tensor)
         if pairs:
             foreach_add_(*zip(*pairs, strict=True), alpha=factor)
+
+
+class RunningMean(Aggregator):
+    """The same mean of dense floating tensors, kept in float32 or wider, with one pass for each input but the first.
+
+    It is for updates, which are small beside the weights whose rounding they meet next. The first input is not copied,
+    so it must stay as it is until the second comes.
+    """
+
+    def __init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self._means: dict[str, Tensor] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._weights: dict[str, float] = {}
+        self._own: set[str] = set()
+
+    def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0) -> None:
+        for name, tensor in tensors.items() if weight else ():
+            self._weights[name] = total = self._weights.get(name, 0.0) + weight
+            wide = torch.promote_types(self._dtypes.setdefault(name, tensor.dtype), torch.float32)
+            tensor = tensor.detach().to_dense().to(wide)
+            if (mean := self._means.setdefault(name, tensor)) is not tensor:
+                self._means[name] = (mean.lerp_ if name in self._own else mean.lerp)(tensor, weight / total)
+                self._own.add(name)
+
+    def finish(self) -> Weights:
+        if not self._weights:
+            raise ValueError('cannot take a mean: the total weight is zero')
+        own, self._own = self._own, set()
+        return Weights((name, x.to(self._dtypes[name], copy=name not in own)) for name, x in self._means.items())
+
+
+def mean_for_update(first: Weights) -> Aggregator:
+    """An empty mean for updates like this one. Above a megabyte, float64 would cost as much as a training step."""
+    dense = all(x.is_floating_point() and x.layout is torch.strided for x in first.values())
+    return RunningMean() if dense and first.nbytes > _SMALL_BYTES else Mean()
 
 
 def _pieces(total: Tensor, tensor: Tensor) -> Iterable[tuple[Tensor, Tensor]]:

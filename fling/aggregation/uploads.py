@@ -12,7 +12,7 @@ from fling.aggregation import methods
 from fling.aggregation.base import Aggregator
 from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.aggregation.forgery import Forgery
-from fling.aggregation.mean import Mean
+from fling.aggregation.mean import Mean, mean_for_update
 from fling.aggregation.privacy import add_secret_noise, clip
 from fling.aggregation.robust import RobustRule
 from fling.aggregation.round_list import RoundInfo
@@ -21,7 +21,7 @@ from fling.utils.errors import ConfigError
 from fling.utils.options import build_named
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
 from fling.utils.streams import seeded, torch_stream
-from fling.utils.weights import Row, Weights, is_inexact, is_large
+from fling.utils.weights import Row, Weights, is_inexact
 
 MEAN = {'name': 'avg'}
 """The usual rule."""
@@ -176,6 +176,10 @@ class Term:
     sender: tuple[int, int] | None = None
     """The id and size of the client, if it is one upload."""
 
+    def new_mean(self) -> Aggregator:
+        """An empty mean for terms like this one."""
+        return mean_for_update(self.tensors) if self.field == 'update' else Mean()
+
 
 class PartialAggregate:
     """The uploads of a chunk of clients. Under the mean it is the size of one upload, however many it has taken."""
@@ -190,7 +194,7 @@ class PartialAggregate:
         self.uploads: list[Upload] = []
         self.terms: dict[Any, Term] = {}
         self._is_mean = type(rule) is Mean
-        self._means: dict[Any, Mean] = {}
+        self._means: dict[Any, Aggregator] = {}
 
     def add(self, uploads: Sequence[Upload]) -> list[Term]:
         """Take the uploads of clients that were trained together. Returns the terms made from them."""
@@ -204,7 +208,7 @@ class PartialAggregate:
             key = (term.field, tuple(term.tensors)) if self._is_mean else len(self.terms)
             if (total := self.terms.setdefault(key, term)) is not term:
                 if key not in self._means:
-                    self._means[key] = Mean()
+                    self._means[key] = total.new_mean()
                     self._means[key].add(total.tensors, total.weight)
                 self._means[key].add(term.tensors, term.weight)
                 self.terms[key] = Term(term.field, Weights(), total.weight + term.weight, total.count + term.count)
@@ -293,9 +297,7 @@ class Gathered(Mapping[str, Any]):
 
     def add_term(self, term: Term) -> None:
         if term.field not in self._aggregators:
-            self._aggregators[term.field] = new = self.chain.aggregator(term.field)
-            if term.field == 'update' and type(new) is Mean and is_large(term.tensors.values()):
-                new.sum_dtype = torch.float32  # A change is small beside its weight, whose own rounding is coarser.
+            self._aggregators[term.field] = term.new_mean() if self.chain.is_mean else self.chain.aggregator(term.field)
         if isinstance(aggregator := self._aggregators[term.field], RobustRule):
             aggregator.add(term.tensors, term.weight, term.sender)
         else:

@@ -6,7 +6,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +13,7 @@ import cloudpickle
 from torch.utils.data import Dataset
 
 from fling.utils.errors import FlingError
-from fling.utils.pickling import Codec
+from fling.utils.pickling import Codec, Serialized
 from fling.utils.registry_utils import REGISTRIES
 
 LOOK_AHEAD = 4
@@ -34,14 +33,6 @@ def usable_cores() -> int:
     import loky
 
     return loky.cpu_count()
-
-
-@dataclass
-class Serialized:
-    """The objects of one ``put``, pickled, with their arrays beside the pickle so that workers can map them."""
-
-    data: bytes
-    buffers: list[Any]
 
 
 class ObjectStore:
@@ -70,13 +61,11 @@ class ObjectStore:
         """Everything put so far, in order. Each also carries the user's registered classes."""
         while self._pending:
             codec, objects = self._pending[0]
-            buffers: list[pickle.PickleBuffer] = []
             try:
-                data = codec.dumps((objects, self._registered()), buffers.append)
+                self._serialized.append(codec.serialize((objects, self._registered()), least=0))
             except (TypeError, pickle.PickleError) as error:
                 names = ', '.join(objects)
                 raise NotPicklable(f"workers cannot be given one of {names}: {error}; use launcher 'serial'") from error
-            self._serialized.append(Serialized(data, [buffer.raw() for buffer in buffers]))
             del self._pending[0]
         return self._serialized
 
@@ -88,7 +77,7 @@ class ObjectStore:
                     self._make_portable(sys.modules.get(getattr(part, '__module__', '')))
                 # A notebook may have registered classes that this run does not use; those must not stop it.
                 with contextlib.suppress(TypeError, pickle.PickleError):
-                    Codec().dumps(entry, lambda buffer: None)
+                    Codec().serialize(entry)
                     entries.append((kind, name, entry))
         return entries
 

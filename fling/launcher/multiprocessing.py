@@ -13,13 +13,13 @@ from typing import Any
 
 import psutil
 
-from fling.launcher.base import LOOK_AHEAD, Function, Launcher, NotPicklable, Serialized, usable_cores
+from fling.launcher.base import LOOK_AHEAD, Function, Launcher, NotPicklable, usable_cores
 from fling.launcher.context import read_reply
 from fling.launcher.worker import SharedMemory, Worker
 from fling.utils.console import notice
 from fling.utils.errors import FlingError
 from fling.utils.options import PositiveInt
-from fling.utils.pickling import Codec
+from fling.utils.pickling import Codec, Serialized
 from fling.utils.registry_utils import LAUNCHER_REGISTRY
 
 MAX_WORKERS = 1024
@@ -38,12 +38,12 @@ class _Call:
     common: Any
     entries: list[Serialized]
     if_lost: Callable[[Any, FlingError], Any]
-    _data: bytes | None = None
+    _data: Serialized | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def data(self) -> bytes:
+    def data(self) -> Serialized:
         with self._lock:
-            self._data = self._data or self.codec.dumps((self.function, self.common))
+            self._data = self._data or self.codec.serialize((self.function, self.common))
             return self._data
 
 
@@ -122,7 +122,7 @@ class _Pool:
         return self.workers[index]
 
     def _run(self, index: int, device: str, call: _Call, task: Any) -> Any:
-        data = call.codec.dumps(task)
+        data = call.codec.serialize(task)
         for _ in range(_ATTEMPTS):
             try:
                 worker = self._worker(index, device)

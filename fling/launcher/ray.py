@@ -14,6 +14,7 @@ from fling.launcher.context import WorkerContext, failure, read_reply
 from fling.utils.environment import default_variables
 from fling.utils.errors import FlingError, need
 from fling.utils.options import PositiveInt
+from fling.utils.pickling import Serialized
 from fling.utils.registry_utils import LAUNCHER_REGISTRY
 
 _RETRIES = 5
@@ -30,7 +31,12 @@ class _Cached:
     call: Any
 
 
-def _run_task(run: str, device: str, entries: list[Any], call: list[Any], task: bytes) -> bytes:
+def _for_ray(message: Serialized) -> Serialized:
+    """Ray stores NumPy's arrays without pickling them."""
+    return Serialized(message.data, [np.frombuffer(x, np.uint8) for x in message.buffers])
+
+
+def _run_task(run: str, device: str, entries: list[Any], call: list[Any], task: bytes) -> Serialized:
     """``entries`` and ``call`` are references inside lists, so that Ray fetches them only if this worker lacks them."""
     import ray
 
@@ -39,20 +45,20 @@ def _run_task(run: str, device: str, entries: list[Any], call: list[Any], task: 
     missing = ray.get(entries[_Cached.received :])
     common = ray.get(call[0]) if _Cached.call != call[0].hex() else None
     try:
-        for data, buffers in missing:
-            _Cached.context.receive_objects(data, buffers)
+        for objects in missing:
+            _Cached.context.receive_objects(objects)
             _Cached.received += 1
         if common is not None:
-            _Cached.context.receive_call(common)
+            _Cached.context.receive_call(Serialized(common))
             _Cached.call = call[0].hex()
-        return _Cached.context.run(task)
+        return _Cached.context.run(Serialized(task))
     except Exception as error:
         return failure(error)
 
 
-def _remote_entry(run: str, device: str, entries: list[Any], call: list[Any], task: bytes) -> bytes:
+def _remote_entry(run: str, device: str, entries: list[Any], call: list[Any], task: bytes) -> Serialized:
     """Ray sends this function by value; what it calls is imported on the node, and so keeps its state there."""
-    return _run_task(run, device, entries, call, task)
+    return _for_ray(_run_task(run, device, entries, call, task))
 
 
 @LAUNCHER_REGISTRY.register('ray')
@@ -75,7 +81,7 @@ class RayLauncher(Launcher):
     def map(self, function: Function, common: Any, tasks: Iterable[Any], count: int, threads: int) -> Iterator[Any]:
         ray, codec = self._connect(), self.objects.codec
         for entry in self.objects.serialized()[len(self._serialized) :]:
-            self._serialized.append(ray.put((entry.data, [np.frombuffer(x, np.uint8) for x in entry.buffers])))
+            self._serialized.append(ray.put(_for_ray(entry)))
         call = ray.put(codec.dumps((function, common)))
         needs = self._needs(threads)
         remote, device = self._remote.options(**needs), 'cuda:0' if needs['num_gpus'] else 'cpu'
@@ -96,7 +102,7 @@ class RayLauncher(Launcher):
                     cause = str(error).strip().splitlines()[-1]
                     yield self.if_lost(task, FlingError(f'Ray could not finish a task: {cause}'))
                 else:
-                    yield read_reply(codec, reply)
+                    yield read_reply(codec, Serialized(reply.data, [x.copy() for x in reply.buffers]))  # writable
         finally:
             for reference in running:
                 ray.cancel(reference)

@@ -20,11 +20,10 @@ import psutil
 
 from fling import jit
 from fling.engine.heap import keep_freed_memory
-from fling.launcher.base import Serialized
 from fling.launcher.channel import CALL, KERNELS, OBJECTS, REPLY, TASK, channel_ends, inherited_end, receive, send
 from fling.launcher.context import WorkerContext, failure
 from fling.utils.mapped import Mapping, Source, mappings, named_block, private_view
-from fling.utils.pickling import ALIGNMENT
+from fling.utils.pickling import ALIGNMENT, Serialized
 
 _PRELOADED = tuple(f'fling.{x}' for x in ('algorithms', 'component', 'dataset', 'engine', 'model', 'runtime', 'task'))
 _MOST_KERNELS = 48  # about what one model needs; a notebook may have run many
@@ -41,16 +40,16 @@ class SharedMemory:
     def __init__(self) -> None:
         self._files: list[Any] = [named_block(_BLOCK_BYTES) if sys.platform == 'win32' else tempfile.TemporaryFile()]  # noqa: SIM115
         self._mappings = mappings()
-        self._messages: list[bytes] = []
+        self._messages: list[Serialized] = []
         self._lock = threading.Lock()
 
-    def messages(self, entries: Sequence[Serialized]) -> list[bytes]:
+    def messages(self, entries: Sequence[Serialized]) -> list[Serialized]:
         """For each entry of the store, its pickle and the places of its arrays."""
         with self._lock:
             for entry in entries[len(self._messages) :]:
                 places = [self._place(buffer) for buffer in entry.buffers]
                 self._files[-1].flush()
-                self._messages.append(pickle.dumps((entry.data, places)))
+                self._messages.append(Serialized(pickle.dumps((entry.data, places))))
             return self._messages[: len(entries)]
 
     def sources(self) -> list[Any]:
@@ -91,7 +90,7 @@ class Worker:
     def __init__(self, memory: SharedMemory, device: str) -> None:
         self._memory = memory
         self._entries_sent = 0
-        self._call_sent: bytes | None = None
+        self._call_sent: Serialized | None = None
         loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
         self._channel, theirs = channel_ends()
         with theirs:
@@ -102,10 +101,10 @@ class Worker:
     def wait_until_ready(self) -> None:
         """It compiles the driver's kernels first, or a whole round would wait for that."""
         receive(self._channel)
-        send(self._channel, KERNELS, pickle.dumps(jit.compiled()[-_MOST_KERNELS:]))
+        send(self._channel, KERNELS, Serialized(pickle.dumps(jit.compiled()[-_MOST_KERNELS:])))
         receive(self._channel)
 
-    def send(self, entries: Sequence[Serialized], call: bytes, task: bytes) -> None:
+    def send(self, entries: Sequence[Serialized], call: Serialized, task: Serialized) -> None:
         for message in self._memory.messages(entries)[self._entries_sent :]:
             send(self._channel, OBJECTS, message)
             self._entries_sent += 1
@@ -114,7 +113,7 @@ class Worker:
             self._call_sent = call
         send(self._channel, TASK, task)
 
-    def reply(self) -> bytearray:
+    def reply(self) -> Serialized:
         return receive(self._channel)[1]
 
     def end(self) -> int:
@@ -139,20 +138,21 @@ def serve(channel_descriptor: str, driver: str, device: str, loaded: str) -> Non
     keep_freed_memory(any_amount=True)
     gc.freeze()  # or each full collection would walk all of torch
     try:
-        send(channel, REPLY, b'')
-        jit.prepare(pickle.loads(receive(channel)[1]))
-        send(channel, REPLY, b'')
+        send(channel, REPLY, Serialized(b''))
+        jit.prepare(pickle.loads(receive(channel)[1].data))
+        send(channel, REPLY, Serialized(b''))
         while True:
             pending.append(receive(channel))
             if pending[-1][0] == TASK:
                 reply = _answer(context, pending)
                 sys.stdout.flush()
                 send(channel, REPLY, reply)
+                del reply
     except (EOFError, ConnectionError):
         os._exit(0)
 
 
-def _answer(context: WorkerContext, pending: list[tuple[bytes, Any]]) -> bytes:
+def _answer(context: WorkerContext, pending: list[tuple[bytes, Any]]) -> Serialized:
     """Take in the messages up to a task, and run it. A message that cannot be loaded stays, and fails every task."""
     _, task = pending.pop()
     try:
@@ -161,9 +161,11 @@ def _answer(context: WorkerContext, pending: list[tuple[bytes, Any]]) -> bytes:
             if kind == CALL:
                 context.receive_call(data)
             else:
-                data, places = pickle.loads(data)
+                data, places = pickle.loads(data.data)
                 views = {source: private_view(source) for source in {source for source, _, _ in places}}
-                context.receive_objects(data, [views[at][start : start + size] for at, start, size in places])
+                context.receive_objects(
+                    Serialized(data, [views[at][start : start + size] for at, start, size in places])
+                )
             del pending[0]
         return context.run(task)
     except Exception as error:

@@ -14,9 +14,9 @@ import pickle
 import sys
 import weakref
 from collections import ChainMap, OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -31,6 +31,13 @@ from fling.utils.streams import uses_mps
 _CODE = (type, FunctionType)
 ALIGNMENT = 64
 """torch's own alignment, in bytes. BLAS results can depend on it, so loaded tensors have it too."""
+
+
+class Serialized(NamedTuple):
+    """A pickle with its arrays beside it. They are not copies, so they must stay as they are until they are sent."""
+
+    data: Any
+    buffers: Sequence[Any] = ()
 
 
 def _tensor(
@@ -208,6 +215,17 @@ class Codec:
         file = io.BytesIO()
         _Pickler(file, self.known, buffer_callback, self.device).dump(value)
         return file.getvalue()
+
+    def serialize(self, value: Any, least: int = 2**16) -> Serialized:
+        """As ``dumps``, but arrays of at least that many bytes stay outside the pickle."""
+        buffers: list[memoryview] = []
+
+        def is_inside(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes >= least:
+                buffers.append(raw)
+            return raw.nbytes < least
+
+        return Serialized(self.dumps(value, is_inside), buffers)
 
     def copy(self, value: Any, instead: Mapping[str, Any] | None = None) -> Any:
         """What ``loads`` would make of ``dumps``, but no tensor leaves its device. ``instead`` redefines some names."""

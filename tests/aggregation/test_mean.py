@@ -3,7 +3,9 @@ import torch
 
 from fling.aggregation import Mean
 from fling.aggregation.mean import PIECE
+from fling.aggregation.uploads import MEAN, Gathered, Term, UploadChain
 from fling.utils.streams import torch_stream
+from fling.utils.weights import Weights
 
 
 def large_update(seed):
@@ -41,3 +43,25 @@ def test_a_large_update_of_another_shape_is_refused():
     mean.add({'w': torch.ones(PIECE + 1)})
     with pytest.raises(RuntimeError, match='size'):
         mean.add({'w': torch.ones(PIECE)})
+
+
+@pytest.mark.parametrize('count', [1, 2, 5])
+def test_a_rounds_large_updates_are_averaged_to_their_own_precision_and_left_alone(count):
+    gathered, updates = Gathered(UploadChain(MEAN)), [large_update(seed) for seed in range(count)]
+    updates[-1]['rare'] = torch.full((3,), 7.0)
+    for weight, update in enumerate(updates, 1):
+        gathered.add_term(Term('update', Weights(update), weight))
+    assert gathered['update']['rare'].tolist() == [7, 7, 7]
+    for name, like in large_update(0).items():
+        expected = sum(x[name].double() * weight for weight, x in enumerate(updates, 1)) / sum(range(count + 1))
+        bound = 4 * torch.finfo(like.dtype).eps
+        torch.testing.assert_close(gathered['update'][name], expected.to(like.dtype), rtol=bound, atol=bound)
+        gathered['update'][name].zero_()
+        assert all(torch.equal(x[name], large_update(seed)[name]) for seed, x in enumerate(updates))
+
+
+def test_small_updates_are_summed_in_float64():
+    gathered = Gathered(UploadChain(MEAN))
+    for value in (2.0**30, 1.0, -(2.0**30), 0.0):
+        gathered.add_term(Term('update', Weights({'w': torch.tensor([value])}), 1.0))
+    assert gathered['update']['w'].item() == 0.25

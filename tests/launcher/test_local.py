@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import threading
@@ -6,6 +7,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+import torch
 from support import same_bits, tiny
 from toy import by_hand
 
@@ -44,6 +46,24 @@ def test_workers_start_once_map_the_world_and_draw_tasks_as_needed():
     assert pids(launcher, 3) == first != {os.getpid()}
     launcher.close()
     assert not psutil.pid_exists(first.pop())
+
+
+def test_large_arrays_go_both_ways_with_their_layouts_and_stay_as_they_came():
+    def add(codec, common, task):
+        common['written'] += 0
+        return common['images'] + task, common['images'].data_ptr() % 64, np.full(70_001, task, np.uint8)
+
+    images = torch.randn(9, 33, 11, 11).contiguous(memory_format=torch.channels_last)
+    common, launcher = (
+        {'images': images, 'written': np.ones(2**14)},
+        open_launcher({'name': 'multiprocessing'}, ['cpu']),
+    )
+    with contextlib.closing(launcher):
+        results = list(launcher.map(add, common, range(3), 3, 64))
+    for task, (total, misalignment, array) in enumerate(results):
+        assert torch.equal(total, images + task) and total.stride() == images.stride()
+        assert misalignment == total.data_ptr() % 64 == 0
+        assert array.flags.writeable and array.tolist() == [task] * 70_001
 
 
 def test_auto_starts_workers_only_for_long_work():

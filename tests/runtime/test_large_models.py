@@ -1,14 +1,12 @@
 """A large model's run holds few copies of it. Here a model of 4 MB counts as large."""
 
 import gc
-import itertools
 
 import pytest
 import torch
 from support import saved_weights, tiny
 from torch import nn
 
-from fling.aggregation.uploads import Gathered, Term, UploadChain
 from fling.engine.step import ModuleStep
 from fling.pipeline import generic_model_pipeline
 from fling.utils import weights
@@ -54,12 +52,3 @@ def test_a_step_sees_five_copies_and_the_result_is_the_plain_one(name, tmp_path,
     assert counts == [4, 5, 5] * 2
     assert 'it would copy 4 MB of weights' in run.record['engine_reason']
     torch.testing.assert_close(saved_weights(run), expected, rtol=0, atol=1e-6)
-
-
-@pytest.mark.parametrize('dtype, expected', [(torch.float32, 0), (torch.bfloat16, 0), (torch.float64, 0.25)])
-def test_large_updates_are_summed_in_float32_unless_they_are_wider(dtype, expected, monkeypatch):
-    monkeypatch.setattr(weights, 'LARGE_BYTES', 1)
-    gathered = Gathered(UploadChain({'name': 'avg'}))
-    for value, field in itertools.product((2**30, 1, -(2**30), 0), ('update', 'buffers')):
-        gathered.add_term(Term(field, weights.Weights({'w': torch.tensor([value], dtype=dtype)}), 1.0))
-    assert (gathered['update']['w'].item(), gathered['buffers']['w'].item()) == (expected, 0.25)
