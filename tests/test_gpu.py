@@ -63,11 +63,11 @@ def test_same_bits_on_all_gpus_and_across_a_resume(tmp_path, engine):
     assert same_bits(whole, saved_weights(resume(half.path, {'global_eps': 2})))
 
 
-def test_the_engines_draw_the_same_dropout(tmp_path):
-    def on(engine):
-        return generic_model_pipeline(exact(tmp_path, 'cuda', 1, model=dict(name='cnn'), learn=dict(engine=engine)))
-
-    assert_close(on('loop'), on('cohort'))
+@pytest.mark.parametrize('draws', [dict(model=dict(name='cnn')), dict(algorithm='fjord')], ids=['dropout', 'randint'])
+def test_the_engines_draw_the_same_numbers(tmp_path, draws):
+    runs = [generic_model_pipeline(exact(tmp_path, LAST, 1, learn=dict(engine=x), **draws)) for x in ('loop', 'cohort')]
+    assert runs[1].record['engine'] == 'cohort'
+    assert_close(*runs)
 
 
 @pytest.mark.parametrize('algorithm', ['fedper', 'scaffold', 'd_psgd'])
