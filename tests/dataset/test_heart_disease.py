@@ -8,7 +8,7 @@ from sklearn.model_selection import train_test_split
 
 from fling.dataset import data_sampling, get_dataset
 from fling.dataset.sources.heart_disease import HeartDisease
-from fling.utils.errors import DataError
+from fling.utils.errors import ConfigError, DataError
 
 
 @pytest.fixture
@@ -60,3 +60,13 @@ def test_a_damaged_file_is_named(config, tmp_path, hospitals):
     (tmp_path / 'processed.va.data').write_text('<html>')
     with pytest.raises(DataError, match='processed.va.data: cannot be read'):
         get_dataset(config('heart_disease', tmp_path), True)
+
+
+def test_dp_sgd_needs_the_scaling_to_be_public(config, tmp_path, hospitals):
+    """A patient's row is part of its hospital's mean, and so of every other row there. Clipping does not bound that."""
+    args = config('heart_disease', tmp_path / 'data', public_test=True)
+    args['learn'] = {'privacy': {}}
+    with pytest.raises(ConfigError, match="the hospitals' scaling .* set data.public_statistics=True"):
+        get_dataset(args, True)
+    args['data']['public_statistics'] = True
+    assert len(get_dataset(args, True)) == sum(kept.sum() for _, _, kept in hospitals)

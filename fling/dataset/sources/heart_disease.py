@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fling.dataset.download import download, reading
-from fling.dataset.privacy import PublicOptions, undeclared_statistics
+from fling.dataset.privacy import PublicOptions, privacy_key, undeclared_statistics
 from fling.dataset.splits import Arrays, SplitSource
 from fling.utils.errors import need
 from fling.utils.registry_utils import DATASET_REGISTRY
@@ -43,6 +43,11 @@ class HeartDisease(SplitSource):
     @staticmethod
     def names_clients(data: Mapping[str, Any]) -> bool:
         return True
+
+    def __init__(self, cfg: Any, train: bool) -> None:
+        if privacy_key(cfg) == 'learn.privacy' and not cfg['data'].get('public_statistics'):
+            raise undeclared_statistics("the hospitals' scaling")  # by which one sample would move all the others
+        super().__init__(cfg, train)
 
     def load(self) -> Arrays:
         secret, pooled = self.private and not self.options['public_statistics'], self.options['scaling'] == 'pooled'
