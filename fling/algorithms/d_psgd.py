@@ -5,7 +5,7 @@ from fling.utils.registry_utils import CLIENT_REGISTRY
 
 
 @CLIENT_REGISTRY.register('d_psgd_client')
-class DPSGDClient(BaseClient):
+class DecentralizedSGDClient(BaseClient):
     """D-PSGD: no server; each node trains its own model to y_i, and then takes sum(M_ij y_j) over its neighbours.
 
     M holds the Metropolis-Hastings weights of ``group.topology``, by default a ring. The paper mixes first and takes

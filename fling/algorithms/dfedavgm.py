@@ -3,13 +3,13 @@
 from typing import Any
 
 from fling.algorithms.common import require_sgd
-from fling.algorithms.d_psgd import DPSGDClient
+from fling.algorithms.d_psgd import DecentralizedSGDClient
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import CLIENT_REGISTRY
 
 
 @CLIENT_REGISTRY.register('dfedavgm_client')
-class DFedAvgMClient(DPSGDClient):
+class DFedAvgMClient(DecentralizedSGDClient):
     """DFedAvgM: D-PSGD whose local steps have heavy-ball momentum, which starts at zero in each round.
 
     A step is y <- y - lr g(y) + theta (y - the y before), with theta in ``learn.optimizer.momentum``.
@@ -17,7 +17,7 @@ class DFedAvgMClient(DPSGDClient):
     Sun, Li and Wang, Decentralized Federated Averaging, arXiv 2104.11375.
     """
 
-    defaults = DPSGDClient.defaults | {'learn': {'optimizer': {'momentum': 0.9}}}
+    defaults = DecentralizedSGDClient.defaults | {'learn': {'optimizer': {'momentum': 0.9}}}
 
     @classmethod
     def check(cls, args: Any) -> None:

@@ -30,3 +30,12 @@ def test_classes_are_found_in_both_packages():
 
     assert algorithms.KrumClient is client.KrumClient is CLIENT_REGISTRY['krum_client']
     assert algorithms.ScaffoldGroup is group.ScaffoldGroup is GROUP_REGISTRY['scaffold_group']
+
+
+def test_no_two_classes_have_one_name():
+    """Imports and checkpoints find a class by its name alone."""
+    from fling import algorithms
+
+    for registry in (CLIENT_REGISTRY, GROUP_REGISTRY):
+        for kind in (registry[name] for name in registry.names() if name not in registry.own):
+            assert getattr(algorithms, kind.__name__) is kind
