@@ -65,6 +65,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r'[^\w\- ]', '', x.lower()).replace(' ', '-') for x in headings], anchor
 
 
+@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
+def test_each_row_of_a_table_is_a_line_with_all_its_cells(page):
+    text = re.sub(r'```.*?```|`[^`\n]*`|\\\|', '', page.read_text(encoding='utf-8'), flags=re.DOTALL)
+    for table in re.findall(r'(?:^\|.*\n)+', text, re.MULTILINE):
+        rows = table.splitlines()
+        assert rows[1:] and re.fullmatch(r'[|: -]+', rows[1]) and len({row.count('|') for row in rows}) == 1, table
+
+
 def test_the_site_builds_without_a_warning_and_the_index_lists_every_page(tmp_path):
     python('-m', 'mkdocs', 'build', '--strict', '--site-dir', tmp_path, cwd=ROOT)
     listed = set(re.findall(r'\]\(([\w.-]+\.md)\)', (ROOT / 'docs' / 'index.md').read_text(encoding='utf-8')))
