@@ -130,6 +130,11 @@ def for_logits(client: BaseClient, offsets: Tensor) -> Tensor:
     return offsets if head_shape(client)[0] > 1 else offsets.diff().clamp(-1e4, 1e4)  # an absent class is at -inf
 
 
+def with_term(loss: Tensor, metrics: dict[str, Tensor], name: str, term: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """An objective's result with a term added to the loss. The term is logged by its name, and the sum too."""
+    return loss + term, {**metrics, name: term, 'total_loss': loss.nan_to_num() + term}
+
+
 def clipped(gradient: Weights, max_norm: float | None) -> Weights:
     """``gradient``, scaled down if its norm exceeds ``max_norm``."""
     return gradient * (max_norm / gradient.norm().clamp(min=max_norm)) if max_norm else gradient

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fling.algorithms.common import checked_model, features_of
+from fling.algorithms.common import checked_model, features_of, with_term
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context
 from fling.utils.options import BaseOptions, NonNegative
@@ -39,4 +39,4 @@ class FedDecorrClient(BaseClient):
             products = x @ x.T if count < width else x.T @ x  # the squares of either have the same sum
             off_diagonal = products.square().sum() - x.square().sum(0).square().sum()
             penalty = self.options.beta * off_diagonal / (width * (width - 1) * count)
-        return loss + penalty, {**metrics, 'feddecorr_loss': penalty, 'total_loss': loss.nan_to_num() + penalty}
+        return with_term(loss, metrics, 'feddecorr_loss', penalty)

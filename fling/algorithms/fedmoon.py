@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fling.algorithms.common import checked_model, features_of
+from fling.algorithms.common import checked_model, features_of, with_term
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context, Outcome
 from fling.model import features_and_logits
@@ -58,7 +58,7 @@ class FedMOONClient(BaseClient):
         if theirs:
             scores = functional.cosine_similarity(features, torch.stack(theirs), dim=-1) / self.options.temperature
             contrast = -self.options.mu * scores.log_softmax(0)[0].mean()
-        return loss + contrast, {**metrics, 'fedmoon_loss': contrast, 'total_loss': loss.nan_to_num() + contrast}
+        return with_term(loss, metrics, 'fedmoon_loss', contrast)
 
     def after_train(self, outcome: Outcome) -> None:
         self.previous = (outcome.weights, *self.previous)[: self.options.queue_len]

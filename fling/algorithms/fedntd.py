@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fling.algorithms.common import with_term
 from fling.algorithms.distilling import class_rows, divergence
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context
@@ -43,8 +44,4 @@ class FedNTDClient(BaseClient):
         below = torch.arange(ours.shape[1] - 1, device=labels.device) < labels[:, None]
         theirs, ours = (torch.where(below, rows[:, :-1], rows[:, 1:]) / tau for rows in (theirs, ours))
         distillation = self.options.beta * tau**2 * divergence(theirs, ours, labels)
-        return loss + distillation, {
-            **metrics,
-            'fedntd_loss': distillation,
-            'total_loss': loss.nan_to_num() + distillation,
-        }
+        return with_term(loss, metrics, 'fedntd_loss', distillation)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fling.algorithms.common import PairedGroup, class_counts, common_head_shape, features_of, head_shape
+from fling.algorithms.common import PairedGroup, class_counts, common_head_shape, features_of, head_shape, with_term
 from fling.algorithms.local import LocalClient
 from fling.component.client import Phase, Phases
 from fling.component.group import Gathered
@@ -78,7 +78,7 @@ class FedProtoClient(LocalClient):
             members = functional.one_hot(labels, len(context['known'])).to(targets.dtype) * counted[:, None]
             context['sums'] = context['sums'] + members.T @ features.detach().to(targets.dtype)
             context['counts'] = context['counts'] + members.sum(0)
-        return loss + distance, {**metrics, 'fedproto_loss': distance, 'total_loss': loss.nan_to_num() + distance}
+        return with_term(loss, metrics, 'fedproto_loss', distance)
 
     def test_phases(self) -> Phases:
         yield Phase(context=self.context() if self.received['prototypes'] else {}, train=False)

@@ -1,10 +1,9 @@
 """FML."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 from torch import Tensor, nn
 
 from fling.algorithms.common import PairedGroup
@@ -14,11 +13,9 @@ from fling.component.pairs import inside, pair_of, paired_specs, part_of
 from fling.engine.job import Batch, Context
 from fling.engine.modules import weights_of
 from fling.utils.errors import ConfigError
-from fling.utils.options import BaseOptions
+from fling.utils.options import BaseOptions, Fraction
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 from fling.utils.weights import Weights
-
-_Share = Annotated[float, Field(ge=0, le=1)]
 
 
 @CLIENT_REGISTRY.register('fml_client')
@@ -32,9 +29,9 @@ class FMLClient(BaseClient):
     """
 
     class Options(BaseOptions):
-        alpha: _Share = 0.5
+        alpha: Fraction = 0.5
         """The weight of the labels in the private model's loss."""
-        beta: _Share = 0.5
+        beta: Fraction = 0.5
         """The weight of the labels in the shared model's loss."""
 
     defaults = {'group': {'name': 'fml_group'}}

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fling.algorithms.common import with_term
+from fling.algorithms.distilling import class_rows, divergence
 from fling.component.client import BaseClient
 from fling.engine.job import Batch, Context, Outcome
-from fling.task.tasks import Classification
-from fling.utils.errors import ConfigError
-from fling.utils.losses import IGNORED
 from fling.utils.options import BaseOptions, NonNegative, Positive
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights
@@ -45,20 +44,11 @@ class PFedSDClient(BaseClient):
     def objective(self, model: Any, batch: Batch, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         logits, y, tau = self.predict(model, batch['x'], context), batch['y'], self.options.tau
         loss, metrics = self.measure(logits, y)
-        task, distillation = self.task_for(logits, y), loss.new_zeros(())
-        if not isinstance(task, Classification):
-            raise ConfigError(f'data.task: pFedSD distils class probabilities, and {type(task).__name__} has none')
+        (ours, labels), distillation = class_rows(self, logits, y), loss.new_zeros(())
         if context['teacher'] is not None:
-            ours, labels = task.labelled_rows(*task.align(logits, y))
-            theirs = task.rows(*task.align(self.predict(context['teacher'], batch['x'], context), y))[0]
-            ours, theirs, counted = (ours / tau).log_softmax(1), (theirs / tau).log_softmax(1), labels != IGNORED
-            divergences = (theirs.exp() * (theirs - ours)).sum(1) * counted
-            distillation = self.options.lamda * tau**2 * (divergences.sum() / counted.sum().clamp(1))
-        return loss + distillation, {
-            **metrics,
-            'pfedsd_loss': distillation,
-            'total_loss': loss.nan_to_num() + distillation,
-        }
+            theirs = class_rows(self, self.predict(context['teacher'], batch['x'], context), y)[0]
+            distillation = self.options.lamda * tau**2 * divergence(theirs / tau, ours / tau, labels)
+        return with_term(loss, metrics, 'pfedsd_loss', distillation)
 
     def after_train(self, outcome: Outcome) -> None:
         self.personal = outcome.weights

@@ -15,7 +15,7 @@ from fling.engine.modules import (
     weights_of,
 )
 from fling.model.adapters import Adapter, adapters_of
-from fling.model.base_weights import by_name, forget_loaded
+from fling.model.base_weights import forget_loaded, reloadable_names
 from fling.model.preparing import refuse_lazy
 from fling.model.sub_models import Units
 from fling.utils.errors import ConfigError, FlingError
@@ -67,7 +67,7 @@ class ModelSpec:
         """For each name in the state dict, the one it goes by in ``Weights``; they differ for tied tensors."""
         self.checksums: dict[str, int] = {}
         """Those of the frozen tensors, once the run has begun."""
-        self._as_loaded = {name: _checksum(self.frozen[name]) for name in by_name(model) if name in self.frozen}
+        self._as_loaded = {name: _checksum(self.frozen[name]) for name in reloadable_names(model) & self.frozen.keys()}
         for name in self.frozen.keys() & self.trainable:
             raise self.changed_error(name)
 
@@ -130,7 +130,7 @@ class ModelSpec:
 
     def stored_frozen(self) -> dict[str, Tensor]:
         """The frozen tensors that a file must hold, as building the model does not load them from a named source."""
-        named = by_name(self.model)
+        named = reloadable_names(self.model)
         return {name: tensor for name, tensor in self.frozen.items() if name not in named}
 
     def check_frozen(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
-from fling.utils.errors import DataError
+from fling.utils.errors import DataError, first_line
 from fling.utils.files import replacing
 
 _TIMEOUT_SECONDS = 30
@@ -74,5 +74,4 @@ def reading(path: str | os.PathLike[str], way_out: str = 'delete it, and fling d
     except PermissionError:
         raise DataError(f'{path}: no permission to read it') from None
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise DataError(f'{path}: cannot be read ({cause:.200}); {way_out}') from None
+        raise DataError(f'{path}: cannot be read ({first_line(error)}); {way_out}') from None

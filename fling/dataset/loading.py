@@ -44,37 +44,37 @@ class Description:
 _training_sets: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _descriptions: dict[tuple[Any, ...], Description] = {}
 _MAX_DESCRIPTIONS = 32
-_lent: dict[tuple[str, bool], Any] = {}
+_preloaded: dict[tuple[str, bool], Any] = {}
 
 
 def _identity(args: Any) -> tuple[Any, ...]:
     """Equal for two configs that name the same data, until the file or folder changes."""
-    data = {key: value for key, value in args['data'].items() if key != 'sample_method'}
-    path = os.path.expanduser(data.get('data_path', './data'))
+    path = os.path.expanduser(args['data'].get('data_path', './data'))
     changed = os.stat(path).st_mtime_ns if os.path.exists(path) else None
-    factory = DATASET_REGISTRY.get(data['dataset'], 'data.dataset')
-    described = json.dumps([data, also_read(factory, args)], default=repr)
-    return factory, described, os.path.abspath(path), changed, is_private(args), is_earlier(args)
+    factory = DATASET_REGISTRY.get(args['data']['dataset'], 'data.dataset')
+    return factory, _settings(args), os.path.abspath(path), changed
 
 
 def data_key(args: Any) -> str:
     """Equal for two configs from which a built-in dataset would load the same."""
+    return f'{_settings(args)} {args.get("client", {}).get("client_num")}'
+
+
+def _settings(args: Any) -> str:
     data = {key: value for key, value in args['data'].items() if key != 'sample_method'}
     others = also_read(DATASET_REGISTRY.get(data['dataset'], 'data.dataset'), args)
-    return json.dumps(
-        [data, others, args.get('client', {}).get('client_num'), is_private(args), is_earlier(args)], default=repr
-    )
+    return json.dumps([data, others, is_private(args), is_earlier(args)], default=repr)
 
 
 @contextlib.contextmanager
-def lending(splits: tuple[str, Any, Any] | None) -> Iterator[None]:
+def preloaded(splits: tuple[str, Any, Any] | None) -> Iterator[None]:
     """Given a ``data_key`` with its training and test split, ``get_dataset`` hands those out instead of loading."""
     if splits:
-        _lent.update({(splits[0], True): splits[1], (splits[0], False): splits[2]})
+        _preloaded.update({(splits[0], True): splits[1], (splits[0], False): splits[2]})
     try:
         yield
     finally:
-        _lent.clear()
+        _preloaded.clear()
 
 
 def _build(args: Any, train: bool) -> Any:
@@ -154,8 +154,8 @@ def get_dataset(args: Any, train: bool, record: Mapping[str, Any] | None = None)
         return _like(args, train, record)
     name = args['data']['dataset']
     chains = Chain.made
-    lent = _lent.pop((data_key(args), train), None) if _lent else None  # A second caller loads a copy of its own.
-    dataset = _build(args, train) if lent is None else lent
+    given = _preloaded.pop((data_key(args), train), None) if _preloaded else None  # A second caller loads its own.
+    dataset = _build(args, train) if given is None else given
     if reads_in_blocks(dataset):
         for key in filter(lambda key: args['data'].get(key) is not None, FORMAT_KEYS):
             raise ConfigError(f'data.{key}: {name!r} has one input and one target of a fixed shape; leave the key out')
@@ -167,7 +167,7 @@ def get_dataset(args: Any, train: bool, record: Mapping[str, Any] | None = None)
     if train:
         if not len(dataset):
             raise DataError(f'data.dataset: {name!r} has no training samples; check data.data_path')
-        if lent is None and Chain.made == chains and set(args['data'].get('transforms') or ()) - {'include_default'}:
+        if given is None and Chain.made == chains and set(args['data'].get('transforms') or ()) - {'include_default'}:
             notice(
                 f'data.transforms has no effect unless {name!r} uses get_data_transform(cfg.data.transforms, train).'
             )

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.utils.errors import ConfigError, DataError, need
+from fling.utils.errors import ConfigError, DataError, first_line, need
 from fling.utils.hub import loading_options
 
 USUAL_LENGTH = 512
@@ -52,9 +52,8 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # The library makes an empty one from a config alone.
             raise ValueError('there is no vocabulary')
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise ConfigError(
-            f'no tokenizer could be loaded from {name!r} ({cause:.200}); check model.path and the network, '
+            f'no tokenizer could be loaded from {name!r} ({first_line(error)}); check model.path and the network, '
             'or set data.tokenizer'
         ) from None
     tokenizer.truncation_side = 'right'

@@ -73,7 +73,7 @@ def forget_loaded(model: nn.Module, names: Iterable[str]) -> None:
         set_loaded(model, [x for x in loaded.values() if id(x) not in changed])
 
 
-def by_name(model: nn.Module) -> frozenset[str]:
+def reloadable_names(model: nn.Module) -> frozenset[str]:
     """The entries of the state dict that need not be stored or sent, since building the model gives them."""
     frozen = {id(x) for x in loaded_tensors(model).values() if not x.requires_grad}
     state = model.state_dict(keep_vars=True) if frozen else {}

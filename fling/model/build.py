@@ -16,9 +16,10 @@ from fling.model.fedrod import split_head, take_option
 from fling.model.frozen_base import DTYPES, check_dtype, check_freeze, freeze, set_dtype
 from fling.model.init import check_init, load_init
 from fling.model.lora import add_adapters, check_lora
+from fling.model.preparing import modes_kept
 from fling.model.pretrained import check_inputs, from_data
 from fling.model.quantized import SCHEMES, check_scheme, quantize, unwrap_quantized
-from fling.utils.errors import ConfigError, suggest
+from fling.utils.errors import ConfigError, first_line, suggest
 from fling.utils.options import BaseOptions, check, signature_options
 from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, MODEL_REGISTRY, is_builtin
 from fling.utils.streams import generators_kept
@@ -134,7 +135,7 @@ def get_model(args: Mapping[str, Any]) -> nn.Module:
     except RuntimeError as error:
         if not is_builtin(factory):
             raise
-        raise ConfigError(f'model: {name} cannot be built with these sizes: {_cause(error)}') from None
+        raise ConfigError(f'model: {name} cannot be built with these sizes: {first_line(error)}') from None
     if not isinstance(model, nn.Module):
         raise ConfigError(f'model.name: {name!r} should return a torch.nn.Module, not {type(model).__name__}')
     if is_pretrained({'name': name}) and given.get('dtype'):  # It has loaded the base in that type.
@@ -176,22 +177,15 @@ def try_on_data(module: nn.Module, args: Mapping[str, Any]) -> None:
     tokens = 'vocab_size' in model or (data.vocab_size and is_builtin(DATASET_REGISTRY.get(name)))
     tokens = tokens or model.get('head') not in (None, 'image_classification')
     like = max(module.parameters(), key=lambda x: (x.is_floating_point(), x.element_size()))
-    modes = {part: part.training for part in module.modules()}
-    with generators_kept(), torch.no_grad():
+    with modes_kept(module), generators_kept(), torch.no_grad():
         try:
             module.eval()(like.new_zeros(1, *data.input_shape, dtype=torch.int64 if tokens else None))
         except (RuntimeError, AssertionError, ValueError) as error:
             inputs = f'{"token ids" if tokens else "inputs"} of shape {list(data.input_shape)}'
             raise ConfigError(
                 f'model: {model.get("arch", model["name"])} cannot take the {inputs} that {name} has '
-                f'({_cause(error)}); change the model or its sizes, or resize images with data.transforms'
+                f'({first_line(error)}); change the model or its sizes, or resize images with data.transforms'
             ) from None
-    for part, mode in modes.items():
-        part.training = mode
-
-
-def _cause(error: Exception) -> str:
-    return f'{str(error).rpartition("DefaultCPUAllocator: ")[2]:.200}'.partition('\n')[0]
 
 
 def _name_and_options(model: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

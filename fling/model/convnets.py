@@ -117,7 +117,6 @@ class TanhCNN(Classifier):
         class_number: PositiveInt,
         input_shape: Sequence[PositiveInt] = (28, 28),
         linear_hidden_dims: Sequence[PositiveInt] = (),
-        fedrod_head: bool = False,
     ) -> None:
         super().__init__()
         sides = [((side - 4) // 2 - 4) // 2 for side in input_shape[-2:]]
@@ -126,7 +125,7 @@ class TanhCNN(Classifier):
         self.conv1 = nn.Conv2d(input_channel, 16, 8, stride=2, padding=2)
         self.conv2 = nn.Conv2d(16, 32, 4, stride=2)
         self.hidden = nn.Linear(32 * sides[0] * sides[1], 32)
-        self.add_head(32, class_number, linear_hidden_dims, fedrod_head)
+        self.add_head(32, class_number, linear_hidden_dims)
 
     def encode(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.conv1(x).tanh(), 2, 1)

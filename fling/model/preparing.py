@@ -1,9 +1,12 @@
 """Preparing a factory's module for training: its device and type, lazy layers, and exported graphs."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, fx, nn
 
-from fling.utils.errors import ConfigError
+from fling.utils.errors import ConfigError, first_line
 from fling.utils.recipes import strip_export
 from fling.utils.selectors import is_layer
 
@@ -22,6 +25,17 @@ def placed(model: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
     return model
 
 
+@contextlib.contextmanager
+def modes_kept(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer is in training or evaluation mode as it was before."""
+    modes = {layer: layer.training for layer in model.modules()}
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
 def lazy_names(model: nn.Module) -> list[str]:
     """The tensors that have no shape yet."""
     return [name for name, x in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(x)]
@@ -35,22 +49,20 @@ def refuse_lazy(model: nn.Module, reason: str) -> None:
 @torch.no_grad()
 def materialize(model: nn.Module, x: Tensor) -> None:
     """Give lazy layers their sizes and initial values by passing ``x`` through. Buffers keep their values."""
-    modes = {module: module.training for module in model.modules()}
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
     try:
-        model.eval()(x)
-        if lazy_names(model):  # such as in an auxiliary head
-            for module in modes:
-                module.training = not (is_layer(module, 'norm') or isinstance(module, nn.modules.lazy.LazyModuleMixin))
-            model(x)
+        with modes_kept(model):
+            model.eval()(x)
+            if lazy_names(model):  # such as in an auxiliary head
+                for layer in model.modules():
+                    layer.training = not (is_layer(layer, 'norm') or isinstance(layer, nn.modules.lazy.LazyModuleMixin))
+                model(x)
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
-        cause = str(error).strip().partition('\n')[0]
+        cause = first_line(error)
         raise ConfigError(f'model: its lazy layers need a sample, and it fails on one ({cause}); {DRY_RUN}') from None
     refuse_lazy(model, 'the forward pass does not reach it')
     for name, buffer in model.named_buffers():
         buffer.data = buffers.get(name, buffer.data)
-    for module, mode in modes.items():
-        module.training = mode
 
 
 def allow_modes(model: nn.Module) -> None:

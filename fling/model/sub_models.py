@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fling.model.unit_tracing import UnitTracer, running_layers, tensors_in
 from fling.utils.copying import copy_model
-from fling.utils.errors import ConfigError
+from fling.utils.errors import ConfigError, first_line
 from fling.utils.weights import Weights
 
 Forward = Callable[[nn.Module, Any], Any]
@@ -176,7 +176,7 @@ class Units:
                     shapes.append([x.shape for x in tensors_in(forward(each.eval(), inputs))])
                 except (RuntimeError, ValueError, AssertionError) as error:
                     raise ConfigError(
-                        f'{layers[-1]} fails at width {width:g} ({str(error).splitlines()[0]:.150}); a size that is '
+                        f'{layers[-1]} fails at width {width:g} ({first_line(error):.150}); a size that is '
                         'written into forward cannot be cut, so write x.flatten(1) for x.view(-1, 400)'
                     ) from None
         if shapes[0] != shapes[1]:

@@ -12,7 +12,7 @@ from torch import nn
 from fling.config.recorded import Recorded
 from fling.dataset.tokens import check_tokenizer, load_tokenizer, tokenizer_source
 from fling.model.adapters import adapters_of
-from fling.model.base_weights import by_name, is_pretrained
+from fling.model.base_weights import is_pretrained, reloadable_names
 from fling.model.image_inputs import image_processor
 from fling.model.peft_export import as_peft_model
 from fling.model.pretrained import without_progress_bars
@@ -102,7 +102,7 @@ def _write(model: Any, config: Mapping[str, Any], data: Mapping[str, Any], folde
 
 def _check_base_suffices(model: nn.Module, base: str) -> None:
     """An adapter's file holds what was trained. All else must be what loading the base gives."""
-    known = by_name(model)
+    known = reloadable_names(model)
     for name, parameter in model.named_parameters():
         if not (parameter.requires_grad or name in known or '.lora_' in name):
             raise ConfigError(f'an adapter would lack {name}, which is frozen but not that of {base}; add --merge')

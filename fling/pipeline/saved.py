@@ -21,7 +21,7 @@ from fling.config.resolve import resolve_config
 from fling.dataset.upgrade import keep_earlier_split
 from fling.engine import loop
 from fling.engine.modules import independent, instantiate
-from fling.model.base_weights import by_name, check_source
+from fling.model.base_weights import check_source, reloadable_names
 from fling.model.build import init_of
 from fling.runtime.federation import Federation
 from fling.runtime.inputs import provenance_of, splits_differ
@@ -69,7 +69,7 @@ def global_model(folder: Path, record: Mapping[str, Any], best: bool) -> nn.Modu
         if config['group']['aggregation_parameters']['name'] != 'none':
             raise
         missing = list(model.state_dict())  # the file is empty
-    if named := () if args.group.include_frozen else by_name(model):
+    if named := () if args.group.include_frozen else reloadable_names(model):
         check_source(model, Provenance.of(record).base, str(folder))
     if private := [name for name in missing if name not in named]:
         raise DataError(f'{folder} has no global model, as {private[0]} is private; use run.client_model(client_id)')

@@ -1,19 +1,30 @@
 """Reading a client's data with the classes, columns, scaling and transforms of the served model."""
 
+import hashlib
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from fling.config.dicts import as_json
 from fling.dataset import describe, get_dataset
 from fling.dataset.columns import Table, Text
+from fling.dataset.download import reading
 from fling.dataset.features import feature_names, read_as
+from fling.dataset.images import FileSource, scan
 from fling.dataset.labels import places_in
+from fling.dataset.samples import peek
 from fling.dataset.transforms.chain import Transform
 from fling.serve.bundle import Manifest
 from fling.serve.served import some
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY, TRANSFORM_REGISTRY
 from fling.utils.streams import seeded
+
+_HASHED_SAMPLES = 64
 
 
 def same_inputs(transforms: Mapping[str, Any], manifest: Manifest) -> bool:
@@ -61,3 +72,31 @@ def check_categories(table: Any) -> None:
                     'them, or train on them as gaps with --allow-changed data'
                 )
         start = stop
+
+
+class Photos(FileSource):
+    """A folder of images, under the served model's classes. It need not have every class."""
+
+    def __init__(self, args: Any, folder: Path, manifest: Manifest, shape: list[int], train: bool = True) -> None:
+        super().__init__(args, train)
+        self.class_names, self.bit_depth = manifest.class_names, manifest.bit_depth
+        paths, labels = scan(folder, self.class_names)
+        if not paths:
+            raise DataError(f'{folder}: there are no images in its class folders')
+        self.hold_files(paths, labels, shape)
+        # From the pictures themselves: their folder may move, and another device's may be named alike.
+        contents = hashlib.sha256(self.targets.tobytes())
+        for path in paths:
+            with reading(Path(path), 'replace or remove it'):
+                contents.update(Path(path).read_bytes())
+        self.digest = contents.hexdigest()
+
+
+def sample_digest(shard: Any) -> str:
+    """A hash of some samples. It tells apart two clients that have the same config but different files."""
+
+    def digest(array: Any) -> str:
+        return hashlib.sha256(np.asarray(array.double() if isinstance(array, Tensor) else array).tobytes()).hexdigest()
+
+    samples = peek(shard, range(0, len(shard), 1 + len(shard) // _HASHED_SAMPLES), dict)
+    return digest(json.dumps(samples, default=digest).encode())

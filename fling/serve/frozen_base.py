@@ -9,7 +9,7 @@ from fling.component.model_building import initial_model, model_spec_of
 from fling.engine.modules import all_tensors, mark_frozen
 from fling.engine.sameness import same_bits
 from fling.model.adapters import adapters_of
-from fling.model.base_weights import by_name, check_source, digest_of, is_pretrained, source_of
+from fling.model.base_weights import check_source, digest_of, is_pretrained, reloadable_names, source_of
 from fling.model.build import init_of
 from fling.serve.bundle import Base
 from fling.utils.errors import ConfigError, DataError
@@ -36,7 +36,7 @@ def adopt_base(model: nn.Module, base: Base, weights: Mapping[str, Tensor]) -> N
     left_out = {name: x for name, x in model.named_parameters() if name not in weights and not x.requires_grad}
     if base.name is not None:
         check_source(model, base.model_dump(), 'the served model')
-        left_out = {name: left_out[name] for name in by_name(model) if name in left_out}
+        left_out = {name: left_out[name] for name in reloadable_names(model) if name in left_out}
     elif digest_of(left_out.values()) != base.digest:
         raise DataError('your code builds the model on other frozen weights than those that it was trained on')
     mark_frozen(model, left_out)

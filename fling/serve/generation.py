@@ -8,8 +8,6 @@ import torch
 from fling.dataset.tokens import prepare_texts
 from fling.utils.errors import ConfigError, DataError
 
-_FORMAT_KEYS = ('delimiter', 'encoding', 'sheet')
-
 
 @torch.no_grad()
 def continuation(model: Any, record: Mapping[str, Any], tokenizer: Any, prompt: str, most: int) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 from fling.component.client.client_template import synced
 from fling.config import with_overrides
 from fling.serve.bundle import save_tensors, write_bundle
-from fling.serve.participant import Participant, served_config
-from fling.serve.portable import load_bundle
+from fling.serve.participant import Participant
+from fling.serve.portable import load_bundle, served_config
 from fling.serve.remote import Remote
 from fling.serve.store import MODEL, ROUND
 from fling.utils.errors import DataError, FlingError

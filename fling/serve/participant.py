@@ -1,13 +1,9 @@
 """Local training for ``fling join``. It runs the simulator's own client class on the served weights."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from fling.aggregation.methods import entries_of
 from fling.component.broadcast import Broadcast
@@ -21,24 +17,20 @@ from fling.component.scoring import overrides
 from fling.config import resolve_config
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling
-from fling.dataset.download import reading
-from fling.dataset.images import FileSource, scan
-from fling.dataset.samples import peek
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of
 from fling.launcher import usable_cores
 from fling.runtime.local import start_work
-from fling.serve.alignment import aligned_split, check_categories, lacks_columns, same_inputs
-from fling.serve.base import place_here, portable_keys
+from fling.serve.alignment import Photos, aligned_split, check_categories, lacks_columns, same_inputs, sample_digest
 from fling.serve.bundle import Manifest, check_fit
+from fling.serve.frozen_base import place_here, portable_keys
 from fling.serve.own_code import check_code
 from fling.serve.portable import build_model, require_images
 from fling.serve.remote import Download, Terms
 from fling.serve.served import some
 from fling.utils.console import notice
-from fling.utils.errors import ConfigError, DataError
+from fling.utils.errors import ConfigError
 from fling.utils.scheduler import LRScheduler
-from fling.utils.selectors import check_selector
 from fling.utils.weights import Weights, first_non_finite
 
 _GROUP_MAY_HAVE = {'Options', 'by_samples', 'check', 'eval_weights', 'plain_update'}
@@ -55,39 +47,7 @@ _NOT_THE_CLIENTS = {
     'learn': {'engine', 'test_place', 'finetune_parameters', 'finetune_eps'},
 }
 """The server decides these, or they do not bear on training. A common key in neither table must keep its default."""
-_HASHED_SAMPLES = 64
 _PAYLOAD = 'the protocol carries only the shared weights and a sample count'
-
-
-class Photos(FileSource):
-    """A folder of images, under the served model's classes. It need not have every class."""
-
-    def __init__(self, args: Any, folder: Path, manifest: Manifest, shape: list[int], train: bool = True) -> None:
-        super().__init__(args, train)
-        self.class_names, self.bit_depth = manifest.class_names, manifest.bit_depth
-        paths, labels = scan(folder, self.class_names)
-        if not paths:
-            raise DataError(f'{folder}: there are no images in its class folders')
-        self.hold_files(paths, labels, shape)
-        # From the pictures themselves: their folder may move, and another device's may be named alike.
-        contents = hashlib.sha256(self.targets.tobytes())
-        for path in paths:
-            with reading(Path(path), 'replace or remove it'):
-                contents.update(Path(path).read_bytes())
-        self.digest = contents.hexdigest()
-
-
-def served_config(manifest: Manifest) -> dict[str, Any]:
-    """The config that came with the model, for training on a folder of images."""
-    recipe = manifest.recipe
-    sections = recipe.model_dump(include={'model', 'learn', 'client'})
-    if sections['learn'].get('output') is None:  # which a participant with few classes could not tell from its data
-        sections['learn']['output'] = recipe.inferred.get('output')
-    sections['model'] = portable_keys(recipe.model) | place_here(recipe.model, {})
-    # Spelt out, these defaults would silently beat those of an algorithm that an override chooses.
-    plain = {'name': 'base_group', 'aggregation_parameters': check_selector({}, 'selector')}
-    sections['group'] = {key: value for key, value in recipe.group.items() if (key, value) not in plain.items()}
-    return {'data': {'dataset': 'image_folder', 'transforms': recipe.transforms}, **sections}
 
 
 class Participant:
@@ -212,13 +172,3 @@ def _open_data(args: Any, data: int | Path, manifest: Manifest, only_transforms:
         check_categories(dataset)
     shards = data_sampling(dataset, args, args.seed)
     return shards[data], data, f'{args.data.dataset}/{shards.fingerprint()}/{data}/{sample_digest(shards[data])}'
-
-
-def sample_digest(shard: Any) -> str:
-    """A hash of some samples. It tells apart two clients that have the same config but different files."""
-
-    def digest(array: Any) -> str:
-        return hashlib.sha256(np.asarray(array.double() if isinstance(array, Tensor) else array).tobytes()).hexdigest()
-
-    samples = peek(shard, range(0, len(shard), 1 + len(shard) // _HASHED_SAMPLES), dict)
-    return digest(json.dumps(samples, default=digest).encode())

@@ -13,11 +13,12 @@ from fling.dataset.provenance import described
 from fling.engine.modules import instantiate, weights_of
 from fling.model import get_model, resolve_model
 from fling.serve.archive import read_file, read_zip
-from fling.serve.base import adopt_base, place_here, portable_keys
 from fling.serve.bundle import Base, Manifest, Recipe, check_fit, list_layers, read_bundle, readable
+from fling.serve.frozen_base import adopt_base, place_here, portable_keys
 from fling.serve.own_code import code_of
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.registry_utils import DATASET_REGISTRY, MODEL_REGISTRY
+from fling.utils.selectors import check_selector
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
@@ -101,3 +102,16 @@ def require_images(shape: list[int] | None, own_scale: bool, way_out: str = 'add
             f'cannot tell how to scale a photo; if they were fractions of 255 put through data.transforms, {way_out}'
         )
     return shape
+
+
+def served_config(manifest: Manifest) -> dict[str, Any]:
+    """The config that came with the model, for training on a folder of images."""
+    recipe = manifest.recipe
+    sections = recipe.model_dump(include={'model', 'learn', 'client'})
+    if sections['learn'].get('output') is None:  # which a participant with few classes could not tell from its data
+        sections['learn']['output'] = recipe.inferred.get('output')
+    sections['model'] = portable_keys(recipe.model) | place_here(recipe.model, {})
+    # Spelt out, these defaults would silently beat those of an algorithm that an override chooses.
+    plain = {'name': 'base_group', 'aggregation_parameters': check_selector({}, 'selector')}
+    sections['group'] = {key: value for key, value in recipe.group.items() if (key, value) not in plain.items()}
+    return {'data': {'dataset': 'image_folder', 'transforms': recipe.transforms}, **sections}

@@ -14,8 +14,8 @@ from fling.dataset import get_dataset
 from fling.dataset.privacy import privacy_key
 from fling.engine.modules import all_tensors
 from fling.pipeline import generic_model_pipeline
-from fling.serve.base import find_base
 from fling.serve.bundle import write_bundle
+from fling.serve.frozen_base import find_base
 from fling.serve.own_code import code_of, hooks_in, new_server, uses_hooks
 from fling.serve.portable import manifest_of
 from fling.serve.store import MODEL, lock_directory

@@ -206,9 +206,9 @@ class Rounds:
         self.strategy = Strategy(self.settings, model)
         self._scorer = None
         if self.settings.test_config or self.settings.test_images:
-            from fling.serve.scoring import Scorer  # It imports the simulator, which nothing else here needs.
+            from fling.serve.scoring import ServedScorer  # It imports the simulator, which nothing else here needs.
 
-            self._scorer = Scorer(self.settings, archive, model)
+            self._scorer = ServedScorer(self.settings, archive, model)
         scores = self._scorer.score(model) if self._scorer else None
         fingerprint, stored = fingerprint_of(archive, model), self.store.updates()
         terms = self.settings.time_window, self.settings.min_updates

@@ -10,12 +10,11 @@ from fling.component.scoring import overrides
 from fling.component.server import BaseServer, get_server
 from fling.config import load_config, resolve_config, with_overrides
 from fling.engine.modules import instantiate
-from fling.serve.alignment import aligned_split, lacks_columns, same_inputs
+from fling.serve.alignment import Photos, aligned_split, lacks_columns, same_inputs, sample_digest
 from fling.serve.archive import read_zip
 from fling.serve.bundle import read_bundle
 from fling.serve.own_code import check_code
-from fling.serve.participant import Photos, sample_digest, served_config
-from fling.serve.portable import build_model, require_images
+from fling.serve.portable import build_model, require_images, served_config
 from fling.serve.served import ServedModel
 from fling.serve.settings import Settings
 from fling.utils.errors import ConfigError
@@ -27,7 +26,7 @@ log = logging.getLogger('fling.serve')
 Scores = dict[str, float | None]
 
 
-class Scorer:
+class ServedScorer:
     """Scores as the simulator's server does: on ``test_images``, or on the test split of ``test_config``."""
 
     def __init__(self, settings: Settings, archive: bytes, model: ServedModel) -> None:

@@ -15,8 +15,8 @@ from fling.config.recorded import Recorded
 from fling.dataset import describe
 from fling.dataset.provenance import described
 from fling.pipeline import Run
-from fling.serve.base import place_here
 from fling.serve.bundle import readable
+from fling.serve.frozen_base import place_here
 from fling.serve.own_code import SavedServer, check_code, code_of, hooks_in, new_server, uses_hooks
 from fling.serve.portable import build_model, has_own_scale, load_bundle, photo_shape
 from fling.serve.store import MODEL

@@ -42,6 +42,12 @@ def full_disk(error: BaseException | None) -> str | None:
     return None
 
 
+def first_line(error: BaseException) -> str:
+    """What a library's error says, short enough to be part of one of ours."""
+    text = str(error).rpartition('DefaultCPUAllocator: ')[2].strip() or type(error).__name__
+    return text.splitlines()[0][:200]
+
+
 def shortage(error: BaseException) -> FlingError | None:
     """One line in place of an error that says that the disk is full or the memory used up."""
     if words := full_disk(error):
@@ -49,9 +55,8 @@ def shortage(error: BaseException) -> FlingError | None:
     by_torch = type(error).__name__ == 'OutOfMemoryError' or 'DefaultCPUAllocator' in str(error)
     by_system = isinstance(error, MemoryError) or getattr(error, 'errno', None) == errno.ENOMEM
     if by_system or (by_torch and isinstance(error, RuntimeError)):
-        detail = str(error).rpartition('DefaultCPUAllocator: ')[2].partition('\n')[0][:120]
         return FlingError(
-            f'out of memory{f" ({detail})" * bool(detail)}; '
+            f'out of memory{f" ({first_line(error):.120})" * bool(str(error))}; '
             'lower learn.batch_size, client.sample_rate or launcher.num_proc, or use a smaller model'
         )
     return None

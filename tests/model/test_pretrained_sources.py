@@ -19,7 +19,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from fling.config import resolve_config
 from fling.dataset import get_data_transform
 from fling.model import get_model
-from fling.model.base_weights import by_name, source_of
+from fling.model.base_weights import reloadable_names, source_of
 from fling.utils.errors import ConfigError, FlingError
 
 
@@ -196,5 +196,5 @@ def test_minilm_by_name():
     )
     trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
     assert trained == 6 * 2 * 8 * (384 + 384) + 4 * (384 + 1)
-    assert all((key in by_name(model)) != x.requires_grad for key, x in model.named_parameters())
+    assert all((key in reloadable_names(model)) != x.requires_grad for key, x in model.named_parameters())
     assert source_of(model)['name'] == name and len(source_of(model)['revision']) == 40

@@ -14,7 +14,7 @@ from fling.serve.archive import read_zip
 from fling.serve.bundle import FlingModel
 from fling.serve.predict import Predictor
 from fling.serve.pretrain import pretrain
-from fling.serve.scoring import Scorer
+from fling.serve.scoring import ServedScorer
 from fling.utils.registry_utils import DATASET_REGISTRY, MODEL_REGISTRY
 
 
@@ -63,5 +63,5 @@ def test_pretraining_takes_whole_epochs_and_the_server_scores_a_narrow_body_as_i
     run, served = Run(tmp_path / 'model/pretraining'), FlingModel(read_zip(archive), None, None)
     assert run.config.learn.local_steps is None
     (tmp_path / 'test.py').write_text(f'exp_args = {config!r}')
-    scorer = Scorer(types.SimpleNamespace(test_images=None, test_config=tmp_path / 'test.py'), archive, served)
+    scorer = ServedScorer(types.SimpleNamespace(test_images=None, test_config=tmp_path / 'test.py'), archive, served)
     assert scorer.score(served)['test_loss'] == pytest.approx(run.last('after_aggregation_test/test_loss'))

@@ -23,7 +23,7 @@ from fling.analysis.sweep.inputs import record_of
 from fling.analysis.sweep.stopping import until_stopped
 from fling.config.code import Code, DependenciesByRoot, using_dependencies
 from fling.config.dicts import merge
-from fling.dataset.loading import lending
+from fling.dataset.loading import preloaded
 from fling.engine.process import Runtime
 from fling.pipeline import Run, Simulation
 from fling.runtime.folder import RunFolder
@@ -144,7 +144,7 @@ def _prepared(codec: Codec, task: Task) -> Iterator[Source]:
     source: Source = codec.known['sources'][task.source]
     splits = codec.known[task.data] if task.data else None
     splits = copy.deepcopy(splits) if task.own_code else splits  # A user's client may poison its data in place.
-    with source.installed(), lending(splits), using_dependencies(task.dependencies):
+    with source.installed(), preloaded(splits), using_dependencies(task.dependencies):
         yield source
 
 

@@ -17,6 +17,7 @@ from fling.engine.per_sample.plain import Sums, factors, rows, widened
 from fling.engine.per_sample.terms import Term, Whole, total
 from fling.engine.plan import Demotion, supervisor
 from fling.engine.trees import leaves_of, replace_leaves
+from fling.model.preparing import modes_kept
 from fling.utils.streams import generators_kept, global_generator
 from fling.utils.torch_internals import Vmap, own_buffers, own_parameters
 from fling.utils.weights import Weights
@@ -139,19 +140,14 @@ def _add_stack(sums: Sums, step: Any, batch: Batch, clip: float) -> int:
 
 def _audit(step: Any, batch: Batch, clip: float) -> None:
     """Raises ``Demotion`` unless a stack gives the plain engine's sum. Dropout is off, as their draws differ."""
-    modes = {module: module.training for module in step.model.modules()}
     found, expected, generator = plain.zero_sums(step), plain.zero_sums(step), global_generator(step.job.loader.device)
-    try:
-        for module in modes:
+    with modes_kept(step.model), generators_kept():
+        for module in step.model.modules():
             module.training = False
-        with generators_kept():
-            before = generator.get_state()
-            _add_stack(found, step, batch, clip)
-            plain.add_clipped(expected, step, plain.singles(batch), clip)
-            draws = not torch.equal(before, generator.get_state())
-    finally:
-        for module, training in modes.items():
-            module.training = training
+        before = generator.get_state()
+        _add_stack(found, step, batch, clip)
+        plain.add_clipped(expected, step, plain.singles(batch), clip)
+        draws = not torch.equal(before, generator.get_state())
     dtypes = {step.job.autocast or step.job.loader.dtype, *(x.dtype for x in step.model.parameters())}
     tolerance = max(_TOLERANCES.get(dtype, 0.2) for dtype in dtypes)
     gap, size = (Weights(found) - Weights(expected)).norm(), Weights(expected).norm()

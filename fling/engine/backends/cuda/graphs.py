@@ -15,6 +15,7 @@ from fling.engine.cohort.program import ClientRng, Routine
 from fling.engine.plan import supervisor
 from fling.engine.sameness import same_bits
 from fling.engine.trees import Path
+from fling.utils.errors import first_line
 
 SWITCH = 'FLING_CUDA_GRAPHS'
 """The environment variable that turns graphs off if it is 0."""
@@ -93,7 +94,7 @@ def _compared(
         if not all(same_bits(*pair) for pair in pairs):
             _give_up('one did not give the bits of its program; please report this')
     except Exception as error:  # The routine itself has just run, so this is down to the graph.
-        _give_up(f'one raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}')
+        _give_up(f'one raised {type(error).__name__}: {first_line(error)}')
     return expected
 
 
