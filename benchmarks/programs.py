@@ -6,6 +6,7 @@ python benchmarks/programs.py 7 8 --keep found  # also writes each program that 
 
 import argparse
 import collections
+import functools
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -19,9 +20,9 @@ from programs.comparison import ROUTES, Verdict, compare
 from programs.source import source_of
 
 
-def check(seed: int) -> Verdict:
+def check(taped: bool, seed: int) -> Verdict:
     torch.set_num_threads(1)
-    return compare(source_of(seed))
+    return compare(source_of(seed), taped)
 
 
 def main() -> int:
@@ -30,10 +31,11 @@ def main() -> int:
     parser.add_argument('stop', type=int)
     parser.add_argument('--jobs', type=int, default=1, help='the number of processes')
     parser.add_argument('--keep', type=Path, help='a folder for the programs that fail')
+    parser.add_argument('--taped', action='store_true', help="run all on the loop engine's kernels, from tapes")
     options = parser.parse_args()
     seeds, counts = range(options.start, options.stop), collections.Counter[str]()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context('spawn')) as pool:
-        for seed, verdict in zip(seeds, pool.map(check, seeds), strict=True):
+        for seed, verdict in zip(seeds, pool.map(functools.partial(check, options.taped), seeds), strict=True):
             counts.update(
                 {verdict.route: 1, 'ill-conditioned': verdict.ill_conditioned, 'failed': bool(verdict.failure)}
             )

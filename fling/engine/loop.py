@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,12 +14,13 @@ from fling.dataset.batches import Loader
 from fling.engine import plain
 from fling.engine.audit import Audit
 from fling.engine.backends import cpu
+from fling.engine.backends.cpu.layouts import copy_in
 from fling.engine.deferred import DeviceMonitor
 from fling.engine.frozen import Frozen
+from fling.engine.fused_optimizers import fused_optimizer
 from fling.engine.job import Batch, Context, Job, Outcome, as_batch
 from fling.engine.linear_layers import fast_linear_layers
 from fling.engine.modules import frozen_tensors, instantiate, is_sealed, weights_of
-from fling.engine.optimizers import local_optimizer
 from fling.engine.plan import Demotion, Unsupported, supervisor
 from fling.engine.step import PureStep, apply
 from fling.model import features_and_logits
@@ -34,13 +36,12 @@ def run(job: Job) -> Outcome:
     weights = [*job.weights.values(), *frozen_tensors(job.model).values()]
     if cpu.suits(weights, job.loader.batch_size):
         try:
-            _admit(job)
             return _run_on_kernels(job)
         except Unsupported as refusal:
             supervisor().note(f"Some steps run on torch's own kernels, except inside the model: {refusal}")
         audit_builtin_model(job)
     with fast_calls(weights, job.loader.batch_size):
-        return plain.run(job, local_optimizer)
+        return plain.run(job, fused_optimizer)
 
 
 def run_epochs(job: Job, model: nn.Module, take_step: plain.TakeStep) -> Outcome:
@@ -48,7 +49,7 @@ def run_epochs(job: Job, model: nn.Module, take_step: plain.TakeStep) -> Outcome
     if job.is_plain():
         return plain.run_epochs(job, model, take_step)
     with fast_calls(model.parameters(), getattr(job.loader, 'batch_size', None) or 1):
-        return plain.run_epochs(job, model, take_step, local_optimizer)
+        return plain.run_epochs(job, model, take_step, fused_optimizer)
 
 
 @contextlib.contextmanager
@@ -93,15 +94,12 @@ def _squared_output(_: Any, model: nn.Module, batch: Batch, __: Context) -> tupl
     return loss, {'output': loss.detach()}
 
 
-def _admit(job: Job) -> None:
-    from fling.engine.cohort.cache import admit_to_kernels  # A plain run must not depend on this import.
-
-    admit_to_kernels(job)
-
-
 def _run_on_kernels(job: Job) -> Outcome:
     """On copies. The step is pure, so if it turns out to depend on a layout, the job can start again unnoticed."""
-    own, given, reported = dict(job.context), _laid_out(job.context, torch.channels_last), False
+    from fling.engine.kernel_steps import KernelSteps  # A plain run must not depend on this import.
+
+    steps, reported = KernelSteps(job), False
+    own, given = dict(job.context), _laid_out(job.context, torch.channels_last)
     context = dict(given)
 
     def in_torchs_layouts(outcome: Outcome) -> Outcome:
@@ -111,18 +109,18 @@ def _run_on_kernels(job: Job) -> Outcome:
         return dataclasses.replace(outcome, weights=weights, context=own | carried)
 
     def after_epoch(outcome: Outcome) -> None:
-        nonlocal own, given, reported
+        nonlocal steps, own, given, reported
         assert job.after_epoch
         reported, outcome = True, in_torchs_layouts(outcome)
         job.after_epoch(outcome)
-        _admit(dataclasses.replace(job, context=outcome.context))
+        steps = KernelSteps(dataclasses.replace(job, context=outcome.context))
         own, given = outcome.context, _laid_out(outcome.context, torch.channels_last)
         context.clear()
         context.update(given)
 
     loaders: dict[str, Any] = {'loader': copy.copy(job.loader), 'second_loader': copy.copy(job.second_loader)}
     fast = dataclasses.replace(job, context=context, after_epoch=job.after_epoch and after_epoch, **loaders)
-    model = instantiate(job.model, _laid_out(job.weights, torch.channels_last))
+    model = instantiate(job.model, job.weights, functools.partial(copy_in, torch.channels_last))
     named = list(model.named_parameters())
     audit = Audit(job) if job.is_audit_due() else None
 
@@ -133,8 +131,7 @@ def _run_on_kernels(job: Job) -> Outcome:
         if audit:
             audit.start(weights_of(model), _laid_out(context, torch.contiguous_format), step.batch, step.second_batch)
         try:
-            with cpu.FastKernels():
-                gradients = step.take()
+            gradients = steps.take(step, data, second or None)
         except (RuntimeError, AssertionError) as error:  # if the error is the step's own, it comes up again
             raise Unsupported(str(error)) from error
         apply(step, gradients, monitor, optimizer)
@@ -143,7 +140,7 @@ def _run_on_kernels(job: Job) -> Outcome:
             audit = audit if audit.steps < Audit.STEPS else None
 
     try:
-        return in_torchs_layouts(plain.run_epochs(fast, model, take_step, local_optimizer))
+        return in_torchs_layouts(plain.run_epochs(fast, model, take_step, fused_optimizer))
     except Unsupported as refusal:
         if reported:
             raise Demotion(f'after an epoch on the kernels, {refusal}') from refusal
@@ -153,7 +150,7 @@ def _run_on_kernels(job: Job) -> Outcome:
 def _laid_out(tree: Any, layout: torch.memory_format) -> Any:
     """``Weights``, or a context with some in it, with the convolutions' weights in that layout."""
     if isinstance(tree, Weights):
-        return tree.map(lambda tensor: tensor.contiguous(memory_format=layout) if tensor.dim() == 4 else tensor)
+        return tree.map(lambda x: x if x.dim() != 4 or x.is_contiguous(memory_format=layout) else copy_in(layout, x))
     if type(tree) is Frozen:
         return Frozen(tree.model, _laid_out(tree.weights, layout))
     if type(tree) is dict:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -109,13 +109,15 @@ def weights_of(model: nn.Module) -> Weights:
     return Weights((name, tensor.detach()) for name, tensor in live_tensors(model).items())
 
 
-def instantiate(template: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+def instantiate(
+    template: nn.Module, weights: Mapping[str, Tensor], clone: Callable[[Tensor], Tensor] = Tensor.clone
+) -> nn.Module:
     """A new module like ``template`` that holds copies of ``weights``, and shares its frozen parameters.
 
     Its hooks and closures refer to itself.
     """
     frozen, tensors = vars(template).get(_FROZEN, ()), all_tensors(template).items()
-    values = ((x, x.detach() if name in frozen else weights[name].detach().clone()) for name, x in tensors)
+    values = ((x, x.detach() if name in frozen else clone(weights[name].detach())) for name, x in tensors)
     model = copy_model(template, values)
     set_extra_states(model, weights)
     if not frozen and any(x.is_cuda for x in itertools.islice(weights.values(), 1)):

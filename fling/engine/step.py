@@ -30,7 +30,7 @@ class ModuleStep(Step):
         self.job, self.model, self.batch, self.second_batch, self.lr = job, model, batch, second_batch, lr
         self.context = job.context
         self.parameters = {name: tensor for name, tensor in named or model.named_parameters() if tensor.requires_grad}
-        self.metrics: dict[str, Tensor] = {}
+        self.metrics: dict[str, Any] = {}
         self.unreached: set[str] | None = None
         """The parameters that the objective has depended on in none of this step's passes."""
 

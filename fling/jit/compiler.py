@@ -239,6 +239,8 @@ class _Scratch(threading.local):
 
 
 _cache, _scratch = _Cache(checked=False), _Scratch()
+LISTENER = contextvars.ContextVar[Callable[..., None] | None]('listener', default=None)
+"""Is told of each call of a kernel: with a function that takes the words of its arguments, and with the arguments."""
 
 
 def kernel(function: Kernel) -> Kernel:
@@ -252,7 +254,10 @@ def kernel(function: Kernel) -> Kernel:
     def call(constants: Hashable, *args: Any) -> None:
         kinds, words = _unpack(call, args)
         variant = call, constants, kinds
-        _run(call, _cache.tested.get(variant) or _tested(variant, args), words)
+        code = _cache.tested.get(variant) or _tested(variant, args)
+        _run(call, code, words)
+        if listener := LISTENER.get():
+            listener(functools.partial(_run, call, code), args)
 
     return call
 

@@ -93,6 +93,7 @@ foreach_copy_ = _find('torch:_foreach_copy_', _one_by_one(Tensor.copy_))
 foreach_div_ = _find('torch:_foreach_div_', _one_by_one(Tensor.div_))
 foreach_sub = _find('torch:_foreach_sub', _one_by_one(Tensor.sub))
 foreach_norm = _find('torch:_foreach_norm', _norms)
+fused_sgd_ = _find('torch:_fused_sgd_')
 fused_adam_ = _find('torch:_fused_adam_')
 fused_adamw_ = _find('torch:_fused_adamw_')
 
@@ -234,6 +235,13 @@ InstanceNorm = _find(
 _OPTIMIZER_HOOKS: list[Mapping[int, Any]] = [
     _find(f'torch.optim.optimizer:_global_optimizer_{when}_hooks', _UNKNOWN_HOOKS) for when in ('pre', 'post')
 ]
+
+
+def is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or the profiler may see its steps."""
+    own = vars(optimizer).get
+    hooks = own('_optimizer_step_pre_hooks', True), own('_optimizer_step_post_hooks', True), *_OPTIMIZER_HOOKS
+    return any(hooks) or is_profiling()
 
 
 # Compiled, traced and exported models. Probing these would import the compiler, and only such models need them.

@@ -181,7 +181,7 @@ def test_a_running_mean_that_is_zero_but_for_rounding_demotes_nothing(tmp_path, 
 
 
 def test_the_plain_engine_uses_no_kernel_recording_or_optimizer_of_ours(tmp_path, monkeypatch):
-    for target in ('jit.compiler._run', 'engine.cohort.cache.record', 'engine.loop.local_optimizer'):
+    for target in ('jit.compiler._run', 'engine.cohort.cache.record', 'engine.loop.fused_optimizer'):
         monkeypatch.setattr(f'fling.{target}', None)
     config = tiny(tmp_path, model=dict(name='resnet4'), algorithm='fedmoon', learn=dict(engine='plain'))
     assert generic_model_pipeline(config).last('train/fedmoon_loss') > 0

@@ -19,6 +19,7 @@ from fling.dataset.batches import Loader
 from fling.engine import loop
 from fling.engine.backends.cpu import FastKernels
 from fling.engine.frozen import Frozen
+from fling.engine.fused_optimizers import fused_optimizer
 from fling.engine.job import Job
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.optimizers import local_optimizer
@@ -272,13 +273,16 @@ def test_momentum_moves_a_weight_by_the_textbook_amount():
         ('SGD', {'momentum': 0.9, 'dampening': 0.3, 'weight_decay': 0.1}),
         ('SGD', {'momentum': 0.5, 'nesterov': True, 'maximize': True}),
         ('AdamW', {}),
+        ('Adam', {'weight_decay': 0.1, 'maximize': True}),
+        ('Adam', {'amsgrad': True}),
         ('RMSprop', {}),
     ],
 )
-def test_optimizers_equal_torchs_with_odd_layouts_and_missing_gradients(name, options):
+@pytest.mark.parametrize('make', [local_optimizer, fused_optimizer])
+def test_optimizers_equal_torchs_with_odd_layouts_and_missing_gradients(make, name, options):
     start = [torch.randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last), torch.randn(5, 7), torch.randn(3)]
-    ours, theirs = ([x.double().requires_grad_() for x in start] for _ in range(2))
-    optimizers = local_optimizer(ours, name, lr=0.1, **options), getattr(torch.optim, name)(theirs, lr=0.1, **options)
+    ours, theirs = ([nn.Parameter(x.double()) for x in start] for _ in range(2))
+    optimizers = make(ours, name, lr=0.1, **options), getattr(torch.optim, name)(theirs, lr=0.1, **options)
     for step in range(6):
         gradients = [torch.randn_like(x) for x in ours]
         gradients[0] = gradients[0].contiguous() if step == 3 else gradients[0]
@@ -290,6 +294,27 @@ def test_optimizers_equal_torchs_with_odd_layouts_and_missing_gradients(name, op
             optimizer.step()
     assert isinstance(optimizers[0], type(optimizers[1]))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
+
+
+def test_autograd_notices_a_fused_step_before_the_backward_pass():
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad, loss = torch.ones(3), weight.square().sum()
+    fused_optimizer([weight], lr=0.5).step()
+    with pytest.raises(RuntimeError, match='modified by an inplace operation'):
+        loss.backward()
+
+
+def test_a_scheduler_and_a_state_dict_work_with_a_fused_optimizer():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = fused_optimizer([weight], lr=1.0, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert weight.item() == -(1 + 0.5 * 1.5 + 0.25 * 1.75)
 
 
 def test_optimizers_do_not_import_the_compiler():
@@ -339,7 +364,7 @@ def test_an_instance_shares_nothing_and_keeps_ties_hooks_and_cycles():
 @pytest.mark.parametrize('name', ['sgd', 'adam'])
 def test_step_hooks_run_once(name):
     weight, calls = nn.Parameter(torch.ones(1)), []
-    weight.grad, optimizer = torch.ones(1), local_optimizer([weight], name, lr=0.25)
+    weight.grad, optimizer = torch.ones(1), fused_optimizer([weight], name, lr=0.25)
     for register in (optimizer.register_step_post_hook, register_optimizer_step_pre_hook):
         with register(lambda *_: calls.append(weight.item())):
             optimizer.step()
@@ -349,7 +374,7 @@ def test_step_hooks_run_once(name):
 
 def test_a_step_hook_may_take_gradients():
     weight = nn.Parameter(torch.ones(1))
-    optimizer = local_optimizer([weight], lr=0.25)
+    optimizer = fused_optimizer([weight], lr=0.25)
     optimizer.register_step_pre_hook(lambda *_: weight.square().sum().backward())
     optimizer.step()
     assert weight.item() == 0.5

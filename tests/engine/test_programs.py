@@ -17,6 +17,12 @@ def test_generated_programs_match_the_plain_engine():
     assert sum(verdict.ill_conditioned for verdict in verdicts.values()) <= 2
 
 
+def test_generated_programs_match_it_from_tapes_too():
+    verdicts = {seed: compare(source_of(seed), taped=True) for seed in range(10)}
+    assert {seed: verdict.failure for seed, verdict in verdicts.items() if verdict.failure} == {}
+    assert sum(verdict.route == 'taped' for verdict in verdicts.values()) >= 4
+
+
 def test_the_comparison_notices_if_changes_to_state_go_unseen(monkeypatch):
     monkeypatch.setattr(Snapshot, 'changes', lambda self, large=True: [])
     verdicts = (compare(source_of(seed)) for seed in range(40))

@@ -17,6 +17,7 @@ from fling.component.client import BaseClient
 from fling.engine import loop
 from fling.engine.backends.cpu import matmul, mode
 from fling.engine.plan import Demotion, NotReplayable, Supervisor
+from fling.engine.replay import passes
 from fling.engine.replay.passes import Passes
 from fling.pipeline import generic_model_pipeline
 from fling.utils.registry_utils import CLIENT_REGISTRY, MODEL_REGISTRY
@@ -143,11 +144,12 @@ def counted(monkeypatch, owner, name):
 
 @pytest.mark.parametrize('take_step', STEPS)
 def test_a_small_model_is_replayed(tmp_path, monkeypatch, take_step):
+    monkeypatch.setattr(passes, '_PATIENCE', 1)
     expected, _ = run(tmp_path, monkeypatch, take_step, 'plain')
     replays = counted(monkeypatch, Passes, '__call__')
     found, record = run(tmp_path, monkeypatch, take_step, 'auto')
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
-    assert record['engine'] == 'loop' and len(replays) >= 2
+    assert record['engine'] == 'loop' and len(replays) >= 2 and 'tape' not in str(record.get('engine_notes'))
     assert ("torch's own" in record['engine_reason']) == STEPS[take_step]
     assert vars(nn.Module)['_compiled_call_impl'] is None
 

@@ -14,12 +14,15 @@ from unittest import mock
 import torch
 
 from fling.config.dicts import merge
-from fling.engine import loop
+from fling.engine import kernel_steps, loop
+from fling.engine.backends import cpu
+from fling.engine.backends.cpu import taping
+from fling.engine.backends.cpu.tape import write_tape
 from fling.engine.cohort.lockstep import Lockstep
 from fling.engine.plan import Demotion
 from fling.utils.registry_utils import REGISTRIES
 
-ROUTES = 'stacked', 'kernels', 'eager', 'in order', 'demoted', 'raised'
+ROUTES = 'stacked', 'taped', 'kernels', 'eager', 'in order', 'demoted', 'raised'
 """How a program ran. ``kernels`` are the loop engine's; ``demoted``, by the audit, is a failure."""
 _TOLERANCE = {torch.float64: 1e-7, torch.float32: 2e-4}
 _NOISE = {torch.float64: 1e-14, torch.float32: 1e-6}
@@ -44,12 +47,13 @@ class _Result:
     """The points of all curves, and the program's shared state."""
 
 
-def compare(source):
+def compare(source, taped=False):
+    """``taped`` sends every model to the loop engine's kernels, and has its steps taped from the second."""
     with tempfile.TemporaryDirectory(prefix='fling-program-') as folder:
         path = Path(folder, 'generated_program.py')
         path.write_text(source)
-        with _watched() as (routes, demotions):
-            fast = _run(path)
+        with _watched() as (routes, demotions), _taping_early() if taped else contextlib.nullcontext():
+            fast = _run(path, 'loop' if taped else None)
         plain = _run(path, 'plain')
         if unsound := [str(x) for x in demotions if x.engine == 'plain']:
             return Verdict('demoted', unsound[0])
@@ -60,7 +64,7 @@ def compare(source):
             return Verdict('raised', failure, error=plain.error)
         if demotions:
             routes = {'in order' if any(x.in_order for x in demotions) else 'eager'}
-        route = next((x for x in ('in order', 'stacked', 'kernels') if x in routes), 'eager')
+        route = next((x for x in ('in order', 'stacked', 'taped', 'kernels') if x in routes), 'eager')
         for ours, theirs in ((fast.weights, plain.weights), (fast.numbers, plain.numbers)):
             if ours.keys() != theirs.keys():
                 return Verdict(route, f'only one engine has {sorted(ours.keys() ^ theirs.keys())}')
@@ -99,6 +103,16 @@ def _run(path, engine=None, noise=0.0):
 
 
 @contextlib.contextmanager
+def _taping_early():
+    with (
+        mock.patch.object(cpu, 'suits', lambda *_: True),
+        mock.patch.multiple(kernel_steps, _PATIENCE=0),
+        mock.patch.object(taping, '_COMPARED_CALLS', 1),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _watched():
     """Yields the fast paths on which training was completed, and the demotions."""
     routes, demotions = set(), []
@@ -117,7 +131,16 @@ def _watched():
         routes.update(['kernels'] * job.train)
         return outcome
 
+    def note_tape(*args):
+        tape = write_tape(*args)
+        routes.add('taped')
+        return tape
+
+    def fail(text):
+        raise Demotion(text)
+
     with (
+        mock.patch.multiple(taping, write_tape=note_tape, supervisor=lambda: types.SimpleNamespace(note=fail)),
         mock.patch.multiple(Lockstep, __init__=note_start, outcomes=note_outcomes),
         mock.patch.object(loop, '_run_on_kernels', note_kernels),
         mock.patch.object(Demotion, '__init__', lambda self, *_: demotions.append(self)),

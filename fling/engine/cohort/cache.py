@@ -20,7 +20,6 @@ from fling.utils.weights import is_large
 
 _MAX_KEYS = 256
 _MAX_VARIANTS = 16
-_TRIAL_SAMPLES = 2
 
 
 @dataclass
@@ -104,24 +103,9 @@ def admitted(recording: Recording, job: Job) -> Recording:
     return recording
 
 
-def _first_batches(job: Job) -> Batches:
+def first_batches(job: Job) -> Batches:
     second = job.second_loader and job.second_loader.first_batch()
     return {path: tensor[None] for path, tensor in batches_of(job.loader.first_batch(), second or None).items()}
-
-
-def admit_to_kernels(job: Job) -> None:
-    """Raises ``Unsupported`` unless the job's step may run on copies in the layouts of the loop engine's kernels."""
-    if job.alone:
-        raise Unsupported(job.alone)
-
-    def trial() -> Recording:
-        recording = record(job, one_client(_first_batches(job), 0, _TRIAL_SAMPLES), confirm=False)
-        recording.graph.constants.clear()
-        return recording
-
-    recording = admitted(entry_of(job, 'kernels', CacheKey(), trial).recording, job)
-    if recording.depends_on_layout or recording.in_place:
-        raise Unsupported(recording.depends_on_layout or 'the step writes into a tensor of its context')
 
 
 class ProgramCache:
@@ -132,7 +116,7 @@ class ProgramCache:
         self.optimizer = optimizer_of(job.optimizer or {}) if job.train else None
         self._split = self.optimizer is not None and self.optimizer.takes_terms
         self._values = CacheKey()
-        batches = _first_batches(job)
+        batches = first_batches(job)
         entry = self._entry_for(batches, confirm=True)
         self._recording, self.first = entry.recording, self._program(entry)
         self._programs = {_shapes(batches): self.first}

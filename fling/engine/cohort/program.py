@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fling.engine.backends.cpu import masks
+from fling.engine.backends.cpu.tape import called_by_tapes
 from fling.engine.cohort import fusion, images, rewrite  # noqa: F401 (images adds its rules)
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, is_random, values_in
 from fling.engine.cohort.memory import fills_memory
@@ -45,6 +46,7 @@ class ClientRng:
             generator.set_state(outer)
 
 
+@called_by_tapes
 def _draw(node: Node, rngs: Sequence[ClientRng], *args: Any) -> Any:
     """Random operators fill memory in order, so they get tensors with the strides that they were recorded with."""
     if node.op == OnCopies(aten.bernoulli_.float) and masks.suits(len(rngs) * args[0][0].numel(), args[0]):

@@ -6,6 +6,7 @@ one on a CPU runs on the loop engine's kernels. Any other is left to torch.
 
 import contextlib
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from fling import jit
 from fling.dataset.batches import Loader
 from fling.engine.audit import Audit
 from fling.engine.backends import cpu
-from fling.engine.cohort.cache import CacheKey, admitted, entry_of
+from fling.engine.cohort.cache import CacheKey, Entry, admitted, entry_of
 from fling.engine.cohort.recording import Recording, record
 from fling.engine.interception import Failures, call_alone, current_handler, intercepted
 from fling.engine.job import Job
@@ -61,29 +62,41 @@ def replaying(template: nn.Module, weights: Sequence[Tensor], heavy: bool) -> It
     with contextlib.ExitStack() as stack:
         failures = stack.enter_context(Failures())
 
-        def intercept(large: bool, else_kernels: bool) -> None:
-            calls = _Calls(template, large, else_kernels, weights[0].device, failures)
+        def intercept(kind: type[_Calls], else_kernels: bool) -> None:
+            calls = kind(template, else_kernels, weights[0].device, failures)
             stack.enter_context(intercepted(type(template), failures.watching(calls)))
 
         if on_kernels:
-            intercept(large=True, else_kernels=False)
+            intercept(_OnKernels, else_kernels=False)
         if small:  # The later handler is asked first.
-            intercept(large=False, else_kernels=heavy)
+            intercept(_Replayed, else_kernels=heavy)
         yield
 
 
-class _Calls:
-    """Replays calls, or if ``large`` runs them on the kernels. ``else_kernels``: those get what is not replayed."""
+class _Calls(ABC):
+    """Admits each call, and passes on those that it cannot take. ``else_kernels`` says that these go to the kernels."""
 
-    def __init__(
-        self, template: nn.Module, large: bool, else_kernels: bool, device: torch.device, failures: Failures
-    ) -> None:
-        self._template, self._large, self._device, self._failures = template, large, device, failures
+    def __init__(self, template: nn.Module, else_kernels: bool, device: torch.device, failures: Failures) -> None:
+        self._template, self._device, self._failures = template, device, failures
         self._else_kernels, self._otherwise = else_kernels, current_handler(type(template))
         self._children = _child_names(template)
         self._copies: dict[int, Copied] = {}
-        self._forms: dict[Hashable, tuple[Recording, Passes | None] | None] = {}
+        self._forms: dict[Hashable, Entry | None] = {}
         self._seen_once: set[Hashable] = set()
+
+    @abstractmethod
+    def _shape_of(self, argument: Tensor) -> Hashable:
+        """Arguments that agree in this share a recording."""
+
+    @abstractmethod
+    def _record(self, job: Job, tensors: Arguments) -> Recording: ...
+
+    @abstractmethod
+    def _prepare(self, entry: Entry) -> None:
+        """Make an admitted recording ready for ``_compute``, or raise ``Unsupported``."""
+
+    @abstractmethod
+    def _compute(self, entry: Entry, copied: Copied, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
     def give_up(self, reason: str) -> NoReturn:
         raise self._failures.noted(NotReplayable(f"calls of the model are torch's own, since {reason}"))
@@ -91,15 +104,11 @@ class _Calls:
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         arguments = _arguments(args, kwargs)
         copied = self._copied(module) if self._is_usual(arguments) else None
-        found = copied and self._admission(copied, arguments)
-        if not (copied and found):
+        entry = copied and self._admission(copied, arguments)
+        if not (copied and entry):
             return self._otherwise(module, *args, **kwargs)
         try:
-            if passes := found[1]:
-                return passes(copied.tensors | _inputs(arguments), self.give_up)
-            with cpu.FastKernels():
-                output = call_alone(module, *args, **kwargs)
-            return _in_torchs_layout(output)
+            return self._compute(entry, copied, args, kwargs)
         except (RuntimeError, IndexError, AssertionError, Unsupported) as error:  # the step's own comes up again
             self.give_up(f'one raised {str(error).partition(". ")[0]}')
 
@@ -118,16 +127,15 @@ class _Calls:
             copied = self._copies[id(module)] = Copied(module, self._template)
         return copied if copied.is_faithful else None
 
-    def _admission(self, copied: Copied, arguments: Arguments) -> tuple[Recording, Passes | None] | None:
-        """On the kernels the model's Python runs at each call, so one recording admits inputs of all sizes."""
-        given = [(key, self._form_of(x)) for key, x in arguments.items()]
+    def _admission(self, copied: Copied, arguments: Arguments) -> Entry | None:
+        given = [(key, (self._shape_of(x), x.dtype) if type(x) is Tensor else repr(x)) for key, x in arguments.items()]
         held = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in copied.tensors.values()]
         form = torch.is_grad_enabled(), torch.get_default_dtype(), copied.modes, *given, *held
         found = self._forms.get(form, ())
         if found == () and form not in self._seen_once and any(type(x) in (int, float) for x in arguments.values()):
             self._seen_once.add(form)  # A number that follows a schedule would cost a recording at each step.
             return None
-        if found == () or (found and found[0].guards.changes()):
+        if found == () or (found and found.recording.guards.changes()):
             if found == () and len(self._forms) >= _MAX_FORMS:
                 return None
             try:
@@ -139,30 +147,17 @@ class _Calls:
             self._forms[form] = found
         return found  # type: ignore[return-value]
 
-    def _form_of(self, argument: Any) -> Hashable:
-        if type(argument) is not Tensor:
-            return repr(argument)
-        return argument.dim() if self._large else argument.shape, argument.dtype
-
-    def _admit(self, copied: Copied, arguments: Arguments, form: Hashable) -> tuple[Recording, Passes | None]:
-        job = self._job(copied, arguments)
-        batch = {'x': {key: x for key, x in arguments.items() if type(x) is Tensor}}
-        entry = entry_of(
-            job, ('call', self._large, self._else_kernels, form), CacheKey(), lambda: self._record(job, batch)
-        )
-        recording = admitted(entry.recording, job)
-        if self._large and recording.depends_on_layout:
-            raise Unsupported(recording.depends_on_layout)
-        if not (self._large or entry.program):
-            try:
-                entry.program = Passes(recording.graph, self._else_kernels)
-            except Unsupported as refusal:
-                recording.refusal = str(refusal)
-                raise
-        if supervisor().audit and (self._large, form) not in supervisor().audited:
-            supervisor().audited.add((self._large, form))
-            self._audit(dataclasses.replace(job, objective=call_for_audit), batch, entry.program)
-        return recording, entry.program
+    def _admit(self, copied: Copied, arguments: Arguments, form: Hashable) -> Entry:
+        job, purpose = self._job(copied, arguments), (type(self), form)
+        tensors = {key: x for key, x in arguments.items() if type(x) is Tensor}
+        with torch.enable_grad():
+            entry = entry_of(job, (purpose, self._else_kernels), CacheKey(), lambda: self._record(job, tensors))
+        admitted(entry.recording, job)
+        self._prepare(entry)
+        if supervisor().audit and purpose not in supervisor().audited:
+            supervisor().audited.add(purpose)
+            self._audit(dataclasses.replace(job, objective=call_for_audit), {'x': tensors}, entry)
+        return entry
 
     def _job(self, copied: Copied, arguments: Arguments) -> Job:
         template, tensors = self._template, {path[1]: x for path, x in copied.tensors.items()}
@@ -186,34 +181,63 @@ class _Calls:
         job.trainable, job.module_is_seen = trained, True
         return job
 
-    def _record(self, job: Job, batch: dict[str, Any]) -> Recording:
-        if self._large and len({x.shape[:1] or None for x in batch['x'].values()} - {None}) == 1:
-            batch = {'x': {key: x[:_TRIAL_SAMPLES] if x.dim() else x for key, x in batch['x'].items()}}
-        with torch.enable_grad():
-            recording = record(job, {'batch': batch, 'second': None}, not self._large, note_results)
-        if self._large:
-            recording.graph.constants.clear()
-        return recording
-
-    def _audit(self, job: Job, batch: dict[str, Any], passes: Passes | None) -> None:
+    def _audit(self, job: Job, batch: dict[str, Any], entry: Entry) -> None:
         """On a copy of the module, which takes one step each way."""
         audit, model = Audit(job), instantiate(job.model, job.weights)
         audit.start(job.weights, job.context, batch, None)
-        tensors = Copied(model, job.model).tensors
+        copied = Copied(model, job.model)
 
         def fast(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if passes:
-                return passes(tensors | _inputs(_arguments(args, kwargs)), self.give_up)
-            with cpu.FastKernels():
-                return call_alone(model, *args, **kwargs)
+            return self._compute(entry, copied, args, kwargs)
 
         with generators_kept(), prepared(model, job), intercepted(type(model), fast):
             step = PureStep(job, model, batch, None, 0.0)
             try:
                 gradients = step.take()
-            except (RuntimeError, IndexError, AssertionError) as error:
+            except (RuntimeError, IndexError, AssertionError, Unsupported) as error:
                 self.give_up(f'one raised {str(error).partition(". ")[0]}')
         audit.finish(gradients, step.metrics, weights_of(model), job.context)
+
+
+class _Replayed(_Calls):
+    def _shape_of(self, argument: Tensor) -> Hashable:
+        return argument.shape
+
+    def _record(self, job: Job, tensors: Arguments) -> Recording:
+        return record(job, {'batch': {'x': tensors}, 'second': None}, True, note_results)
+
+    def _prepare(self, entry: Entry) -> None:
+        try:
+            entry.program = entry.program or Passes(entry.recording.graph, self._else_kernels)
+        except Unsupported as refusal:
+            entry.recording.refusal = str(refusal)
+            raise
+
+    def _compute(self, entry: Entry, copied: Copied, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return entry.program(copied.tensors | _inputs(_arguments(args, kwargs)), self.give_up)
+
+
+class _OnKernels(_Calls):
+    """The model's Python runs at each call, so one recording of a few samples admits inputs of all sizes."""
+
+    def _shape_of(self, argument: Tensor) -> Hashable:
+        return argument.dim()
+
+    def _record(self, job: Job, tensors: Arguments) -> Recording:
+        if len({x.shape[:1] or None for x in tensors.values()} - {None}) == 1:
+            tensors = {key: x[:_TRIAL_SAMPLES] if x.dim() else x for key, x in tensors.items()}
+        recording = record(job, {'batch': {'x': tensors}, 'second': None}, False, note_results)
+        recording.graph.constants.clear()
+        return recording
+
+    def _prepare(self, entry: Entry) -> None:
+        if entry.recording.depends_on_layout:
+            raise Unsupported(entry.recording.depends_on_layout)
+
+    def _compute(self, entry: Entry, copied: Copied, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with cpu.FastKernels():
+            output = call_alone(copied.module, *args, **kwargs)
+        return _in_torchs_layout(output)
 
 
 def _arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fling.engine.backends import cuda
 from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.engine.backends.cpu.tape import called_by_tapes
+from fling.engine.backends.cpu.taping import Tapes
 from fling.engine.cohort.graph import Graph, Node, is_random, values_in
 from fling.engine.cohort.program import ClientRng, Program, Routine
 from fling.engine.cohort.recorder import Recorder
@@ -22,6 +24,7 @@ from fling.utils.torch_internals import ambient_hooks, foreach_copy_, storage_id
 
 GiveUp = Callable[[str], NoReturn]
 NO_GAIN = 'a recording would be no faster'
+_PATIENCE = 8
 _MAX_GRAPH_BYTES = 2**28
 """A call whose values take more keeps a GPU busy even if its kernels are launched one by one."""
 
@@ -102,7 +105,9 @@ class Passes:
         self.backward = Routine(dataclasses.replace(graph, inputs=saved | slopes, nodes=rest, outputs=gradients))
         self.reached = [('weights', name) for _, name in gradients]
         """The parameters that get a gradient. Given any other, autograd would call its hooks with ``None``."""
-        self.constants = set(map(storage_id, graph.constants.values()))
+        self._constants = set(map(storage_id, graph.constants.values()))
+        self._reads = list(dict.fromkeys(self.written + self.forward.reads))
+        self._tapes = Tapes(_PATIENCE, range(len(self.written))), Tapes(_PATIENCE)
 
     def __call__(self, tensors: dict[Path, Tensor], give_up: GiveUp) -> Any:
         """The model's output, from its tensors and the call's. Buffers and torch's generator move on."""
@@ -114,18 +119,49 @@ class Passes:
 
     def run_forward(self, tensors: dict[Path, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Without gradients. Returns the results, and what the backward pass needs."""
-        inputs, rng = {path: x.unsqueeze(0) for path, x in tensors.items()}, ClientRng(0, self.device)
-        written = [inputs[path].data for path in self.written]  # torch's batch norm does not count its writes either
+        inputs, count = [tensors[path] for path in self._reads], len(self.written)
+        inputs[:count] = [x.data for x in inputs[:count]]  # torch's batch norm does not count its writes either
+        return self._tapes[0](self._forward, inputs) if self.device.type == 'cpu' else self._forward(*inputs)
+
+    def run_backward(self, saved: Sequence[Tensor], slope: Tensor) -> list[Tensor]:
+        """The gradients of ``reached``."""
+        inputs = *saved, slope
+        gradients = self._tapes[1](self._backward, inputs) if self.device.type == 'cpu' else self._backward(*inputs)
+        return [x.data for x in gradients]  # not views, which ``detach_`` would refuse
+
+    def _forward(self, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        inputs = {path: x.unsqueeze(0) for path, x in zip(self._reads, tensors, strict=True)}
+        written, rng = [inputs[path] for path in self.written], ClientRng(0, self.device)
         inputs.update(zip(self.written, map(torch.clone, written), strict=True))
         if self.forward.draws:
-            rng.state = global_generator(self.device).get_state()
+            _borrow_generator(rng)
         outputs = cuda.run(self.forward, inputs, [rng])
         if self.forward.draws:
-            global_generator(self.device).set_state(rng.state)
+            _return_generator(rng)
         if written:
             foreach_copy_(written, [outputs[path] for path in self.written])
         results = [outputs[path][0].clone(memory_format=torch.contiguous_format) for path in self.results]
         return results, [outputs[path] for path in self.saved]
+
+    def _backward(self, *tensors: Tensor) -> list[Tensor]:
+        assert self.slope
+        inputs = dict(zip([*self.saved, self.slope], [*tensors[:-1], tensors[-1].unsqueeze(0)], strict=True))
+        held, gradients = self._constants.union(map(storage_id, tensors)), []
+        for stacked in cuda.run(self.backward, inputs, ()).values():
+            own = storage_id(stacked) not in held and stacked.is_contiguous()
+            held.add(storage_id(stacked))
+            gradients.append(stacked[0] if own else stacked[0].clone(memory_format=torch.contiguous_format))
+        return gradients
+
+
+@called_by_tapes
+def _borrow_generator(rng: ClientRng) -> None:
+    rng.state = global_generator(rng.device).get_state()
+
+
+@called_by_tapes
+def _return_generator(rng: ClientRng) -> None:
+    global_generator(rng.device).set_state(rng.state)
 
 
 class _Call(torch.autograd.Function):
@@ -147,16 +183,6 @@ class _Call(torch.autograd.Function):
         if addresses != [x.data_ptr() for x in tensors.values()]:
             give_up("the step replaces a tensor's data between the forward and the backward pass")
         try:
-            inputs = dict(zip(passes.saved, ctx.saved_tensors, strict=True))
-            inputs[passes.slope] = slopes[ctx.place].unsqueeze(0)
-            outputs = cuda.run(passes.backward, inputs, ())
-            held = passes.constants.union(map(storage_id, inputs.values()))
+            return None, None, None, *passes.run_backward(ctx.saved_tensors, slopes[ctx.place])
         except RuntimeError as error:  # If torch's own backward pass has it too, it comes up again.
-            give_up(f'its backward pass raised {str(error).partition(". ")[0]}')
-        gradients: dict[Path, Tensor] = {}
-        for (_, name), stacked in outputs.items():
-            own = storage_id(stacked) not in held and stacked.is_contiguous()
-            held.add(storage_id(stacked))
-            gradient = stacked[0].data  # not a view, which ``detach_`` would refuse
-            gradients['weights', name] = gradient if own else gradient.clone(memory_format=torch.contiguous_format)
-        return None, None, None, *map(gradients.get, passes.reached)
+            return give_up(f'its backward pass raised {str(error).partition(". ")[0]}')

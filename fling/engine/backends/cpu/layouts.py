@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fling import jit
+from fling.engine.backends.cpu.products import copy_transposed
 from fling.utils.torch_internals import in_functorch_transform
 
 Pair = tuple[int, int]
 PIXELS_FIRST = (2, 3, 0, 1)
 """A permutation that is its own inverse."""
 CHANNELS_LAST = (0, 2, 3, 1)
+_MIN_TRANSPOSED = 2**15
 
 
 def pixels_of(images: Tensor) -> Tensor:
@@ -48,3 +51,15 @@ def new_weight(like: Tensor, outputs: int, inputs: int, kernel: Pair) -> tuple[T
     """An empty channels-last weight, and its taps."""
     weight = like.new_empty(outputs, *kernel, inputs).permute(0, 3, 1, 2)
     return weight, taps_of(weight)
+
+
+def copy_in(layout: torch.memory_format, x: Tensor) -> Tensor:
+    """A copy of a weight; in that layout if it is a convolution's. torch takes twice as long to change the layout."""
+    if x.dim() != 4 or x.is_contiguous(memory_format=layout):
+        return x.clone()
+    other = torch.channels_last if layout == torch.contiguous_format else torch.contiguous_format
+    if x.numel() < _MIN_TRANSPOSED or not (jit.supports(x.dtype, x.device) and x.is_contiguous(memory_format=other)):
+        return x.contiguous(memory_format=layout)
+    copy = torch.empty_like(x, memory_format=layout)
+    copy_transposed(*(each.flatten(2).mT if layout == torch.channels_last else each.flatten(2) for each in (x, copy)))
+    return copy

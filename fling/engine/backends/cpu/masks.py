@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fling import jit
+from fling.engine.backends.cpu.tape import called_by_tapes
 from fling.jit.compiler import kernel, require
 from fling.jit.language import Array, Number, Variable, loop, minimum, picked, shared_loop, when, where
 from fling.utils.torch_internals import in_functorch_transform
@@ -53,10 +54,15 @@ def dropout(
     plain = plain and not in_functorch_transform()
     if not (training and plain and isinstance(p, float) and 0 < p < 1 and suits(input.numel(), input)):
         return usual(input, p, training, inplace)
+    return input.mul_(_scaled_mask(input, p)) if inplace else input * _scaled_mask(input, p)
+
+
+@called_by_tapes
+def _scaled_mask(like: Tensor, p: float) -> Tensor:
     state = torch.get_rng_state()
-    mask = bernoulli(state[None], input, 1 - p, float(input.new_ones(()) / (1 - p)))[0]
+    mask = bernoulli(state[None], like, 1 - p, float(like.new_ones(()) / (1 - p)))[0]
     torch.set_rng_state(state)
-    return input.mul_(mask) if inplace else input * mask
+    return mask
 
 
 @kernel

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fling import jit
-from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, self_test
+from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, require, self_test
 from fling.jit.language import (
     Array,
     Index,
@@ -117,9 +117,14 @@ def with_contiguous_rows(matrices: Tensor) -> Tensor:
     if matrices.stride(1) != 1:
         return matrices.contiguous()
     count, rows, columns = matrices.shape
-    result = matrices.new_empty(count, rows, columns + SKEW)[..., :columns]
-    _transpose(None, matrices, result)
-    return result
+    return copy_transposed(matrices, matrices.new_empty(count, rows, columns + SKEW)[..., :columns])
+
+
+def copy_transposed(matrices: Tensor, out: Tensor) -> Tensor:
+    """``out.copy_(matrices)``, from contiguous columns to contiguous rows."""
+    require(matrices.shape == out.shape and matrices.stride(1) == out.stride(2) == 1, 'transposing')
+    _transpose(None, matrices, out)
+    return out
 
 
 class _Tiling(NamedTuple):

@@ -1,0 +1,214 @@
+"""Writes down the kernels and operators that a function of tensors calls, as Python without branches or views.
+
+Such a tape is to the CPU what a CUDA graph is to a GPU. It spares all the Python that chooses among kernels, checks
+shapes and builds autograd's graph, which for a small layer takes longer than the arithmetic.
+"""
+
+import contextlib
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fling.engine.plan import Unsupported
+from fling.jit import compiler
+from fling.utils.torch_internals import TorchDispatchMode, op_function, op_schema
+
+aten = torch.ops.aten
+Function = TypeVar('Function', bound=Callable[..., Any])
+
+_EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_READ_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+"""These pass through no operator."""
+_WRITER = contextvars.ContextVar['_Writer | None']('writer', default=None)
+
+
+def called_by_tapes(function: Function) -> Function:
+    """For a function whose work a tape cannot see, such as setting a generator's state. The tape calls it each time."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        writer = _WRITER.get()
+        return function(*args) if writer is None else writer.call(function, args, {})
+
+    return call  # type: ignore[return-value]
+
+
+def write_tape(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """Runs ``function(*inputs)``, and returns what does the same for other inputs of the same shapes and strides.
+
+    The function's Python must do the same at each call. Any other tensor that it reads counts as a constant. The
+    result is made of tuples, lists and dicts. The tape checks nothing, and must be called without gradients.
+    """
+    writer, inputs = _Writer(), [_in_storage_of_its_own(x) for x in inputs]
+    names = [writer.bind(x, is_input=True) for x in inputs]
+    with writer, _NoValues(), writer.listening(True):
+        result = function(*inputs)
+    return writer.finish(names, result)
+
+
+def _in_storage_of_its_own(x: Tensor) -> Tensor:
+    """The same memory. A tape tells tensors apart by their storages, which two inputs may share in this call only."""
+    return x.new_empty(0).set_(x.untyped_storage()[x.storage_offset() * x.element_size() :], 0, x.shape, x.stride())
+
+
+class _Variable(NamedTuple):
+    """The first tensor of a storage. Any other is written as a view of it."""
+
+    name: str
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    is_input: bool
+
+
+class _NoValues(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READ_VALUES and _WRITER.get():
+            raise Unsupported(f'it calls {func.__name__}')
+        return func(*args, **kwargs or {})
+
+
+class _Writer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._variables = weakref.WeakKeyDictionary[Any, _Variable]()
+        self._lines: list[str] = []
+        self._last_line: dict[str, int] = {}
+        """For each variable, the last line that names it."""
+        self._globals: dict[str, Any] = {'empty': torch.empty_strided, 'cpu': torch.device('cpu')}
+
+    @contextlib.contextmanager
+    def listening(self, on: bool) -> Iterator[None]:
+        tokens = _WRITER.set(self if on else None), compiler.LISTENER.set(self._kernel if on else None)
+        try:
+            yield
+        finally:
+            _WRITER.reset(tokens[0])
+            compiler.LISTENER.reset(tokens[1])
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _WRITER.get() is None:
+            return op(*args, **kwargs)
+        if _depends_on_values(op, args) or op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
+            raise Unsupported(f'it calls {op}')
+        if op is aten.lift_fresh.default:  # of ``torch.tensor``, whose caller may go on to write there
+            self._assign(args[0], f'{self._constant(args[0].clone())}.clone()')
+            return args[0]
+        if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _EMPTY:
+            result = op(*args, **kwargs)
+            if op.overloadpacket in _EMPTY:
+                layout = f'{tuple(result.shape)}, {result.stride()}, dtype={self._constant(result.dtype)}'
+                self._assign(result, f'empty({layout}, device=cpu)')
+            elif not {x.untyped_storage() for x in tensors_in(result)} <= {args[0].untyped_storage()}:
+                raise Unsupported(f'{op} made a copy')
+            return result
+        if any(each.is_out for each in op_schema(op).arguments) and not all(x.numel() for x in tensors_in(kwargs)):
+            raise Unsupported(f'{op} resizes its output')
+        return self.call(op_function(op), args, kwargs)
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        given = [*map(self._source, args), *(f'{name}={self._source(x)}' for name, x in kwargs.items())]
+        before = {x.untyped_storage() for x in tensors_in((args, kwargs))}
+        with self.listening(False):
+            result = function(*args, **kwargs)
+        self._lines.append(f'{self._target(result, before)} = {self._constant(function)}({", ".join(given)})')
+        return result
+
+    def _kernel(self, run: Callable[[Sequence[Any]], None], args: Sequence[Any]) -> None:
+        words = []
+        for x in args:
+            if isinstance(x, Tensor):
+                variable = self._variable(x)
+                skipped = (x.storage_offset() - variable.offset) * x.element_size()
+                words += [
+                    f'{variable.name}.data_ptr()' + f' + {skipped}' * bool(skipped),
+                    *map(str, x.shape + x.stride()),
+                ]
+            else:
+                words.append(self._source(x or 0))
+        self._lines.append(f'{self._constant(run)}(({", ".join(words)},))')
+
+    def _assign(self, result: Tensor, source: str) -> None:
+        self._lines.append(f'{self.bind(result)} = {source}')
+
+    def _target(self, result: Any, given: set[Any]) -> str:
+        if isinstance(result, tuple | list) and result:
+            return f'({", ".join([self._target(x, given) for x in result])},)'
+        new = isinstance(result, Tensor) and result.untyped_storage() not in given
+        return self.bind(result) if new and result.untyped_storage() not in self._variables else '_'
+
+    def bind(self, x: Tensor, is_input: bool = False) -> str:
+        name = f'v{len(self._last_line)}'
+        self._variables[x.untyped_storage()] = _described(name, x, is_input)
+        self._last_line[name] = len(self._lines)
+        return name
+
+    def _constant(self, thing: Any) -> str:
+        self._globals[name := f'c{len(self._globals)}'] = thing
+        return name
+
+    def _variable(self, x: Tensor) -> _Variable:
+        variable = self._variables.get(x.untyped_storage())
+        if variable is None:
+            return _described(self._constant(x), x, False)
+        if _described('', x, False).dtype != variable.dtype:
+            raise Unsupported('it views a tensor as another dtype')
+        self._last_line[variable.name] = len(self._lines)
+        return variable
+
+    def _source(self, x: Any) -> str:
+        if isinstance(x, Tensor):
+            name, _, shape, strides, offset, is_input = self._variable(x)
+            if (x.shape, x.stride(), x.storage_offset()) == (shape, strides, offset):
+                return name
+            start = f'{name}.storage_offset() + ' * is_input + str(x.storage_offset())
+            return f'{name}.as_strided({tuple(x.shape)}, {x.stride()}, {start})'
+        if type(x) in (tuple, list):
+            items = ''.join([f'{self._source(item)}, ' for item in x])
+            return f'({items})' if type(x) is tuple else f'[{items}]'
+        if type(x) is dict:
+            return '{' + ', '.join([f'{self._constant(key)}: {self._source(item)}' for key, item in x.items()]) + '}'
+        return repr(x) if x is None or type(x) in (bool, int) else self._constant(x)
+
+    def finish(self, inputs: list[str], result: Any) -> Callable[..., Any]:
+        """Each variable is deleted after its last line, so that the next gets memory that is still in the cache."""
+        returned = f'return {self._source(result)}'
+        for name, line in self._last_line.items():
+            if line < len(self._lines):
+                self._lines[line] += f'; _ = {name} = None'
+        source = '\n '.join([f'def tape({", ".join(inputs)}):', *self._lines, returned])
+        exec(compile(source, '<tape>', 'exec'), self._globals)
+        return self._globals.pop('tape')
+
+
+def _described(name: str, x: Tensor, is_input: bool) -> _Variable:
+    if (
+        not x.is_cpu
+        or x.is_complex()
+        or x.is_neg()
+        or x.is_nested
+        or x.is_quantized
+        or (x.numel() and not x.data_ptr())
+    ):
+        raise Unsupported('it uses a tensor that is not plain memory')
+    return _Variable(name, x.dtype, x.shape, x.stride(), int(x.storage_offset()), is_input)
+
+
+def _depends_on_values(op: Any, args: Sequence[Any]) -> bool:
+    if op is aten.index.Tensor:
+        return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, tuple | list | dict):
+        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in tensors_in(part)]
+    return [tree] if isinstance(tree, Tensor) else []
