@@ -104,7 +104,6 @@ log_api_usage = getattr(torch._C, '_log_api_usage_once', None)
 assertion = getattr(torch, '_assert', None)
 """Models that are written to be traced call it, and nothing here does."""
 OpOverload = _find('torch:_ops.OpOverload')
-TorchDispatchMode = _find('torch.utils._python_dispatch:TorchDispatchMode')
 op_schema = _reader(torch.ops.aten.add.Tensor, '_schema')
 op_function = _reader(torch.ops.aten.add.Tensor, '_op')
 """The compiled function behind an operator, which is quicker to call than the operator."""
@@ -121,6 +120,12 @@ set_cudnn_enabled = _find('torch:_C._set_cudnn_enabled', functools.partial(setat
 
 _pop_transform = _find('torch:_C._functorch.pop_dynamic_layer_stack')
 _push_transform = _find('torch:_C._functorch.push_dynamic_layer_stack')
+
+
+class TorchDispatchMode(_find('torch.utils._python_dispatch:TorchDispatchMode')):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # To hide the mode from torch's compiler, torch would import that, which takes seconds.
 
 
 class Vmap:

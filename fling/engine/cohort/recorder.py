@@ -132,10 +132,6 @@ class Recorder(TorchDispatchMode):
         self._rng_state = self._generator_state()
         return super().__enter__()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
-
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """Around work that is no part of the step."""
