@@ -67,10 +67,14 @@ class Number:
     __lt__ = _arithmetic('icmp_signed', 'fcmp_ordered', ['<'])
     __gt__ = _arithmetic('icmp_signed', 'fcmp_ordered', ['>'])
     at_least = _arithmetic('icmp_signed', 'fcmp_ordered', ['>='])
+    at_most = _arithmetic('icmp_signed', 'fcmp_ordered', ['<='])
     differs = _arithmetic('icmp_signed', 'fcmp_unordered', ['!='])
 
     def __rsub__(self, other: Any) -> 'Number':
         return self * -1 + other
+
+    def __rtruediv__(self, other: Any) -> 'Number':
+        return Number(as_type(self.value.type, other)) / self
 
     def sqrt(self) -> 'Number':
         return Number(intrinsic('sqrt', self.value))
@@ -165,6 +169,17 @@ def picked(first: Number, second: Number, places: Sequence[int]) -> Number:
     return Number(emit().shuffle_vector(first.value, second.value, ir.VectorType(INT32, len(places))(list(places))))
 
 
+def gathered(vectors: Sequence[Number], places: Sequence[int | None]) -> Number:
+    """A vector from those places in any number of vectors laid end to end. It has zeros for ``None`` and after them."""
+    lanes = vectors[0].value.type.count
+    result = Number(vectors[0].value.type(None))
+    sources = {lane: divmod(place, lanes) for lane, place in enumerate(places) if place is not None}
+    for which in sorted({index for index, _ in sources.values()}):
+        taken = {lane: lanes + within for lane, (index, within) in sources.items() if index == which}
+        result = picked(result, vectors[which], [taken.get(lane, lane) for lane in range(lanes)])
+    return result
+
+
 def totals(vectors: Sequence[Number]) -> list[Number]:
     """The sum of each vector's numbers, packed into as few vectors as hold them. All are added in the same order."""
     lanes, sums = vectors[0].value.type.count, list(vectors)
@@ -215,7 +230,10 @@ def strips(size: Index, width: int) -> Iterator[tuple[Index, Index]]:
     whole = size - size % width
     for start in loop(whole, step=width):
         yield start, None
-    with when(size % width > 0):
+    if not isinstance(size, int):
+        with when(size % width > 0):
+            yield whole, size - whole
+    elif size % width:
         yield whole, size - whole
 
 
@@ -308,6 +326,10 @@ class Array:
         """A vector of this array's type."""
         return Number(as_type(ir.VectorType(self.element, self.lanes), number))
 
+    def constants(self, numbers: Sequence[int]) -> Number:
+        """A vector of this array's type that starts with these."""
+        return Number(ir.VectorType(self.element, self.lanes)([*numbers, *[0] * (self.lanes - len(numbers))]))
+
     def scalar(self) -> Number:
         value = self._noted(emit().load(self._checked(1), typ=self.element))
         return Number(emit().sext(value, INTEGER) if isinstance(self.element, ir.IntType) else value)
@@ -318,6 +340,10 @@ class Array:
         if (mask := self._mask(count)) is None:
             return Number(self._noted(emit().load(address, typ=kind, align=1)))
         return Number(self._noted(intrinsic('masked.load', address, INT32(1), mask, kind(None), result=kind)))
+
+    def vectors(self, length: int) -> list[Number]:
+        """That many neighbouring numbers, and zeros to fill the last vector."""
+        return [self.strided(1)[start].vector(length - start) for start in range(0, length, self.lanes)]
 
     def store(self, number: Number, count: Index = None) -> None:
         """Write a scalar, a vector, or no more than ``count`` numbers of one."""

@@ -18,6 +18,8 @@ from fling.engine.backends.cpu.convolution import Direct, conv2d
 from fling.engine.backends.cpu.matmul import _test_onednn, matmul
 from fling.engine.backends.cpu.narrow import planar
 from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.engine.backends.cpu.planes import fused, moments
+from fling.engine.backends.cpu.planes.formula import Formula, Operand
 from fling.engine.backends.cpu.pooling import Window
 from fling.engine.backends.cpu.products import Sums, products, with_contiguous_rows
 from fling.engine.backends.cpu.winograd import Winograd
@@ -55,6 +57,7 @@ def normalize_backward():
 
 
 X, WEIGHT, G, WINNERS = ones(1, 1, 2, 6, 6), ones(1, 3, 2, 3, 3), ones(1, 1, 3, 2, 2), places(1, 1, 3, 2, 2)
+NORM, SAME = moments.Norm((6, 6), None), Formula((6, 6), (Operand(),), ())
 ONE_PRODUCT = Sums.of(1, *np.zeros((3, 1), np.int64))
 USES = {
     'products._products': lambda: products(ones(1, 2, 3), ones(1, 3, 4)),
@@ -69,8 +72,12 @@ USES = {
     **dict.fromkeys(['batch_norm._gradient_sums', 'batch_norm._input_gradient'], normalize_backward),
     'scores._cross_entropy': lambda: scores.cross_entropy(ones(1, 2, 3), places(1, 2).long(), -100, 1.0),
     'scores._accuracy': lambda: scores.accuracy(ones(1, 2, 3), places(1, 2).long(), -100),
-    'dense._convolve': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
-    'dense._filter_gradient': lambda: narrow.convolve_backward(LAYER, ones(1, 1, 3, 4, 4), X, WEIGHT, (0, 1, 1)),
+    'dense._convolve': lambda: narrow.convolve_and_pool(LAYER._replace(outputs=16), X, ones(1, 16, 2, 3, 3), None),
+    'shifted._forward': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
+    'moments._moments': lambda: moments.moments(NORM, X, None, None, None, None, 0, 1e-5),
+    'fused._forward': lambda: fused.compute(SAME, (1, 2), X),
+    'fused._norm_backward': lambda: fused.norm_backward(SAME, NORM, X, ones(1, 2), ones(1, 2), None, X),
+    'shifted._backward': lambda: narrow.convolve_backward(LAYER, ones(1, 1, 3, 4, 4), X, WEIGHT, (0, 1, 1)),
     'sparse._backward': lambda: narrow.unpool_and_convolve(LAYER, G, WINNERS, X, WEIGHT, ALL),
     'planar._forward': lambda: planar.convolve_and_pool(LAYER, True, X, WEIGHT, None),
     'planar._filter_gradient': lambda: planar.filter_gradient(LAYER, G, WINNERS, X, ALL),
@@ -154,6 +161,10 @@ def test_turned_off(nothing_compiled):
         lambda: narrow.unpool_and_convolve(LAYER, G, WINNERS[..., :1], X, WEIGHT, ALL),
         lambda: narrow.unpool_and_convolve(LAYER, ones(1, 1, 3, 5, 5), places(1, 1, 3, 5, 5), X, WEIGHT, ALL),
         lambda: planar.filter_gradient(LAYER, G, WINNERS, ones(1, 2, 2, 6, 6), ALL),
+        lambda: moments.moments(NORM, X, ones(1, 3), None, None, None, 0, 1e-5),
+        lambda: moments.moments(NORM._replace(size=3), X, None, None, None, None, 0, 1e-5),
+        lambda: fused.compute(SAME, (1, 2), X[..., :5]),
+        lambda: fused.norm_backward(SAME, NORM, X, ones(1, 1), ones(1, 1), None, X),
         lambda: scores.cross_entropy(ones(1, 2, 49), places(1, 2).long(), -100, None),
         lambda: scores.accuracy(ones(1, 3, 4), places(1, 2).long(), -100),
         lambda: scores.accuracy(ones(1, 2, 0), places(1, 2).long(), -100),

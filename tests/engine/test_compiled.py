@@ -18,8 +18,7 @@ from hypothesis import strategies as st
 from fling import jit
 from fling.engine.backends.cpu import masks, scores
 from fling.engine.backends.cpu.batch_norm import batch_norm, batch_norm_backward
-from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool, planar
-from fling.engine.backends.cpu.narrow.dense import convolve_backward
+from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool, convolve_backward, planar
 from fling.engine.backends.cpu.narrow.layer import Layer
 from fling.engine.backends.cpu.narrow.sparse import unpool_and_convolve
 from fling.engine.backends.cpu.pooling import Window, max_pool, max_pool_backward
@@ -171,7 +170,9 @@ def test_batch_norm_far_from_zero_and_on_any_number_of_threads(shape):
     torch.testing.assert_close(results[0], expected, rtol=1e-3, atol=1e-2, check_dtype=False)
 
 
-LAYERS = st.builds(Layer, st.integers(1, 19), st.integers(1, 19), pairs(1, 15), pairs(1, 5), pairs(0, 2))
+LAYERS = st.tuples(st.integers(1, 19), st.integers(1, 19), pairs(1, 15), pairs(1, 5), pairs(0, 2)).map(
+    lambda sizes: Layer(*sizes)
+)
 
 
 @examples(int(os.environ.get('FLING_KERNEL_EXAMPLES', 5)))

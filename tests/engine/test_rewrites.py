@@ -110,13 +110,14 @@ def test_a_relu_joins_a_fused_pool_only_if_no_reader_can_tell(function):
     ('filters', 'padding', 'window', 'kernels'),
     [
         ((24, 16, 5, 5), 0, (2, 2), {narrow.convolve_and_pool, narrow.unpool_and_convolve}),
-        ((25, 48, 3, 3), 1, (3, 2), {narrow.unpool_and_convolve}),
+        ((25, 48, 3, 3), 1, (3, 2), {narrow.convolve, narrow.unpool_and_convolve}),
         ((20, 21, 5, 4), 2, (2, 2), {narrow.convolve_and_pool, narrow.unpool_and_convolve}),
         ((130, 64, 3, 3), 1, (2, 2), {narrow.unpool_and_convolve}),
-        ((24, 16, 5, 5), 2, (2, 1), set()),
+        ((24, 16, 5, 5), 2, (2, 1), {narrow.convolve, narrow.convolve_backward}),
+        ((130, 64, 3, 3), 1, (2, 1), set()),
     ],
 )
-def test_wider_convolutions_get_the_kernels_only_before_a_pool(filters, padding, window, kernels):
+def test_the_widest_convolutions_get_a_kernel_only_through_a_pool(filters, padding, window, kernels):
     both = with_gradients(lambda x, w, b: F.max_pool2d(F.conv2d(x, w, b, padding=padding).relu(), *window))
     with checking_bounds():
         program = assert_replays(both, random_clients((2, filters[1], 9, 8), filters, filters[:1]))

@@ -3,6 +3,7 @@
 from programs.piece import Piece as P
 
 VECTOR, IMAGE, SEQUENCE, TOKENS = 'randn(n, 6)', 'randn(n, 2, 6, 6)', 'randn(n, 3, 4)', 'randint(7, (n, 3))'
+LARGE_IMAGE = 'randn(n, 2, 17, 18)'
 
 STEMS = [
     *[(VECTOR, P('h = self.a(x).tanh()', 'self.a = nn.Linear(6, 6)'))] * 5,
@@ -29,6 +30,23 @@ STEMS = [
         ),
     ),
 ]
+
+BLOCK_STEM = P('h = self.a(x)', 'self.a = nn.Conv2d(2, 4, 3, padding=1)')
+BLOCK_END = P('h = F.adaptive_avg_pool2d(h, 2).flatten(1)[:, 1::2][:, :6]')
+_BLOCK_LAYERS = """BatchNorm2d(4, 0.01); BatchNorm2d(4, 0.01, affine=False, track_running_stats=False); GroupNorm(2, 4)
+InstanceNorm2d(4, 0.01, affine=True); GELU(); GELU('tanh'); SiLU(True); Tanh(); Sigmoid(); ELU(0.7, True); SELU()
+ReLU(); LeakyReLU(0.2, True); ReLU6(); Mish(); Dropout2d(0.2); Dropout(0.2); MaxPool2d(2, 1); MaxPool2d(3, 2, 1)
+AvgPool2d(2); AvgPool2d(3, 1, 1); AvgPool2d(3, 2, 1, count_include_pad=False); Conv2d(4, 4, 3, 2, 1); Conv2d(4, 4, 1)
+Conv2d(4, 4, (2, 3), 1, 1, groups=2); Conv2d(4, 4, 3, 1, 1, groups=4, bias=False); Conv2d(4, 4, 3, 1, 2, 2)
+MaxPool2d(2)"""
+IN_BLOCKS = [
+    *(P('h = self.m$(h)', f'self.m$ = nn.{layer.strip()}') for layer in _BLOCK_LAYERS.replace('\n', ';').split(';')),
+    P('h = F.relu(h + self.n$(self.m$(h)))', 'self.m$, self.n$ = nn.Conv2d(4, 4, 3, 1, 1), nn.BatchNorm2d(4, 0.01)'),
+    P('h = h * h.mean((2, 3), keepdim=True).sigmoid()'),
+    P('h = h * h.sigmoid() / 2 - 0.3 * h.mean(1, keepdim=True)'),
+    P('h = h + self.p$', 'self.p$ = nn.Parameter(torch.ones(4, 1, 1))'),
+]
+"""What small CNNs have between their convolutions. Each takes and gives images of 4 channels."""
 
 WIDE_STEM = P('h = self.b(self.a(x).tanh())', 'self.a, self.b = nn.Conv2d(2, 32, 1), nn.Conv2d(32, 32, 3, padding=1)')
 WIDE_END = P('h = self.c(h.tanh().flatten(1)[:, ::7][:, :40])', 'self.c = nn.Linear(40, 6)')

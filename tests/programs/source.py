@@ -202,6 +202,9 @@ def _features(rng, wide):
     if wide:
         middle = rng.sample(models.ON_WIDE_IMAGES, rng.randint(1, 2))
         inputs, pieces = models.IMAGE, [models.WIDE_STEM, *middle, models.WIDE_END]
+    elif inputs is models.IMAGE and rng.random() < 0.7:
+        middle = rng.sample(models.IN_BLOCKS, rng.randint(2, 5))
+        inputs, pieces = models.LARGE_IMAGE, [models.BLOCK_STEM, *middle, models.BLOCK_END]
     body = [] if wide else rng.sample(models.FORMULAS, rng.randint(0, 2)) + rng.sample(models.LAYERS, rng.randint(0, 2))
     body += rng.sample(hooks.HOOKS, rng.randint(0, 2))
     if rng.random() < 0.12:

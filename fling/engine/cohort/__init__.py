@@ -4,5 +4,6 @@
 ``schedule`` serves. At each step it calls a ``program`` from the ``cache``, and then the stacked ``optimizers``.
 
 A program is made once. One client's step is recorded as it runs (``recording``, ``recorder``, ``calls``), its ``graph``
-is rewritten (``rewrite``, ``fusion``), and each operator gets an axis of clients (``rules``, ``images``, ``linear``).
+is rewritten (``rewrite``, ``fusion``, ``chains``), and each operator gets an axis of clients (``rules``, ``images``,
+``linear``).
 """

@@ -3,7 +3,7 @@
 import math
 
 from fling.engine.backends.cpu.convolution import suits_winograd
-from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool
+from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool, convolve_backward
 from fling.engine.backends.cpu.narrow.layer import Layer
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.engine import kind_of, stack_width
@@ -78,6 +78,9 @@ def flops_of(program: Program) -> int:
 
 def _tiled(node: Node) -> bool:
     """Whether the loop engine would compute it by Winograd's method."""
+    if node.op in (convolve, convolve_backward):
+        layer = node.args[0]
+        return suits_winograd((layer.outputs, layer.inputs, *layer.kernel), layer.stride)
     if node.op not in (aten.convolution.default, aten.convolution_backward.default):
         return False
     weight, _, stride = node.args[1:4] if node.op is aten.convolution.default else node.args[2:5]
@@ -95,5 +98,6 @@ def _multiply_adds(node: Node) -> int:
     if isinstance(node.args[0], Layer):
         layer, image = node.args[:2]
         passes = 1 if node.op in (convolve, convolve_and_pool) else sum(node.args[-1][:2])
-        return passes * image.shape[0] * layer.inputs * layer.outputs * math.prod((*layer.kernel, *layer.result))
+        weights = layer.groups * layer.outputs * layer.inputs * math.prod(layer.kernel)
+        return passes * image.shape[0] * weights * math.prod(layer.result)
     return 0

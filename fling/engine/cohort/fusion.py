@@ -7,7 +7,7 @@ import torch
 from fling import jit
 from fling.engine.backends.cpu import narrow, scores
 from fling.engine.backends.cpu.narrow import planar
-from fling.engine.backends.cpu.narrow.layer import ALONE, THROUGH_POOL, WITH_POOL
+from fling.engine.backends.cpu.narrow.layer import THROUGH_POOL
 from fling.engine.backends.cpu.pooling import Window
 from fling.engine.cohort.graph import Graph, Node, Value
 from fling.engine.cohort.images import window_of
@@ -32,7 +32,7 @@ def use_narrow_kernels(graph: Graph) -> None:
     editor = Editor(graph)
     for index, node in enumerate(graph.nodes):
         conv = node.op is POOL and editor.source(node.args[0], narrow.convolve)
-        if conv and len(editor.users[node.args[0]]) == 1 and window_of(node) == _HALVING:
+        if conv and conv.args[0].is_ordinary and len(editor.users[node.args[0]]) == 1 and window_of(node) == _HALVING:
             graph.nodes[index] = Node(narrow.convolve_and_pool, conv.args, node.outs)
     editor, changes = Editor(graph), _Changes()
     for node in graph.nodes:
@@ -46,22 +46,21 @@ def _replace(graph: Graph, changes: _Changes) -> None:
 
 def _narrow(editor: Editor, node: Node) -> Node | None:
     if node.op is aten.convolution.default:
-        return _forward(editor, node)
+        return _forward(node)
     return _backward(editor, node) if node.op is aten.convolution_backward.default else None
 
 
-def _forward(editor: Editor, conv: Node) -> Node | None:
-    (x, weight, bias, *options), (result,) = conv.args, conv.outs
-    readers = [each for each in editor.users[result] if not (each and each.op is UNPOOL)]  # type: ignore[index]
-    halved = len(readers) == 1 and readers[0] and readers[0].op is POOL and window_of(readers[0]) == _HALVING
-    layer = narrow.Layer.of(x, weight, options, WITH_POOL if halved else ALONE)
+def _forward(conv: Node) -> Node | None:
+    x, weight, bias, *options = conv.args
+    layer = narrow.Layer.of(x, weight, options)
     return layer and Node(narrow.convolve, (layer, x, weight, bias), conv.outs)
 
 
 def _backward(editor: Editor, node: Node) -> Node | None:
     g, x, weight, _, *options, wanted = node.args
     small, unpool = narrow.Layer.of(x, weight, options), editor.source(g, UNPOOL)
-    if unpool and len(editor.users[g]) == 1 and (layer := narrow.Layer.of(x, weight, options, THROUGH_POOL)):
+    layer = narrow.Layer.of(x, weight, options, THROUGH_POOL)
+    if unpool and len(editor.users[g]) == 1 and layer and layer.is_ordinary:
         slopes, winners = unpool.args[0], unpool.args[-1]
         if small and not wanted[0] and window_of(unpool) == _HALVING and planar.suits(layer, x.dtype):
             return Node(planar.filter_gradient, (layer, slopes, winners, x, wanted), node.outs)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fling.engine.backends.cpu import masks
 from fling.engine.backends.cpu.tape import called_by_tapes
-from fling.engine.cohort import fusion, images, rewrite  # noqa: F401 (images adds its rules)
+from fling.engine.cohort import chains, fusion, images, rewrite  # noqa: F401 (images adds its rules)
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, is_random, values_in
 from fling.engine.cohort.memory import fills_memory
 from fling.engine.cohort.rules import aten, client_by_client, stacked_form
@@ -166,7 +166,7 @@ class Program(Routine):
             recorded, nodes=list(recorded.nodes), constants=dict(recorded.constants), outputs=dict(recorded.outputs)
         )
         rewrite.find_products(graph)
-        rewrite.pool_before_relu(graph)
+        rewrite.pool_before_relu(graph, after=aten.convolution.default)
         rewrite.widen_indices(graph)
         fusion.use_narrow_kernels(graph)
         fusion.use_scoring_kernels(graph)
@@ -174,6 +174,8 @@ class Program(Routine):
         self.multiplications = rewrite.count_multiplications(graph, list(self.terms))
         self.reading_samples = rewrite.find_sample_readers(graph, {x: self.terms[x] for x in self.multiplications})
         rewrite.align_pointwise(graph)
+        chains.fuse(graph)
+        rewrite.pool_before_relu(graph)
         graph.prune()
         super().__init__(graph)
         self.written = [path for path in graph.outputs if path in graph.inputs]

@@ -74,18 +74,20 @@ def find_products(graph: Graph) -> None:
         graph.nodes[index] = Node(product, (left, *editor.without_transposes(right), bias), node.outs)
 
 
-def pool_before_relu(graph: Graph) -> None:
+def pool_before_relu(graph: Graph, after: Any = None) -> None:
     """max_pool(relu(x)) is relu(max_pool(x)), which leaves the ReLU and its gradient a fraction of the entries.
 
     The indices change in windows without a positive entry, and the gradient between the two layers is no longer formed.
     So the only reader of the indices may be the pool's backward pass, and the only reader of that pass the ReLU's,
     which gives such windows no gradient. Nothing but these three may read the ReLU's result.
+
+    With an operator, this is done only ``after`` that one.
     """
     editor = Editor(graph)
     changes: dict[int, list[Node]] = {}
     for pool in graph.nodes:
         relu = pool.op is POOL and editor.source(pool.args[0], aten.relu.default)
-        if not relu:
+        if not relu or (after and not editor.source(relu.args[0], after)):
             continue
         x, rectified, (pooled, places) = relu.args[0], pool.args[0], pool.outs
         assert pooled is not None and places is not None

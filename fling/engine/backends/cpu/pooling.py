@@ -40,11 +40,11 @@ class Window(NamedTuple):
             return None
         window = cls(*sizes[:3])
         small = window.kernel[0] * window.kernel[1] <= _MAX_AREA
-        return window if small and _pooled(window, *image) else None
+        return window if small and pooled_sides(window, *image) else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _pooled(window: Window, *image: int) -> tuple[int, ...]:
+def pooled_sides(window: Window, *image: int) -> tuple[int, ...]:
     """The sides of the result, or nothing if the kernels cannot pool such an image."""
     axes = list(zip(image, *window, strict=True))
     fits = all(n > 0 and s > 0 and 0 <= 2 * p <= k and 0 < k <= n + 2 * p for n, k, s, p in axes)
@@ -56,7 +56,7 @@ def _has_contiguous_channels(x: Tensor) -> bool:
 
 
 def max_pool(window: Window, x: Tensor, with_winners: bool) -> tuple[Tensor, Any]:
-    sides = _pooled(window, *x.shape[1:3])
+    sides = pooled_sides(window, *x.shape[1:3])
     require(sides and _has_contiguous_channels(x), 'max-pool')
     y = x.new_empty(len(x), *sides, x.shape[3])
     winners = torch.empty_like(y, dtype=torch.int32) if with_winners else None
@@ -65,7 +65,7 @@ def max_pool(window: Window, x: Tensor, with_winners: bool) -> tuple[Tensor, Any
 
 
 def max_pool_backward(window: Window, g: Tensor, winners: Tensor, image: Sequence[int]) -> Tensor:
-    fitting = g.shape == winners.shape and g.shape[1:3] == _pooled(window, *image)
+    fitting = g.shape == winners.shape and g.shape[1:3] == pooled_sides(window, *image)
     require(fitting and _has_contiguous_channels(g) and _has_contiguous_channels(winners), 'max-pool')
     dx = g.new_empty(len(g), *image, g.shape[3])
     _unpool(window, g, winners, dx)

@@ -1,13 +1,10 @@
-"""A narrow convolution with channels in the vectors, and its backward pass.
+"""A convolution and its 2x2 max-pool, with channels in the vectors.
 
 With ``fold`` pixels in a vector, the kernel is ``fold - 1`` taps wider, and padded with zeros.
 """
 
-import functools
 import itertools
 import math
-import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,17 +13,9 @@ from torch import Tensor
 from fling.engine.backends.cpu.narrow import planar, reference
 from fling.engine.backends.cpu.narrow.layer import Layer, copy_image, inside, new_images, order_of, rectified, round_up
 from fling.engine.backends.cpu.pooling import best_of
-from fling.engine.trees import clients_in, spread, spread_each
+from fling.engine.trees import clients_in, spread_each
 from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, self_test
-from fling.jit.language import Array, Variable, loop, multiply_add, shared_loop, when
-
-
-def convolve(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool = False) -> Tensor:
-    """``flipped`` reads each filter backwards."""
-    layer.require_operands(x, weight, bias)
-    y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.result, joined=True)
-    _convolve((layer, order_of(x), flipped, False), *spread_each(len(y), x, weight, bias), y, None)
-    return y
+from fling.jit.language import Array, Variable, loop, multiply_add, shared_loop
 
 
 def convolve_and_pool(
@@ -41,7 +30,7 @@ def convolve_and_pool(
     layer.require_operands(x, weight, bias)
     y = new_images(x, clients_in(x, weight, bias), layer.outputs, layer.pooled, joined=False)
     winners = torch.empty_like(y, dtype=torch.int32)
-    _convolve((layer, order_of(x), False, relu), *spread_each(len(y), x, weight, bias), y, winners)
+    _convolve((layer, order_of(x), relu), *spread_each(len(y), x, weight, bias), y, winners)
     return y, winners
 
 
@@ -63,14 +52,9 @@ def _tile(rows: int, vectors: int, taps: int) -> _Tile:
 
 @kernel
 def _convolve(
-    constants: tuple[Layer, str, bool, bool],
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    y: Array,
-    winners: Array | None,
+    constants: tuple[Layer, str, bool], x: Array, weight: Array, bias: Array | None, y: Array, winners: Array
 ) -> None:
-    layer, order, flipped, relu = constants
+    layer, order, relu = constants
     (fold, pitch), (down, across) = layer.folding(x.lanes), layer.kernel
     tile = _tile(layer.result[0], math.ceil(layer.result[1] / fold), across + fold - 1)
     height, width = round_up(layer.result[0], tile.rows), round_up(layer.result[1], tile.vectors * fold)
@@ -85,8 +69,7 @@ def _convolve(
             for i in loop(down):
                 for channel in loop(layer.inputs):
                     for j in range(across):
-                        tap = (down - 1 - i, across - 1 - j) if flipped else (i, j)
-                        value = weight[client, output, channel, *tap].scalar()
+                        value = weight[client, output, channel, i, j].scalar()
                         for pixel in range(fold):
                             filters[i, channel, j + pixel, pixel * pitch + output].store(value)
         for sample in loop(y.shape[1]):
@@ -98,10 +81,7 @@ def _convolve(
                         own = filters[0, 0, 0, lane].strided(*filters.strides)
                         for (row, vector), total in _sums(layer, tile, fold, corner, own, shifts[0, lane]).items():
                             result[top, left, lane].strided(*result.strides)[row, vector * fold].store(total)
-            if winners:
-                _pool(layer, relu, result, y[client, sample], winners[client, sample])
-            else:
-                copy_image('pixels', (layer.outputs, *layer.result), y[client, sample], result, outwards=True)
+            _pool(layer, relu, result, y[client, sample], winners[client, sample])
 
 
 def _sums(
@@ -136,82 +116,9 @@ def _pool(layer: Layer, relu: bool, result: Array, y: Array, winners: Array) -> 
 
 @self_test(_convolve)
 def _test_convolve(run: Run, constants: Any, x: Tensor, weight: Tensor, bias: Any, y: Tensor, winners: Any) -> Pairs:
-    layer, order, flipped, relu = constants
+    layer, order, relu = constants
     x, weight = reference.images(x, layer.inputs, layer.image, order), reference.filters(weight, layer)
     bias = None if bias is None else dummy(bias, *weight.shape[:2])
-    y = reference.images(y, layer.outputs, layer.result if winners is None else layer.pooled, 'pixels')
-    winners = None if winners is None else torch.zeros_like(y, dtype=winners.dtype)
-    run(x, weight, bias, y, winners)
-    expected = reference.convolve(layer, x, weight.flip(3, 4) if flipped else weight, bias)
-    return [(y, expected)] if winners is None else zip((y, winners), reference.pool(expected, relu), strict=True)
-
-
-def convolve_backward(
-    layer: Layer, g: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """As ``convolution_backward``. The input's gradient is a convolution of ``g`` with the filters turned round."""
-    layer.require_operands(x, weight)
-    layer.require_gradient(x, layer.result, g)
-    dx = dw = db = None
-    if wanted[0]:
-        padding = tuple(size - 1 - pad for size, pad in zip(layer.kernel, layer.padding, strict=True))
-        reverse = Layer(layer.outputs, layer.inputs, layer.result, layer.kernel, padding)
-        dx = convolve(reverse, g, weight.transpose(1, 2), None, flipped=True)
-    if any(wanted[1:]):
-        clients = clients_in(g, x)
-        dw, db = g.new_empty(clients, layer.outputs, *layer.kernel, layer.inputs), g.new_empty(clients, layer.outputs)
-        _filter_gradient((layer, order_of(g), order_of(x)), spread(g, clients), spread(x, clients), dw, db)
-        dw = dw.movedim(-1, 2)
-    return dx, dw, db
-
-
-@kernel
-def _filter_gradient(constants: tuple[Layer, str, str], g: Array, x: Array, dw: Array, db: Array) -> None:
-    """The sums for some taps of the widened kernel stay in registers over an image, and are unfolded at the end."""
-    layer, order_of_g, order_of_x = constants
-    (fold, pitch), (down, across), registers = layer.folding(x.lanes), layer.kernel, REGISTERS - 4
-    height, width, taps = layer.result[0], round_up(layer.result[1], fold), (across + fold - 1) * layer.inputs
-    rows, run = down if down * taps <= registers else 1, math.ceil(taps / math.ceil(taps / registers))
-    image, slopes = x.scratch(height + down + 1, width + across - 1, layer.inputs), x.scratch(height, width, pitch)
-    sums, totals = x.scratch(down, round_up(taps, run), fold * pitch), x.scratch(fold * pitch)
-    image.clear()
-    slopes.clear()
-    for client in shared_loop(dw.shape[0]):
-        sums.clear()
-        totals.clear()
-        for sample in loop(x.shape[1]):
-            copy_image(order_of_x, (layer.inputs, *layer.image), x[client, sample], inside(layer, image))
-            copy_image(order_of_g, (layer.outputs, *layer.result), g[client, sample], slopes)
-            for lane in loop(fold * pitch, step=x.lanes):
-                for top in loop(down, step=rows):
-                    for first in loop(taps, step=run):
-                        homes = {(i, j): sums[top + i, first + j, lane] for i in range(rows) for j in range(run)}
-                        tile = {place: Variable(home.vector()) for place, home in homes.items()}
-                        total = Variable(totals[lane].vector())
-                        for row in loop(height):
-                            for column in loop(width, step=fold):
-                                slope = slopes[row, column, lane].vector()
-                                patch = image[top + row, column, first].strided(image.strides[0], 1)
-                                total.set(total + slope)
-                                for place, value in tile.items():
-                                    value.set(multiply_add(patch[place].scalar(), slope, value))
-                        for place, home in homes.items():
-                            home.store(tile[place])
-                        with when(top + first < 1):
-                            totals[lane].store(total)
-        for output in loop(layer.outputs):
-            lanes = [(pixel, pixel * pitch + output) for pixel in range(fold)]
-            db[client, output].store(functools.reduce(operator.add, [totals[lane].scalar() for _, lane in lanes]))
-            for i in loop(down):
-                for tap in loop(across * layer.inputs):
-                    shares = [sums[i, tap + pixel * layer.inputs, lane].scalar() for pixel, lane in lanes]
-                    dw[client, output, i].strided(1)[tap].store(functools.reduce(operator.add, shares))
-
-
-@self_test(_filter_gradient)
-def _test_filter_gradient(run: Run, constants: tuple[Layer, str, str], g: Tensor, x: Tensor, *_: Tensor) -> Pairs:
-    layer, order_of_g, order_of_x = constants
-    g = reference.images(g, layer.outputs, layer.result, order_of_g)
-    x, results = reference.images(x, layer.inputs, layer.image, order_of_x), reference.blank_gradients(g, layer)
-    run(g, x, *results)
-    return zip(results, reference.gradients(layer, g, x, reference.filters(x, layer))[1:], strict=True)
+    y = reference.images(y, layer.outputs, layer.pooled, 'pixels')
+    run(x, weight, bias, y, winners := torch.zeros_like(y, dtype=winners.dtype))
+    return zip((y, winners), reference.pool(reference.convolve(layer, x, weight, bias), relu), strict=True)

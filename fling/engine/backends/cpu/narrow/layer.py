@@ -20,10 +20,8 @@ class Limits(NamedTuple):
     image: int
 
 
-ALONE = Limits(2**13, 2**15)
-"""Both are to stay near the first-level cache."""
-WITH_POOL = Limits(2**16, 2**16)
-"""For a forward pass that spares the max-pool its own."""
+DENSE = Limits(2**16, 2**16)
+"""Both are to stay in the second-level cache."""
 THROUGH_POOL = Limits(2**18, 2**16)
 """For a backward pass that visits only the max-pool's winners."""
 _MAX_CHANNELS = 512
@@ -33,6 +31,9 @@ _MIN_ROW_VECTORS = 5
 _MIN_PIXELS = 16
 """A smaller result does not pay for arranging the filters."""
 _MAX_KERNEL = 7
+_MAX_STRIDE = 4
+MAX_WIDTH = 128
+"""Of an image. The code for a row is unrolled."""
 _MAX_FOLD = 4
 _MAX_TRANSPOSED = 32
 """Channels or columns. The code for transposing a row of pixels is unrolled."""
@@ -43,26 +44,29 @@ def round_up(number: int, unit: int) -> int:
 
 
 class Layer(NamedTuple):
-    """A convolution with stride 1."""
+    """A convolution. Its channels are those of one group."""
 
     inputs: int
     outputs: int
     image: tuple[int, ...]
     kernel: tuple[int, ...]
     padding: tuple[int, ...]
+    stride: tuple[int, ...] = (1, 1)
+    groups: int = 1
 
     @classmethod
-    def of(cls, x: Any, weight: Any, options: Sequence[Any], limits: Limits = ALONE) -> 'Layer | None':
+    def of(cls, x: Any, weight: Any, options: Sequence[Any], limits: Limits = DENSE) -> 'Layer | None':
         """From a recorded convolution's arguments; ``None`` unless the kernels can take it, and it is small enough."""
         stride, padding, dilation, transposed, _, groups = options
-        ordinary = len(x.shape) == 4 and not transposed and {*stride, *dilation, groups} == {1}
+        ordinary = len(x.shape) == 4 and not transposed and {*dilation} == {1} and max(stride) <= _MAX_STRIDE
         if not (ordinary and jit.supports(x.dtype, x.device)):
             return None
-        layer = cls(x.shape[1], weight.shape[0], x.shape[2:], weight.shape[2:], (*padding, *padding)[:2])
+        sizes = x.shape[2:], weight.shape[2:], (*padding, *padding)[:2], (*stride, *stride)[:2]
+        layer = cls(weight.shape[1], weight.shape[0] // groups, *sizes, groups)
         usual = all(0 <= pad < size <= _MAX_KERNEL for pad, size in zip(layer.padding, layer.kernel, strict=True))
         channels = max(layer.inputs, layer.outputs)
         small = channels <= _MAX_CHANNELS and channels * math.prod(layer.padded) <= limits.image
-        small = small and 0 < math.prod(weight.shape) <= limits.weights
+        small = small and 0 < math.prod(weight.shape) <= limits.weights and layer.image[1] <= MAX_WIDTH
         return layer if usual and small and math.prod(layer.result) >= _MIN_PIXELS else None
 
     @property
@@ -71,7 +75,13 @@ class Layer(NamedTuple):
 
     @property
     def result(self) -> tuple[int, ...]:
-        return tuple(side - size + 1 for side, size in zip(self.padded, self.kernel, strict=True))
+        axes = zip(self.padded, self.kernel, self.stride, strict=True)
+        return tuple((side - size) // step + 1 for side, size, step in axes)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Only a layer without strides and groups is fused with a pool."""
+        return {*self.stride, self.groups} == {1}
 
     @property
     def pooled(self) -> tuple[int, ...]:
@@ -91,15 +101,15 @@ class Layer(NamedTuple):
     def require_operands(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> None:
         """The kernels take their sizes from the layer, so the tensors must have them."""
         require(
-            x.shape[2:] == (self.inputs, *self.image)
-            and (weight is None or weight.shape[1:] == (self.outputs, self.inputs, *self.kernel))
-            and (bias is None or bias.shape[1:] == (self.outputs,)),
+            x.shape[2:] == (self.groups * self.inputs, *self.image)
+            and (weight is None or weight.shape[1:] == (self.groups * self.outputs, self.inputs, *self.kernel))
+            and (bias is None or bias.shape[1:] == (self.groups * self.outputs,)),
             'narrow convolution',
         )
 
     def require_gradient(self, x: Tensor, sides: Sequence[int], g: Tensor, winners: Tensor | None = None) -> None:
         """That of a result with these sides, and its winners."""
-        shape = x.shape[1], self.outputs, *sides
+        shape = x.shape[1], self.groups * self.outputs, *sides
         require(g.shape[1:] == shape and (winners is None or winners.shape[1:] == shape), 'narrow convolution')
 
     def folding(self, lanes: int) -> tuple[int, int]:
@@ -119,6 +129,12 @@ def new_images(like: Tensor, clients: int, channels: int, sides: Sequence[int], 
     if joined:
         return like.new_empty(like.shape[1], *sides, clients, channels).permute(3, 0, 4, 1, 2)
     return like.new_empty(clients, like.shape[1], *sides, channels).permute(0, 1, 4, 2, 3)
+
+
+def in_planes(images: Tensor) -> Tensor:
+    """The same images, copied unless each channel of each is contiguous."""
+    (height, width), (down, across) = images.shape[3:], images.stride()[3:]
+    return images if (across == 1 or width == 1) and (down == width or height == 1) else images.contiguous()
 
 
 def order_of(images: Tensor) -> str:

@@ -21,17 +21,18 @@ def images(like: Tensor, channels: int, sides: tuple[int, ...], order: str = 'pl
 
 
 def filters(like: Tensor, layer: Layer) -> Tensor:
-    return dummy(like, CLIENTS, layer.outputs, layer.inputs, *layer.kernel)
+    return dummy(like, CLIENTS, layer.groups * layer.outputs, layer.inputs, *layer.kernel)
 
 
 def blank_gradients(like: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
     """Of the channels-last filters, and of the bias."""
-    return dummy(like, CLIENTS, layer.outputs, *layer.kernel, layer.inputs), dummy(like, CLIENTS, layer.outputs)
+    outputs = layer.groups * layer.outputs
+    return dummy(like, CLIENTS, outputs, *layer.kernel, layer.inputs), dummy(like, CLIENTS, outputs)
 
 
 def convolve(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     pairs = zip(x.double(), weight.double(), strict=True)
-    y = torch.stack([F.conv2d(own, taps, padding=layer.padding) for own, taps in pairs])
+    y = torch.stack([F.conv2d(own, taps, None, layer.stride, layer.padding, 1, layer.groups) for own, taps in pairs])
     return y if bias is None else y + bias[:, None, :, None, None]
 
 
@@ -49,7 +50,7 @@ def unpool(layer: Layer, g: Tensor, winners: Tensor) -> Tensor:
 
 def gradients(layer: Layer, g: Tensor, x: Tensor, weight: Tensor, of_input: bool = False) -> list[Any]:
     """Of the input, if it is wanted, of the channels-last filters, and of the bias."""
-    options = None, (1, 1), layer.padding, (1, 1), False, (0, 0), 1, (of_input, True, False)
+    options = None, layer.stride, layer.padding, (1, 1), False, (0, 0), layer.groups, (of_input, True, False)
     clients = zip(*(each.double().contiguous() for each in (g, x, weight)), strict=True)
     dx, dw, _ = zip(*(torch.ops.aten.convolution_backward(*own, *options) for own in clients), strict=True)
     return [torch.stack(dx) if of_input else None, torch.stack(dw).movedim(2, -1), g.sum((1, 3, 4))]
