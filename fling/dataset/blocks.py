@@ -6,11 +6,8 @@ therefore decides only who reads. Whatever goes wrong in a worker, this process 
 
 import contextlib
 import contextvars
-import gc
 import math
 import os
-import signal
-import stat
 import subprocess
 import sys
 import time
@@ -29,6 +26,7 @@ from fling.dataset.samples import Format, as_sample, content, format_of, map_val
 from fling.dataset.stores import GENERATORS, parts_of
 from fling.dataset.transforms.chain import random_transforms
 from fling.utils.console import notice
+from fling.utils.forking import leave_parent
 from fling.utils.pickling import Codec
 from fling.utils.streams import generators_kept, seed_started
 
@@ -138,7 +136,8 @@ def _read_ahead(
     try:
         with warnings.catch_warnings():  # about more workers than cores, and about forking a process with threads
             warnings.simplefilter('ignore')
-            options: dict[str, Any] = {'collate_fn': read, 'worker_init_fn': _start_worker, 'timeout': patience}
+            options: dict[str, Any] = {'collate_fn': read, 'timeout': patience}
+            options |= {'worker_init_fn': lambda _: leave_parent()}
             options |= {'num_workers': workers, 'multiprocessing_context': 'fork', 'generator': torch.Generator()}
             todo: Any = [blocks[0].first(), *blocks[1:]]
             results = map(Codec().loads, DataLoader(todo, batch_size=None, **options))
@@ -155,22 +154,3 @@ def _read_ahead(
 def _refuse_gradient(value: Any) -> None:
     if getattr(value, 'requires_grad', False):
         raise ValueError('a gradient cannot flow back from another process')
-
-
-def _start_worker(_: int) -> None:
-    """Give each open file a position of its own, for reading only, and make the parent's sockets fail when used."""
-    gc.freeze()  # The parent's garbage is not this process's to finalize.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    unusable = os.open(os.devnull, os.O_PATH)
-    for descriptor in set(map(int, os.listdir('/proc/self/fd'))) - {0, 1, 2}:
-        with contextlib.suppress(OSError):
-            mode = os.fstat(descriptor).st_mode
-            if stat.S_ISREG(mode) or stat.S_ISSOCK(mode):
-                own = unusable
-                with contextlib.suppress(OSError):
-                    place = os.lseek(descriptor, 0, os.SEEK_CUR)
-                    own = os.open(f'/proc/self/fd/{descriptor}', os.O_RDONLY)
-                    os.lseek(own, place, os.SEEK_SET)
-                os.dup2(own, descriptor)
-                if own != unusable:
-                    os.close(own)

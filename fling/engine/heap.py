@@ -99,6 +99,7 @@ def returning_large_tensors() -> Iterator[None]:
 
 def keep_freed_memory(any_amount: bool = False) -> None:
     """For tensors of up to 32 MB. Only for a process of fling's own, since the limit on arenas cannot be taken back."""
+    _heap.cache_clear()  # A fork has none of its parent's runs and tasks.
     if heap := _heap():
         heap.glibc.mallopt(_ARENA_MAX, 1)  # or each thread would keep memory of its own
         heap.usual |= {_TRIM_THRESHOLD: -1 if any_amount else _SLACK, _MMAP_THRESHOLD: _LARGEST_THRESHOLD}

@@ -134,5 +134,8 @@ class Launcher(ABC):
             [11, 12]
         """
 
+    def expect_work(self, may_fork: bool) -> None:  # noqa: B027
+        """Workers will pay for their start. If ``may_fork``, the tasks use no file or socket that is open now."""
+
     def close(self) -> None:  # noqa: B027
         """End the workers, if there are any."""

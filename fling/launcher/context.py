@@ -13,9 +13,9 @@ from fling.utils.registry_utils import REGISTRIES
 class WorkerContext:
     """What a worker keeps between tasks: the stored objects, and the function and common argument of a ``map``."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, inherited: Codec | None = None) -> None:
         prepare_device(device)
-        self._codec = Codec(device=device)
+        self._codec = inherited or Codec(device=device)
         self._call: tuple[Any, Any] | None = None
 
     def receive_objects(self, message: Serialized) -> None:

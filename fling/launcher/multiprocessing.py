@@ -1,5 +1,6 @@
 """Local workers that start once and take tasks from a common queue."""
 
+import contextlib
 import itertools
 import queue
 import threading
@@ -15,9 +16,10 @@ import psutil
 
 from fling.launcher.base import LOOK_AHEAD, Function, Launcher, NotPicklable, usable_cores
 from fling.launcher.context import read_reply
-from fling.launcher.worker import SharedMemory, Worker
+from fling.launcher.worker import Inheritance, SharedMemory, Worker
 from fling.utils.console import notice
 from fling.utils.errors import FlingError
+from fling.utils.forking import can_fork
 from fling.utils.options import PositiveInt
 from fling.utils.pickling import Codec, Serialized
 from fling.utils.registry_utils import LAUNCHER_REGISTRY
@@ -64,10 +66,18 @@ class _Pool:
         self._sending: set[int] = set()
         self._sent = threading.Condition()
 
-    def grow(self, devices: list[str], eager: bool) -> None:
-        """Have one worker for each of ``devices``. An eager one takes a task before it has started."""
+    def grow(self, devices: list[str], eager: bool, inherited: Inheritance | None = None) -> None:
+        """Have one worker for each of ``devices``. An eager one takes a task before it has started.
+
+        With ``inherited``, they are forks if that is possible now.
+        """
         with self._lock:
-            for index in range(len(self._threads), 0 if self._closed else len(devices)):
+            new = range(len(self._threads), 0 if self._closed else len(devices))
+            for index in new if new and inherited and can_fork() else ():
+                self._memory = self._memory or SharedMemory()
+                with contextlib.suppress(OSError):  # Without the memory for a fork, a new interpreter may still fit.
+                    self.workers[index] = Worker(self._memory, devices[index], inherited)
+            for index in new:
                 self._threads.append(
                     threading.Thread(target=self._manage, args=(index, devices[index], eager), daemon=True)
                 )
@@ -118,7 +128,7 @@ class _Pool:
                     raise EOFError
                 self._memory = self._memory or SharedMemory()
                 self.workers[index] = Worker(self._memory, device)
-            self.workers[index].wait_until_ready()
+        self.workers[index].wait_until_ready()
         return self.workers[index]
 
     def _run(self, index: int, device: str, call: _Call, task: Any) -> Any:
@@ -198,11 +208,14 @@ class MultiprocessingLauncher(Launcher):
 
 @LAUNCHER_REGISTRY.register('auto')
 class AutoLauncher(MultiprocessingLauncher):
-    """This process computes too, so the first step waits for nobody. Workers join once tasks have kept it busy."""
+    """This process computes too, so the first step waits for nobody. Workers join if there is enough work."""
 
     def __init__(self, num_proc: PositiveInt | None = None) -> None:
         super().__init__(num_proc)
-        self._patience = _PATIENCE
+        self._patience, self._may_fork = _PATIENCE, False
+
+    def expect_work(self, may_fork: bool) -> None:
+        self._patience, self._may_fork = 0, may_fork
 
     def map(self, function: Function, common: Any, tasks: Iterable[Any], count: int, threads: int) -> Iterator[Any]:
         processes = self._processes(count, threads)
@@ -214,12 +227,13 @@ class AutoLauncher(MultiprocessingLauncher):
         if processes <= 1:
             yield from (function(self.objects.codec, common, task) for task in tasks)
             return
-        started = time.monotonic()
-        timer = threading.Timer(self._patience, self._pool.grow, (self._devices_of(processes)[1:], False))
+        started, devices = time.monotonic(), self._devices_of(processes)[1:]
+        timer = threading.Timer(self._patience, self._pool.grow, (devices, False))
         if self._patience > 0:
             timer.start()
         else:
-            timer.run()
+            inherited = Inheritance(self.objects.codec, len(entries), threads) if self._may_fork else None
+            self._pool.grow(devices, False, inherited)
         try:
             call = _Call(self.objects.codec, function, common, entries, self.if_lost)
             yield from self._results(call, iter(tasks), processes)

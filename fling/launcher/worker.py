@@ -1,9 +1,12 @@
 """A local worker process, and the driver's handle on it.
 
-It is a fresh interpreter that never imports the user's script, so it needs neither ``fork`` nor a main guard. Arrays
-reach it through memory that all workers map (see ``fling.utils.mapped``), so it needs no ``/dev/shm`` either.
+It is a fresh interpreter that never imports the user's script, so it needs no main guard. Arrays reach it through
+memory that all workers map (see ``fling.utils.mapped``), so it needs no ``/dev/shm`` either. Where that is known to be
+safe, it is a fork instead, which has the driver's modules, kernels and stored objects already.
 """
 
+import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -14,20 +17,25 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
+import torch
 
 from fling import jit
 from fling.engine.heap import keep_freed_memory
 from fling.launcher.channel import CALL, KERNELS, OBJECTS, REPLY, TASK, channel_ends, inherited_end, receive, send
 from fling.launcher.context import WorkerContext, failure
+from fling.utils.forking import Fork
 from fling.utils.mapped import Mapping, Source, mappings, named_block, private_view
-from fling.utils.pickling import ALIGNMENT, Serialized
+from fling.utils.pickling import ALIGNMENT, Codec, Serialized
 
 _PRELOADED = tuple(f'fling.{x}' for x in ('algorithms', 'component', 'dataset', 'engine', 'model', 'runtime', 'task'))
 _MOST_KERNELS = 48  # about what one model needs; a notebook may have run many
-_START = 'import sys; sys.path[:] = sys.argv[5:]; from fling.launcher.worker import serve; serve(*sys.argv[1:5])'
+_START = (
+    'import gc, sys; gc.disable(); sys.path[:] = sys.argv[5:]; '
+    'from fling.launcher.worker import start; start(*sys.argv[1:5])'
+)
 _BLOCK_BYTES = 1 << 20
 
 
@@ -84,29 +92,44 @@ def _start_options(channel: Any, memory: SharedMemory) -> dict[str, Any]:
     return {'pass_fds': [channel.fileno(), *memory.sources()], 'process_group': 0}
 
 
+class Inheritance(NamedTuple):
+    """What a forked worker starts with: the store's codec, the number of its entries, and the threads of a task."""
+
+    codec: Codec
+    entries: int
+    threads: int
+
+
 class Worker:
     """Starts a process. Its death shows as ``EOFError`` or ``ConnectionError`` from the methods here."""
 
-    def __init__(self, memory: SharedMemory, device: str) -> None:
-        self._memory = memory
-        self._entries_sent = 0
+    def __init__(self, memory: SharedMemory, device: str, inherited: Inheritance | None = None) -> None:
+        self._memory, self._ready = memory, inherited is not None
+        self._entries_sent = inherited.entries if inherited else 0
         self._call_sent: Serialized | None = None
         loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
         self._channel, theirs = channel_ends()
+        self.process: Fork | subprocess.Popen
         with theirs:
+            if inherited:
+                main = functools.partial(_serve, theirs, WorkerContext(device, inherited.codec), os.getpid())
+                self.process = Fork(main, inherited.threads, [theirs.fileno()])
+                return
             command = sys.executable, '-c', _START, theirs.fileno(), os.getpid(), device, loaded, *sys.path
             options = _start_options(theirs, memory)
             self.process = subprocess.Popen([*map(str, command)], stdin=subprocess.DEVNULL, **options)
 
     def wait_until_ready(self) -> None:
         """It compiles the driver's kernels first, or a whole round would wait for that."""
-        receive(self._channel)
-        send(self._channel, KERNELS, Serialized(pickle.dumps(jit.compiled()[-_MOST_KERNELS:])))
-        receive(self._channel)
+        if not self._ready:
+            receive(self._channel)
+            send(self._channel, KERNELS, Serialized(pickle.dumps(jit.compiled()[-_MOST_KERNELS:])))
+            receive(self._channel)
+            self._ready = True
 
     def send(self, entries: Sequence[Serialized], call: Serialized, task: Serialized) -> None:
-        for message in self._memory.messages(entries)[self._entries_sent :]:
-            send(self._channel, OBJECTS, message)
+        while self._entries_sent < len(entries):
+            send(self._channel, OBJECTS, self._memory.messages(entries)[self._entries_sent])
             self._entries_sent += 1
         if call is not self._call_sent:
             send(self._channel, CALL, call)
@@ -124,23 +147,28 @@ class Worker:
         return status
 
 
-def serve(channel_descriptor: str, driver: str, device: str, loaded: str) -> None:
-    """The worker's main function. It first imports what the driver has, so that its first task is not slow."""
-    import torch
-
-    threading.Thread(target=_exit_with_driver, args=(int(driver),), daemon=True).start()
+def start(channel_descriptor: str, driver: str, device: str, loaded: str) -> None:
+    """A fresh interpreter's main function. It first imports what the driver has, so that its first task is not slow."""
     if device.startswith('cuda'):
         torch.cuda.set_device(device)
-    channel, context = inherited_end(int(channel_descriptor)), WorkerContext(device)
-    pending: list[tuple[bytes, Any]] = []
+    context = WorkerContext(device)
     for name in filter(None, loaded.split(',')):
         importlib.import_module(name)
-    keep_freed_memory(any_amount=True)
     gc.freeze()  # or each full collection would walk all of torch
-    try:
+    gc.enable()
+    channel = inherited_end(int(channel_descriptor))
+    with contextlib.suppress(EOFError, ConnectionError):
         send(channel, REPLY, Serialized(b''))
         jit.prepare(pickle.loads(receive(channel)[1].data))
         send(channel, REPLY, Serialized(b''))
+    _serve(channel, context, int(driver))
+
+
+def _serve(channel: Any, context: WorkerContext, driver: int) -> None:
+    threading.Thread(target=_exit_with_driver, args=(driver,), daemon=True).start()
+    keep_freed_memory(any_amount=True)
+    pending: list[tuple[bytes, Any]] = []
+    try:
         while True:
             pending.append(receive(channel))
             if pending[-1][0] == TASK:

@@ -97,6 +97,10 @@ def describe(figures: Mapping[str, float]) -> str:
     return ', '.join(f'{name} {x:.2%}' if '_acc' in name else f'{name} {x:.4g}' for name, x in figures.items())
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's thread would keep workers from being forked
+
+
 class Progress(Callback):
     """What the terminal shows: one bar, or plain lines if it is not a terminal.
 
@@ -110,7 +114,7 @@ class Progress(Callback):
         self._bar: tqdm | None = None
         if not quiet and sys.stderr.isatty():
             layout = '{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}'
-            self._bar = tqdm(
+            self._bar = _Bar(
                 desc=f'Round {first}/{total}', total=total, initial=first, bar_format=layout, smoothing=0, miniters=0,
                 dynamic_ncols=True, leave=False,
             )  # fmt: skip

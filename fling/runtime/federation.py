@@ -14,6 +14,7 @@ from fling.component.scoring import overrides
 from fling.component.server import get_server
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
+from fling.dataset.base import ArraySource, reads_in_blocks
 from fling.dataset.privacy import is_private, privacy_key
 from fling.engine.modules import instantiate
 from fling.engine.per_sample.private import hold_statistics
@@ -27,7 +28,7 @@ from fling.runtime.store import FORMAT, Store
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG, MODEL
 from fling.utils.pickling import Codec
-from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
+from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, is_builtin
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
@@ -118,6 +119,12 @@ class Federation:
         if not keys.issuperset(broadcast.fed_keys):
             broadcast.fed_keys = tuple(name for name in broadcast.fed_keys if name in keys)
             set_global_weights(server, broadcast.weights.only(broadcast.fed_keys))
+
+    def keeps_no_files_open(self) -> bool:
+        """Whether that is known of all that workers run: built-in clients and server, on datasets in memory."""
+        datasets = self.train_set, self.test_set
+        in_memory = all(isinstance(x, ArraySource) and reads_in_blocks(x) for x in datasets)
+        return in_memory and all(map(is_builtin, (self.factory.kind, *map(type, (*datasets, self.group.server)))))
 
     def saved_weights(self) -> Weights:
         """What the run's model file holds: the global model, or else the shared tensors; and `stored_frozen`."""

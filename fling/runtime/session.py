@@ -47,6 +47,7 @@ from fling.utils.logger import Logger
 from fling.utils.registry_utils import GROUP_REGISTRY, is_builtin
 
 _MAX_THREADS = 16
+_TURNS_WORTH_WORKERS = 200  # of clients, in the rounds that are left
 _SEARCHED = 256  # clients, for one of each model
 _CHECKPOINT_SHARE = 0.02  # of the run's time
 _FIRST_CHECKPOINT = 1.0  # seconds of work that are not worth one
@@ -195,6 +196,8 @@ class Session:
             self.folder.cut_logs(progress['logs'], spare=self.logger.events_file)
         self.dispatcher.launcher.objects.put(federation.objects)
         self.dispatcher.watch_from_now()
+        if (args.learn.global_eps - self.round) * self.group.cohort_size() >= _TURNS_WORTH_WORKERS:
+            self.dispatcher.launcher.expect_work(may_fork=federation.keeps_no_files_open())
         self.kept_datasets = KeptDatasets(federation.train_set, federation.test_set)
         self._exit.callback(self.kept_datasets.close)
 

@@ -1,6 +1,8 @@
 import contextlib
 import gc
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -122,3 +124,44 @@ def test_a_hand_written_pipeline_gives_the_same_bits_and_needs_no_closing(tmp_pa
     assert serial[1] == parallel[1]
     gc.collect()
     assert psutil.Process().children() == children
+
+
+FORKING = """
+import os, sys, threading
+import psutil, torch
+from support import same_bits, saved_weights, tiny
+from fling.pipeline import generic_model_pipeline
+
+def play(name, launcher, threads, kill=False):
+    seen = set()
+
+    def look(round, figures):
+        for child in psutil.Process().children() if round == 10 else ():
+            seen.add('fork' if child.cmdline() == psutil.Process().cmdline() else 'fresh')
+            assert not [x for x in child.open_files() if name in x.path and x.mode != 'r']
+            if kill:
+                child.kill()
+
+    learn, client = dict(global_eps=25, threads=threads), dict(client_num=8, sample_rate=1)
+    config = tiny(f'{sys.argv[1]}/{name}', learn=learn, client=client, launcher=launcher, other=dict(test_freq=25))
+    weights = saved_weights(generic_model_pipeline(config, 0, callbacks=[look]))
+    assert not psutil.Process().children()
+    return weights, seen
+
+auto = dict(name='auto', num_proc=2)
+for threads in (1, 2):
+    torch.set_num_threads(2)
+    torch.ones(10**6).sum()  # which starts OpenMP's team
+    expected, _ = play(f'serial{threads}', dict(name='serial'), threads)
+    weights, seen = play(f'forked{threads}', auto, threads, kill=threads == 2)
+    assert 'fork' in seen and same_bits(weights, expected), seen
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+weights, seen = play('threaded', auto, 2)
+assert seen == {'fresh'} and same_bits(weights, expected), seen
+"""
+
+
+@pytest.mark.skipif(sys.platform != 'linux' or torch.accelerator.is_available(), reason='workers are never forked here')
+def test_a_long_run_forks_its_workers_unless_there_are_threads_and_gives_the_same_bits(tmp_path):
+    environment = os.environ | {'PYTHONPATH': os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, '-c', FORKING, tmp_path], env=environment, check=True, timeout=120)

@@ -1,0 +1,82 @@
+"""Forks of this process, on Linux. One is ready in milliseconds, where a new interpreter takes seconds."""
+
+import contextlib
+import contextvars
+import gc
+import os
+import signal
+import stat
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Collection
+
+import torch
+
+
+def can_fork() -> bool:
+    """Another thread could hold a lock for ever in the fork, and beside a GPU autograd refuses to run in one."""
+    return sys.platform == 'linux' and threading.active_count() == 1 and not torch.accelerator.is_available()
+
+
+def leave_parent(kept: Collection[int] = ()) -> None:
+    """In a fork: give each open file a position of its own, for reading only, and make sockets fail when used.
+
+    The standard streams and the descriptors in ``kept`` stay as they are.
+    """
+    gc.freeze()  # The parent's garbage is not this process's to finalize.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    unusable = os.open(os.devnull, os.O_PATH)
+    for descriptor in set(map(int, os.listdir('/proc/self/fd'))) - {0, 1, 2, *kept}:
+        with contextlib.suppress(OSError):
+            mode = os.fstat(descriptor).st_mode
+            if stat.S_ISREG(mode) or stat.S_ISSOCK(mode):
+                own = unusable
+                with contextlib.suppress(OSError):
+                    place = os.lseek(descriptor, 0, os.SEEK_CUR)
+                    own = os.open(f'/proc/self/fd/{descriptor}', os.O_RDONLY)
+                    os.lseek(own, place, os.SEEK_SET)
+                os.dup2(own, descriptor)
+                if own != unusable:
+                    os.close(own)
+
+
+class Fork:
+    """Runs ``main`` in a process group of its own, with that many of torch's threads. It is ended as a ``Popen`` is."""
+
+    def __init__(self, main: Callable[[], None], threads: int, kept: Collection[int]) -> None:
+        self._status: int | None = None
+        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+            stream.flush()
+        with warnings.catch_warnings(action='ignore'):  # about the idle threads of OpenMP and BLAS
+            self.pid = os.fork()
+        if not self.pid:
+            try:
+                os.setpgid(0, 0)
+                leave_parent(kept)
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                with contextlib.redirect_stdout(sys.__stdout__), contextlib.redirect_stderr(sys.__stderr__):
+                    _run(main, threads)
+            finally:
+                os._exit(1)
+
+    def kill(self) -> None:
+        if self._status is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def wait(self) -> int:
+        if self._status is None:
+            self._status = 0
+            with contextlib.suppress(ChildProcessError):  # where SIGCHLD is ignored
+                self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self._status
+
+
+def _run(main: Callable[[], None], threads: int) -> None:
+    """OpenMP would wait for the team that this thread had in the parent. A new thread gets a new one."""
+    torch.set_num_threads(threads)
+    if threads == 1:
+        return contextvars.Context().run(main)
+    (thread := threading.Thread(target=main)).start()
+    thread.join()
