@@ -11,12 +11,12 @@ import numpy as np
 from fling.aggregation.uploads import Gathered, PartialAggregate, Term, Upload, UploadChain
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup
-from fling.component.group.overridden import overridden
 from fling.component.group.participation import round_size, unseen_clients
 from fling.runtime.rounds import Round
 from fling.utils.errors import ConfigError
 from fling.utils.monitor import Row
 from fling.utils.options import BaseOptions, NonNegative, Positive, PositiveInt
+from fling.utils.overriding import overridden
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 from fling.utils.streams import numpy_stream
 from fling.utils.weights import Weights
@@ -158,7 +158,7 @@ class FedBuffGroup(ParameterServerGroup):
             raise ConfigError(f'learn.buffer_size: should be at most the {running} clients that run at once')
         if args.group.aggregation_parameters['name'] == 'none':
             raise ConfigError('group.aggregation_parameters: no weights are shared, so there is nothing to buffer')
-        for name in overridden(cls, 'sample', 'aggregate', 'sync'):
+        for name in overridden(cls, ParameterServerGroup, 'sample', 'aggregate', 'sync'):
             raise ConfigError(f"group.name: {cls.__name__}'s own {name} needs synchronous rounds")
         needs_rounds = {
             'group.privacy': args.group.privacy is not None,

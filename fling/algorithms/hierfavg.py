@@ -7,11 +7,11 @@ from fling.aggregation.topologies import Tiers
 from fling.aggregation.uploads import UploadChain
 from fling.component.client import BaseClient
 from fling.component.group import ParameterServerGroup
-from fling.component.group.overridden import overridden
 from fling.component.group.participation import round_size
 from fling.config.topology import check_topology_group, topology_of
 from fling.runtime.tiers import TieredRound
 from fling.utils.errors import ConfigError
+from fling.utils.overriding import overridden
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 
 
@@ -44,7 +44,7 @@ class HierFAVGGroup(ParameterServerGroup):
         check_topology_group(args, cls)
         if not isinstance(tiers := topology_of(args), Tiers):
             raise ConfigError(f"group.topology: {args.group.name} needs 'hierarchical'")
-        for name in overridden(cls, 'combine', 'weights_for'):
+        for name in overridden(cls, ParameterServerGroup, 'combine', 'weights_for'):
             raise ConfigError(f"group.topology: edge servers would not use {cls.__name__}'s own {name}")
         *steps, rule = entries = entries_of(args.group.aggregation_method)
         if 'reference' in needs_of(entries):

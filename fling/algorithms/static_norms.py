@@ -9,7 +9,7 @@ from fling.component.client import BaseClient
 from fling.component.client.client_template import loader_of
 from fling.component.model_spec import ModelSpec
 from fling.engine.modules import instantiate, weights_of
-from fling.engine.precision import autocast
+from fling.engine.process import autocast
 from fling.utils.selectors import modules_in_role
 from fling.utils.weights import Weights
 

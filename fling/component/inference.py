@@ -14,8 +14,7 @@ from fling.dataset.loading import description_of
 from fling.dataset.privacy import is_earlier
 from fling.dataset.samples import spread
 from fling.engine.modules import instantiate, weights_of
-from fling.engine.precision import autocast
-from fling.engine.process import device_of, dtype_of
+from fling.engine.process import autocast, device_of, dtype_of
 from fling.engine.python.shared import SharedState
 from fling.model.features import head_fault
 from fling.model.outputs import Part, parts_of

@@ -10,18 +10,7 @@ from fling.engine.job import Batch, Context, as_batch
 from fling.engine.process import device_of, dtype_of
 from fling.task.scorer import Scorer, scorer_of
 from fling.task.tasks import Task
-from fling.utils.lazy import from_config
-
-
-def overrides(instance: Any, base: type, *methods: str) -> bool:
-    """Whether any of these methods is not the one that ``base`` has."""
-    kind = type(instance)
-    if not vars(instance).keys().isdisjoint(methods):
-        return True
-    for name in () if kind is base else methods:  # noqa: SIM110 (it runs several times for each client)
-        if getattr(kind, name, None) is not getattr(base, name, None):
-            return True
-    return False
+from fling.utils.overriding import from_config
 
 
 class Scoring:

@@ -11,8 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fling.component.model_spec import ModelSpec
 from fling.dataset.batches import Loader
 from fling.engine.modules import instantiate
-from fling.engine.precision import autocast
-from fling.engine.process import device_of, dtype_of
+from fling.engine.process import autocast, device_of, dtype_of
 from fling.engine.trees import leaves_of, replace_leaves
 from fling.task.scorer import scorer_of
 from fling.utils.errors import ConfigError, suggest

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from fling.component.client_models import BUILDERS, head_counts, without_share
 from fling.component.group import ParameterServerGroup
-from fling.component.group.overridden import overridden
 from fling.model import check_model
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Positive, check
+from fling.utils.overriding import overridden
 from fling.utils.registry_utils import CLIENT_REGISTRY
 
 _SLACK = 0.011  # so that three shares of 0.33 will do
@@ -43,7 +43,7 @@ def check_client_models(config: Any, client_class: Any, group_class: type[Parame
         raise ConfigError(f'{where}: {client.name} has no rule for clients that differ in this way; these do: {names}')
     if config.group.privacy is not None:
         raise ConfigError(f'{where}: group.privacy needs all clients to have the same model')
-    for name in overridden(group_class, 'aggregate', 'sync'):
+    for name in overridden(group_class, ParameterServerGroup, 'aggregate', 'sync'):
         raise ConfigError(f'{where}: {config.group.name} has its own {name}; use the hook combine instead')
     if client.models:
         shares = _shares(client.models, client.client_num)

@@ -6,9 +6,9 @@ from fling.aggregation.methods import check_method, entries_of, needs_of
 from fling.component.client_models import models_key
 from fling.component.faults import FAULT_REGISTRY, fault_of
 from fling.component.group import ParameterServerGroup
-from fling.component.group.overridden import overridden
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Fraction, check, check_named
+from fling.utils.overriding import overridden
 from fling.utils.registry_utils import AGGREGATOR_REGISTRY
 
 
@@ -34,7 +34,7 @@ def check_faults(config: Any, group_class: type[ParameterServerGroup]) -> None:
     own = ['round_strategy', *(['aggregate', 'sync'] if fault.has('forge') else [])]
     obstacles: dict[str, Any] = {
         "group.privacy's epsilon would not hold then": group.privacy is not None,
-        f'{group.name} has rounds of its own': overridden(group_class, *own),
+        f'{group.name} has rounds of its own': overridden(group_class, ParameterServerGroup, *own),
     }
     if joins:
         obstacles |= {

@@ -9,10 +9,10 @@ from fling.aggregation.accounting import Accountant
 from fling.component.client import BaseClient
 from fling.component.faults import fault_of
 from fling.component.group import ParameterServerGroup
-from fling.component.group.overridden import overridden
 from fling.component.group.privacy import ClientPrivacy
 from fling.utils.errors import ConfigError
 from fling.utils.options import BaseOptions, Count, Fraction, NonNegative, Positive, PositiveInt, check
+from fling.utils.overriding import overridden
 from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
 
 _FREE_METHODS = ('train', 'train_step', 'preprocess_data', 'train_dataloader')
@@ -91,7 +91,9 @@ def _check_budget(privacy: Any, rounds: int, key: str) -> None:
 
 
 def _check_clients(config: Any, group_class: type[ParameterServerGroup]) -> None:
-    for name in overridden(group_class, 'sample', 'aggregate', 'close_round', 'upload_chain', 'round_strategy'):
+    for name in overridden(
+        group_class, ParameterServerGroup, 'sample', 'aggregate', 'close_round', 'upload_chain', 'round_strategy'
+    ):
         raise ConfigError(f'group.privacy: epsilon would not hold, as {config.group.name} has its own {name}')
     privacy, clients = config.group.privacy, config.client.client_num
     privacy.delta = privacy.delta or min(1e-5, 1 / (10 * clients))
@@ -129,7 +131,7 @@ def _check_samples(config: Any, group_class: type[ParameterServerGroup]) -> None
         raise ConfigError(
             f'learn.privacy: {name} may read its samples outside the private step{_hint(kind, condition)}'
         )
-    for method in overridden(group_class, 'sample', 'round_strategy'):
+    for method in overridden(group_class, ParameterServerGroup, 'sample', 'round_strategy'):
         if not vars(next(x for x in group_class.__mro__ if method in vars(x))).get('dp_sgd_safe'):
             raise ConfigError(
                 f"learn.privacy: {config.group.name} has its own {method}, which may read clients' samples"

@@ -4,9 +4,9 @@ from typing import Any
 
 from fling.component.client_models import models_key
 from fling.component.group import ParameterServerGroup
-from fling.component.group.overridden import overridden
 from fling.utils.errors import ConfigError
 from fling.utils.options import build_named, check_named
+from fling.utils.overriding import overridden
 from fling.utils.registry_utils import GROUP_REGISTRY, TOPOLOGY_REGISTRY
 
 _GROUPS = {'hierarchical': 'hierfavg_group', 'split': 'splitfed_group'}
@@ -40,7 +40,7 @@ def check_topology_group(args: Any, kind: type[ParameterServerGroup]) -> None:
         raise ConfigError('group.topology: no weights are shared, so this would do nothing')
     if key := models_key(args):
         raise ConfigError(f'client.{key}: group.topology needs all clients to have the same model')
-    for name in overridden(kind, 'aggregate', 'sync', 'active_parameters'):
+    for name in overridden(kind, ParameterServerGroup, 'aggregate', 'sync', 'active_parameters'):
         raise ConfigError(f"group.topology: {kind.__name__}'s own {name} needs one server that clients report to")
 
 

@@ -1,4 +1,4 @@
-"""The process's global state: its device, its threads, and torch's settings and hooks.
+"""The process's global state: its device, precision and threads, and torch's settings and hooks.
 
 Every task runs under the same state, wherever it runs, and leaves it as it was.
 """
@@ -62,6 +62,17 @@ def prepare_device(device: str) -> None:
 def dtype_of(args: Mapping[str, Any]) -> torch.dtype:
     """The type of weights and inputs."""
     return torch.float64 if args['learn']['precision'] == 'float64' else torch.float32
+
+
+def autocast_dtype(args: Mapping[str, Any]) -> torch.dtype | None:
+    """``None`` for a run that computes in the type of its weights."""
+    return {'bfloat16': torch.bfloat16, 'float16': torch.float16}.get(args['learn']['precision'])
+
+
+def autocast(args: Mapping[str, Any]) -> torch.autocast:
+    """Around a call of the model outside an engine."""
+    dtype = autocast_dtype(args)
+    return torch.autocast(torch.device(device_of(args)).type, dtype or torch.bfloat16, enabled=dtype is not None)
 
 
 def torch_settings() -> Settings:

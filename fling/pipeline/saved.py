@@ -13,7 +13,6 @@ from fling.component.client import BaseClient
 from fling.component.client.base_client import testing
 from fling.component.client.client_template import synced
 from fling.component.model_building import initial_model, load_weights, model_spec_of
-from fling.component.scoring import overrides
 from fling.config.code import Code, edits
 from fling.config.dicts import merge
 from fling.config.recorded import Recorded, with_tuples
@@ -32,6 +31,7 @@ from fling.utils.console import notice
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import BEST, CONFIG, MODEL
 from fling.utils.logger import Logger
+from fling.utils.overriding import overrides
 from fling.utils.registry_utils import MODEL_REGISTRY
 
 

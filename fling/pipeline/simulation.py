@@ -8,7 +8,6 @@ from typing import Any
 
 from fling.component.group import ParameterServerGroup
 from fling.component.group.privacy import ClientPrivacy
-from fling.component.scoring import overrides
 from fling.config.resolve import starting
 from fling.engine.process import device_of
 from fling.pipeline.run import Run
@@ -21,6 +20,7 @@ from fling.utils.console import quoted
 from fling.utils.errors import ConfigError
 from fling.utils.logger import client_table
 from fling.utils.monitor import pooled
+from fling.utils.overriding import overrides
 from fling.utils.streams import seeded
 
 

@@ -16,8 +16,8 @@ from fling.engine.deferred import SyncQueue
 from fling.engine.plan import Demotion, Plan, cut
 from fling.engine.process import Runtime, device_of
 from fling.launcher import Launcher
+from fling.runtime.chunks import Call, Reply, run_chunk
 from fling.runtime.clients import Assignment
-from fling.runtime.local import Call, Reply, run_chunk
 from fling.runtime.planning import choose_plan, choose_test_plan
 from fling.runtime.supervision import demoted, is_audited, localised, shared_state
 from fling.utils.monitor import Row

@@ -14,17 +14,17 @@ from fling.component.faults.wiring import attack_success
 from fling.component.group import ParameterServerGroup
 from fling.component.group.participation import seen_clients, unseen_clients
 from fling.component.model_spec import ModelSpec
-from fling.component.scoring import overrides
 from fling.engine.plan import Demotion
 from fling.runtime.callbacks import Progress
+from fling.runtime.chunks import Call, Reply
 from fling.runtime.clients import Assignment
 from fling.runtime.clock import Clock
 from fling.runtime.global_test import score_global
-from fling.runtime.local import Call, Reply
 from fling.runtime.session import Session
 from fling.runtime.supervision import is_audited
 from fling.utils.logger import client_table
 from fling.utils.monitor import Row, summarize
+from fling.utils.overriding import overrides
 from fling.utils.scheduler import LRScheduler
 from fling.utils.weights import Weights
 

@@ -10,7 +10,6 @@ from fling.component.group import ParameterServerGroup, get_group
 from fling.component.inference import infer_task
 from fling.component.model_building import load_frozen, model_spec_of, shared_names
 from fling.component.model_spec import ModelSpec
-from fling.component.scoring import overrides
 from fling.component.server import get_server
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling, get_dataset
@@ -27,6 +26,7 @@ from fling.runtime.folder import changes
 from fling.runtime.store import FORMAT, Store
 from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG, MODEL
+from fling.utils.overriding import overrides
 from fling.utils.pickling import Codec
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, is_builtin
 from fling.utils.streams import seeded

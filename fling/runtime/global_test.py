@@ -9,7 +9,6 @@ from torch import nn
 
 from fling.component.broadcast import HELD
 from fling.component.client.stored import attributes_of
-from fling.component.scoring import overrides
 from fling.component.server import BaseServer
 from fling.dataset import subset
 from fling.engine.modules import instantiate
@@ -19,6 +18,7 @@ from fling.runtime.dispatch import Dispatcher
 from fling.runtime.guard import unwritten
 from fling.runtime.supervision import supervised
 from fling.utils.monitor import pooled
+from fling.utils.overriding import overrides
 from fling.utils.pickling import Codec
 from fling.utils.registry_utils import is_builtin
 from fling.utils.weights import Weights

@@ -19,9 +19,10 @@ from fling.dataset import Shard
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, devices_of
 from fling.launcher import open_launcher, usable_cores
+from fling.runtime.actions import ACTIONS
+from fling.runtime.chunks import Call
 from fling.runtime.clients import Assignment, Loaded
 from fling.runtime.dispatch import Dispatcher
-from fling.runtime.local import ACTIONS, Call
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError, suggest
 from fling.utils.pickling import Codec

@@ -8,15 +8,15 @@ from fling.component.client import BaseClient, Phase, work
 from fling.component.client.base_client import training
 from fling.component.client.state import state_of
 from fling.component.client.stored import datasets_of
-from fling.component.scoring import overrides
 from fling.engine import loop
 from fling.engine.job import Job
 from fling.engine.plan import Demotion, Plan
+from fling.runtime.actions import FREE_TRAINING, advance, blaming
 from fling.runtime.guard import read_only
-from fling.runtime.local import FREE_TRAINING, advance, blaming
 from fling.runtime.supervision import demoted, supervised
 from fling.utils import torch_internals
 from fling.utils.errors import ConfigError
+from fling.utils.overriding import overrides
 
 _TRIAL = Plan('loop', '', 1, replays=False)
 

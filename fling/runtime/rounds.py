@@ -12,12 +12,12 @@ from fling.aggregation.uploads import Gathered
 from fling.component.faults.wiring import with_attackers
 from fling.component.group import ParameterServerGroup
 from fling.component.group.participation import polls
-from fling.component.scoring import overrides
 from fling.runtime.clock import LOSS_BYTES
 from fling.runtime.driver import Driver
 from fling.runtime.polling import remember_losses, worst_reported, worst_served
 from fling.utils.errors import ConfigError
 from fling.utils.monitor import Row
+from fling.utils.overriding import overrides
 from fling.utils.streams import get_generators, set_generators
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fling.component.scoring import overrides
 from fling.component.server import BaseServer
 from fling.component.server.client_scoring import appoint_stand_in
 from fling.config.code import HOOKS, Code, edits
@@ -16,6 +15,7 @@ from fling.runtime.pickle_check import check_state
 from fling.runtime.store import Store
 from fling.utils.errors import ConfigError
 from fling.utils.logger import Logger
+from fling.utils.overriding import overrides
 
 ALLOW_CODE = 'go on all the same with --allow-changed code'
 

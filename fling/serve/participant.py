@@ -13,14 +13,13 @@ from fling.component.client.uploads import diverged, fields_of
 from fling.component.group import ParameterServerGroup, get_group
 from fling.component.model_building import in_precision, shared_names
 from fling.component.model_spec import ModelSpec
-from fling.component.scoring import overrides
 from fling.config import resolve_config
 from fling.config.dicts import as_json
 from fling.dataset import data_sampling
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of
 from fling.launcher import usable_cores
-from fling.runtime.local import start_work
+from fling.runtime.actions import start_work
 from fling.serve.alignment import Photos, aligned_split, check_categories, lacks_columns, same_inputs, sample_digest
 from fling.serve.bundle import Manifest, check_fit
 from fling.serve.frozen_base import place_here, portable_keys
@@ -30,6 +29,7 @@ from fling.serve.remote import Download, Terms
 from fling.serve.served import some
 from fling.utils.console import notice
 from fling.utils.errors import ConfigError
+from fling.utils.overriding import overrides
 from fling.utils.scheduler import LRScheduler
 from fling.utils.weights import Weights, first_non_finite
 

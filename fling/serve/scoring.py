@@ -6,7 +6,6 @@ import logging
 from fling.component.client import ClientTemplate
 from fling.component.inference import infer_task
 from fling.component.model_building import in_precision
-from fling.component.scoring import overrides
 from fling.component.server import BaseServer, get_server
 from fling.config import load_config, resolve_config, with_overrides
 from fling.engine.modules import instantiate
@@ -19,6 +18,7 @@ from fling.serve.served import ServedModel
 from fling.serve.settings import Settings
 from fling.utils.errors import ConfigError
 from fling.utils.logger import finite
+from fling.utils.overriding import overrides
 from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
 
 log = logging.getLogger('fling.serve')

@@ -1,10 +1,8 @@
-"""Names that are looked up only when somebody asks: a package's exports, and an object's default attributes."""
+"""A package's exports, which are imported only when somebody asks for them."""
 
 import importlib
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
-
-Value = TypeVar('Value')
+from typing import Any
 
 
 def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
@@ -16,17 +14,3 @@ def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
         return getattr(importlib.import_module(homes[name]), name)
 
     return find
-
-
-class default_attribute(Generic[Value]):
-    """Like a read-only ``property``, but a subclass may assign an attribute of its own under that name."""
-
-    def __init__(self, getter: Callable[[Any], Value]) -> None:
-        self.func, self.__doc__ = getter, getter.__doc__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Value:
-        return self if instance is None else self.func(instance)  # type: ignore[return-value]
-
-
-class from_config(default_attribute[Value]):
-    """One that follows from the config alone, so that working it out is no part of a step."""

@@ -15,7 +15,7 @@ from fling.component.faults.wiring import poison_for
 from fling.component.inference import check_head, infer_task
 from fling.component.model_building import model_spec_of
 from fling.component.model_spec import ModelSpec
-from fling.component.scoring import Scoring, overrides
+from fling.component.scoring import Scoring
 from fling.dataset import subset
 from fling.dataset.batches import Loader
 from fling.dataset.shard import hold_out
@@ -24,8 +24,8 @@ from fling.engine.modules import instantiate
 from fling.engine.process import dtype_of
 from fling.model.sub_models import Units
 from fling.utils.errors import FlingError
-from fling.utils.lazy import default_attribute
 from fling.utils.options import BaseOptions
+from fling.utils.overriding import default_attribute, overrides
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.selectors import modules_in_role
 from fling.utils.streams import batch_seed, numpy_stream, seeded

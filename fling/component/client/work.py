@@ -21,7 +21,7 @@ from fling.engine.deferred import LazyMetrics, mean_of
 from fling.engine.job import Batch, Job, Outcome, Step
 from fling.engine.modules import instantiate, live_tensors
 from fling.engine.plan import supervisor
-from fling.engine.precision import autocast_dtype
+from fling.engine.process import autocast_dtype
 from fling.engine.trees import leaves_of
 from fling.utils.errors import FlingError, suggest
 from fling.utils.monitor import VariableMonitor, renamed

@@ -17,8 +17,7 @@ from fling.dataset.batches import Loader
 from fling.dataset.loading import description_of
 from fling.dataset.samples import Batch
 from fling.engine.modules import instantiate
-from fling.engine.precision import autocast
-from fling.engine.process import device_of, dtype_of
+from fling.engine.process import autocast, device_of, dtype_of
 from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.streams import numpy_stream, seeded

@@ -25,7 +25,6 @@ from fling.component.group.privacy import ClientPrivacy
 from fling.component.model_building import model_spec_of, shared_names
 from fling.component.model_spec import ModelSpec
 from fling.component.phase import Phase
-from fling.component.scoring import overrides
 from fling.component.server.client_scoring import appoint_stand_in
 from fling.component.server.phases import Schedule, Until, run_phase
 from fling.dataset import Shard, need_public, training_set
@@ -36,6 +35,7 @@ from fling.engine.process import device_of
 from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
+from fling.utils.overriding import overrides
 from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, SERVER_OPTIMIZER_REGISTRY
 from fling.utils.streams import client_sampling, cohort_size, numpy_stream
 from fling.utils.weights import Weights, first_non_finite, nbytes_of

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from fling.component.broadcast import GlobDict
-from fling.component.scoring import Scoring, overrides
+from fling.component.scoring import Scoring
 from fling.component.server.client_scoring import StandIn
 from fling.dataset.batches import Loader
 from fling.dataset.stores import Exposing
@@ -15,11 +15,11 @@ from fling.engine import loop
 from fling.engine.job import Batch, Context, Job, Outcome
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.plan import supervisor
-from fling.engine.precision import autocast_dtype
-from fling.engine.process import dtype_of
+from fling.engine.process import autocast_dtype, dtype_of
 from fling.engine.step import step_on
 from fling.utils.monitor import VariableMonitor
 from fling.utils.options import BaseOptions
+from fling.utils.overriding import overrides
 from fling.utils.registry_utils import SERVER_REGISTRY
 from fling.utils.streams import derive
 from fling.utils.weights import Weights

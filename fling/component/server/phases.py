@@ -17,8 +17,7 @@ from fling.dataset.batches import Loader
 from fling.engine import loop
 from fling.engine.job import Job, Outcome
 from fling.engine.modules import instantiate
-from fling.engine.precision import autocast_dtype
-from fling.engine.process import dtype_of
+from fling.engine.process import autocast_dtype, dtype_of
 from fling.engine.step import step_on
 from fling.utils.scheduler import LRScheduler
 from fling.utils.selectors import modules_in_role

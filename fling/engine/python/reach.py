@@ -22,7 +22,7 @@ from fling.engine.modules import SharedBase
 from fling.engine.python import known, snapshot
 from fling.engine.python.bytecode import Chain
 from fling.engine.python.snapshot import ATOMS, MISSING, Snapshot, is_atom
-from fling.utils.lazy import default_attribute
+from fling.utils.overriding import default_attribute
 
 _MAX_ITEMS = 10**6
 _MODULE_TABLES = frozenset(vars(nn.Module()))

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from fling.engine.python import known
 from fling.utils import torch_internals
-from fling.utils.lazy import from_config
+from fling.utils.overriding import from_config
 
 _ATOMS = (
     *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, slice),
