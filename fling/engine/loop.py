@@ -14,7 +14,7 @@ from fling.dataset.batches import Loader
 from fling.engine import plain
 from fling.engine.audit import Audit
 from fling.engine.backends import cpu
-from fling.engine.backends.cpu.layouts import copy_in
+from fling.engine.backends.cpu.layouts import laid_out
 from fling.engine.deferred import DeviceMonitor
 from fling.engine.frozen import Frozen
 from fling.engine.fused_optimizers import fused_optimizer
@@ -120,7 +120,7 @@ def _run_on_kernels(job: Job) -> Outcome:
 
     loaders: dict[str, Any] = {'loader': copy.copy(job.loader), 'second_loader': copy.copy(job.second_loader)}
     fast = dataclasses.replace(job, context=context, after_epoch=job.after_epoch and after_epoch, **loaders)
-    model = instantiate(job.model, job.weights, functools.partial(copy_in, torch.channels_last))
+    model = instantiate(job.model, job.weights, functools.partial(laid_out, torch.channels_last, copy=True))
     named = list(model.named_parameters())
     audit = Audit(job) if job.is_audit_due() else None
 
@@ -150,7 +150,7 @@ def _run_on_kernels(job: Job) -> Outcome:
 def _laid_out(tree: Any, layout: torch.memory_format) -> Any:
     """``Weights``, or a context with some in it, with the convolutions' weights in that layout."""
     if isinstance(tree, Weights):
-        return tree.map(lambda x: x if x.dim() != 4 or x.is_contiguous(memory_format=layout) else copy_in(layout, x))
+        return tree.map(functools.partial(laid_out, layout))
     if type(tree) is Frozen:
         return Frozen(tree.model, _laid_out(tree.weights, layout))
     if type(tree) is dict:

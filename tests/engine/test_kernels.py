@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fling.engine.backends.cpu import FastKernels, fast_builtin_models, suits
+from fling.engine.backends.cpu import FastKernels, batch_norm, fast_builtin_models, suits
 from fling.engine.backends.cpu.convolution import conv2d
 from fling.engine.backends.cpu.matmul import matmul
 from fling.jit.compiler import checking_bounds
@@ -125,6 +125,44 @@ def test_a_batch_of_gradients():
     ours, y = derive(), model(x)
     for value, expected in zip(ours, derive(), strict=True):
         assert_near(value, expected.double(), 1e-4)
+
+
+def without_gradient(y):
+    with torch.no_grad():
+        y.relu_()
+    return y
+
+
+@pytest.mark.parametrize(
+    ('after', 'shared'),
+    [
+        (nn.ReLU(inplace=True), True),
+        (nn.ReLU6(inplace=True), True),
+        (lambda y: F.relu6(y, True).add_(1), True),
+        (lambda y: F.hardtanh(y, -1.5, 2, inplace=True), True),
+        (torch.relu_, True),
+        (lambda y: F.relu(y) + y, False),
+        (lambda y: 2 * y + y.relu_(), False),
+        (without_gradient, False),
+    ],
+)
+@pytest.mark.parametrize('twice', [False, True])
+def test_a_clamp_in_place_shares_the_backward_pass_of_the_batch_norm_before_it(monkeypatch, after, shared, twice):
+    made, clamp = [], batch_norm.Clamp
+    monkeypatch.setattr(batch_norm, 'Clamp', lambda *args: made.append(1) or clamp(*args))
+
+    def results(x, weight, bias, slope):
+        inputs = [each.requires_grad_() for each in (x, weight, bias)]
+        y = after(F.batch_norm(x, torch.zeros_like(bias), torch.ones_like(bias), 4 * weight, bias, True))
+        return y, *torch.autograd.grad(y, inputs, slope, create_graph=twice)
+
+    x, *others = draw((5, 6, 7, 83), (83,), (83,), (7, 83, 5, 6))
+    given = [each.double() for each in (x.permute(2, 3, 0, 1), *others)]
+    expected = results(given[0].contiguous(), *given[1:])
+    with FastKernels():
+        found = results(*given)
+    torch.testing.assert_close(found, expected)
+    assert bool(made) == shared
 
 
 def test_batch_norm_of_a_teacher():

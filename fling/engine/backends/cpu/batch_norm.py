@@ -1,14 +1,14 @@
 """Batch normalisation. Its sums add fixed blocks of rows in order, so none depends on the number of threads."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fling.engine.backends.cpu.norms import SIDE_BY_SIDE, Strip, zeros
 from fling.jit.compiler import Pairs, Run, dummy, kernel, require, self_test
-from fling.jit.language import Array, Index, Number, Variable, loop, minimum, multiply_add, shared_loop, strips
+from fling.jit.language import Array, Index, Number, Variable, loop, minimum, multiply_add, shared_loop, strips, where
 
 _BLOCK = 128
 
@@ -32,16 +32,24 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: T
     return y
 
 
+class Clamp(NamedTuple):
+    """A ReLU or its kin after the norm, which lets a gradient through only between its bounds. NaN is no bound."""
+
+    affine: Tensor
+    """``[2, C]``: the weight and the bias, as the forward pass had them."""
+    low: float
+    high: float
+
+
 def batch_norm_backward(
-    g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse: Tensor
+    g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse: Tensor, clamp: Clamp | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the input, the weight and the bias."""
-    _require_fitting([x, g], [weight, mean, inverse])
-    blocks, dx = _new_blocks(x), torch.empty_like(x)
-    _gradient_sums(None, g, x, mean, blocks)
+    _require_fitting([x, g], [weight, mean, inverse, *(clamp.affine if clamp else ())])
+    blocks, dx, bounds = _new_blocks(x), torch.empty_like(x), clamp or (None, 0.0, 0.0)
+    _gradient_sums(None, g, x, mean, inverse, blocks, *bounds)
     db, dw = blocks.sum(0)
-    dw = dw * inverse
-    _input_gradient(None, g, x, mean, inverse, weight, dw, db, dx)
+    _input_gradient(None, g, x, mean, inverse, weight, dw, db, dx, *bounds)
     return dx, dw, db
 
 
@@ -130,32 +138,54 @@ def _normalize(_: None, x: Array, mean: Array, inverse: Array, weight: Array, bi
             patch.write(y[row], [multiply_add(value - centre, scale, shift) for value, centre, scale, shift in terms])
 
 
+def _slopes(patch: _Patch, g: Array, x: Array, mean: Array, inverse: Array, *clamp: Any) -> Iterator[Any]:
+    """Each row, with the vectors of its gradient before the ``Clamp``, and of ``x - mean``."""
+    (affine, low, high), means = clamp, patch.read(mean)
+    if affine:
+        scales = [each * factor for each, factor in zip(patch.read(inverse), patch.read(affine[0]), strict=True)]
+        shifts, low, high = patch.read(affine[1]), x.repeat(low), x.repeat(high)
+    for row in patch.rows():
+        slopes = patch.read(g[row])
+        centred = [value - centre for value, centre in zip(patch.read(x[row]), means, strict=True)]
+        for index, y in enumerate(map(multiply_add, centred, scales, shifts) if affine else ()):
+            slopes[index] = where(low.at_least(y) | y.at_least(high), 0, slopes[index])
+        yield row, slopes, centred
+
+
 @kernel
-def _gradient_sums(_: None, g: Array, x: Array, mean: Array, blocks: Array) -> None:
-    """Each block's sum of ``g``, and of ``g * (x - mean)``."""
+def _gradient_sums(_: None, g: Array, x: Array, mean: Array, inverse: Array, blocks: Array, *clamp: Any) -> None:
+    """Each block's sum of ``g``, and of ``g * (x - mean) * inverse``."""
     for patch in _patches(x):
-        sums, dots, means = zeros(x), zeros(x), patch.read(mean)
-        for row in patch.rows():
-            terms = zip(sums, dots, patch.read(g[row]), patch.read(x[row]), means, strict=True)
-            for total, dot, slope, value, centre in terms:
+        sums, dots = zeros(x), zeros(x)
+        for _row, slopes, centred in _slopes(patch, g, x, mean, inverse, *clamp):
+            for total, dot, slope, value in zip(sums, dots, slopes, centred, strict=True):
                 total.set(total + slope)
-                dot.set(multiply_add(slope, value - centre, dot))
+                dot.set(multiply_add(slope, value, dot))
         patch.write(blocks[patch.block, 0], [*sums])
-        patch.write(blocks[patch.block, 1], [*dots])
+        patch.write(blocks[patch.block, 1], [dot * each for dot, each in zip(dots, patch.read(inverse), strict=True)])
 
 
 @kernel
 def _input_gradient(
-    _: None, g: Array, x: Array, mean: Array, inverse: Array, weight: Array, dw: Array, db: Array, dx: Array
+    _: None,
+    g: Array,
+    x: Array,
+    mean: Array,
+    inverse: Array,
+    weight: Array,
+    dw: Array,
+    db: Array,
+    dx: Array,
+    *clamp: Any,
 ) -> None:
     """``(g - (db + dw * (x - mean) * inverse) / rows) * inverse * weight``."""
     rows = x.shape[0]
     for patch in _patches(x):
-        columns = zip(*map(patch.read, (mean, inverse, weight, dw, db)), strict=True)
-        constants = [(centre, to_w * each / rows, to_b / rows, each * w) for centre, each, w, to_w, to_b in columns]
-        for row in patch.rows():
-            terms = zip(patch.read(g[row]), patch.read(x[row]), constants, strict=True)
-            patch.write(dx[row], [(slope - multiply_add(value - c, a, b)) * s for slope, value, (c, a, b, s) in terms])
+        columns = zip(*map(patch.read, (inverse, weight, dw, db)), strict=True)
+        constants = [(to_w * each / rows, to_b / rows, each * w) for each, w, to_w, to_b in columns]
+        for row, slopes, centred in _slopes(patch, g, x, mean, inverse, *clamp):
+            terms = zip(slopes, centred, constants, strict=True)
+            patch.write(dx[row], [(slope - multiply_add(value, a, b)) * s for slope, value, (a, b, s) in terms])
 
 
 _ROWS, _COLUMNS = _BLOCK + 5, 83
@@ -195,15 +225,27 @@ def _test_normalize(run: Run, _: None, *args: Tensor) -> Pairs:
     return [(y, (x - mean) * inverse * weight + bias)]
 
 
+def _example_clamp(affine: Tensor | None, g: Tensor, normalized: Tensor) -> tuple[tuple[Any, ...], Tensor]:
+    """A kernel's last arguments, and the gradient that they let through."""
+    if affine is None:
+        return (None, 0.0, 0.0), g
+    weight, bias = affine = dummy(affine, 2, _COLUMNS)
+    y = normalized * weight + bias
+    return (affine, -2.0, 6.0), g * ((y > -2) & (y < 6))
+
+
 @self_test(_gradient_sums)
-def _test_gradient_sums(run: Run, _: None, *args: Tensor) -> Pairs:
-    g, x, mean = _examples(*args[:3])
-    run(g, x, mean, blocks := _new_blocks(x))
-    return [(blocks, torch.stack([each.sum(0) for each in torch.stack([g, g * (x - mean)], 1).split(_BLOCK)]))]
+def _test_gradient_sums(run: Run, _: None, *args: Any) -> Pairs:
+    g, x, mean, inverse = _examples(*args[:4])
+    clamp, slope = _example_clamp(args[5], g, (x - mean) * inverse)
+    run(g, x, mean, inverse, blocks := _new_blocks(x), *clamp)
+    terms = torch.stack([slope, slope * (x - mean) * inverse], 1)
+    return [(blocks, torch.stack([each.sum(0) for each in terms.split(_BLOCK)]))]
 
 
 @self_test(_input_gradient)
-def _test_input_gradient(run: Run, _: None, *args: Tensor) -> Pairs:
-    g, x, mean, inverse, weight, dw, db, dx = _examples(*args)
-    run(g, x, mean, inverse, weight, dw, db, dx)
-    return [(dx, (g - (db + dw * (x - mean) * inverse).double() / _ROWS) * inverse * weight)]
+def _test_input_gradient(run: Run, _: None, *args: Any) -> Pairs:
+    g, x, mean, inverse, weight, dw, db, dx = _examples(*args[:8])
+    clamp, slope = _example_clamp(args[8], g, (x - mean) * inverse)
+    run(g, x, mean, inverse, weight, dw, db, dx, *clamp)
+    return [(dx, (slope - (db + dw * (x - mean) * inverse).double() / _ROWS) * inverse * weight)]

@@ -13,7 +13,16 @@ from torch import Tensor
 
 from fling import jit
 from fling.engine.backends.cpu import depthwise
-from fling.engine.backends.cpu.layouts import CHANNELS_LAST, PIXELS_FIRST, Pair, new_weight, pairs, pixels_of, taps_of
+from fling.engine.backends.cpu.layouts import (
+    CHANNELS_LAST,
+    PIXELS_FIRST,
+    Pair,
+    laid_out,
+    new_weight,
+    pairs,
+    pixels_of,
+    taps_of,
+)
 from fling.engine.backends.cpu.products import Sums, products
 from fling.engine.backends.cpu.winograd import TILE, Winograd
 from fling.utils.torch_internals import in_functorch_transform, needs_torchs_backward
@@ -261,7 +270,7 @@ def _method(kind: type[Method], *geometry: Any) -> Method:
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
-        ctx.method, pixels, taps = method, method.inputs(x), weight.contiguous(memory_format=torch.channels_last)
+        ctx.method, pixels, taps = method, method.inputs(x), laid_out(torch.channels_last, weight)
         ctx.save_for_backward(x, weight)
         y = method.forward(pixels, method.filters(taps), bias, taps)
         return y.permute(PIXELS_FIRST).detach()  # A view could not be written to.
@@ -278,7 +287,7 @@ class _Convolution(torch.autograd.Function):
         pixels, filters = method.inputs(x), method.filters(weight)  # anew, as torch would see a write to ``.data``
         to_x, to_weight = method.backward(pixels_of(grad), pixels, filters, needs)
         if to_weight is not None and weight.is_contiguous():
-            to_weight = to_weight.contiguous()
+            to_weight = laid_out(torch.contiguous_format, to_weight)
         if to_x is not None:
             to_x = to_x.permute(PIXELS_FIRST)
             if x.is_contiguous(memory_format=torch.channels_last):  # The layer before is slow on any other layout.

@@ -44,7 +44,7 @@ def pairs(*values: Any) -> list[Pair] | None:
 
 def taps_of(weight: Tensor) -> Tensor:
     """``[O, I, H, W]`` as ``[H * W, O, I]`` with contiguous rows, which is a view if it is channels-last."""
-    return weight.permute(0, 2, 3, 1).contiguous().flatten(1, 2).transpose(0, 1)
+    return laid_out(torch.channels_last, weight).permute(CHANNELS_LAST).flatten(1, 2).transpose(0, 1)
 
 
 def new_weight(like: Tensor, outputs: int, inputs: int, kernel: Pair) -> tuple[Tensor, Tensor]:
@@ -53,13 +53,13 @@ def new_weight(like: Tensor, outputs: int, inputs: int, kernel: Pair) -> tuple[T
     return weight, taps_of(weight)
 
 
-def copy_in(layout: torch.memory_format, x: Tensor) -> Tensor:
-    """A copy of a weight; in that layout if it is a convolution's. torch takes twice as long to change the layout."""
+def laid_out(layout: torch.memory_format, x: Tensor, copy: bool = False) -> Tensor:
+    """A weight, without gradients; in that layout if it is a convolution's. torch takes twice as long to change it."""
     if x.dim() != 4 or x.is_contiguous(memory_format=layout):
-        return x.clone()
+        return x.clone() if copy else x
     other = torch.channels_last if layout == torch.contiguous_format else torch.contiguous_format
     if x.numel() < _MIN_TRANSPOSED or not (jit.supports(x.dtype, x.device) and x.is_contiguous(memory_format=other)):
         return x.contiguous(memory_format=layout)
-    copy = torch.empty_like(x, memory_format=layout)
-    copy_transposed(*(each.flatten(2).mT if layout == torch.channels_last else each.flatten(2) for each in (x, copy)))
-    return copy
+    y = torch.empty_like(x, memory_format=layout)
+    copy_transposed(*(each.flatten(2).mT if layout == torch.channels_last else each.flatten(2) for each in (x, y)))
+    return y

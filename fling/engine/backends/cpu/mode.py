@@ -5,6 +5,7 @@ Convolutions leave their images pixels-first, so the layers between them have ve
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
@@ -43,6 +44,13 @@ _DEPEND_ON_LAYOUT = {
     torch.native_batch_norm,  # whose gradient can be wrong on these layouts
 }
 _DRAW_IN_PLACE = {Tensor.bernoulli_, torch.dropout, torch.dropout_, F.alpha_dropout, torch.alpha_dropout}
+_BOUNDS: dict[Any, Callable[..., Any]] = {
+    F.relu: lambda inplace: inplace and (0, math.nan),
+    F.relu6: lambda inplace: inplace and (0, 6),
+    F.hardtanh: lambda min_val, max_val, inplace: inplace and (min_val, max_val),
+    **dict.fromkeys((Tensor.relu_, torch.relu_), lambda: (0, math.nan)),
+}
+"""From the other arguments of such a call: its bounds, if it clamps in place."""
 
 
 def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
@@ -67,11 +75,17 @@ class FastKernels(TorchFunctionMode):
         super().__init__()
         self._reshaped: list[tuple[Tensor, int]] = []
         self._convolved = False
+        self._just_normalized: Tensor | None = None
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _is_unusual_autograd():  # checkpointing repeats layers outside the mode, on what ours have saved
             raise RuntimeError('the step uses hooks for saved tensors, or forward derivatives')
+        normalized, self._just_normalized = self._just_normalized, None
+        fresh = func in _BOUNDS and args and args[0] is normalized and torch.is_grad_enabled()
+        if fresh and (bounds := _BOUNDS[func](*args[1:], **kwargs)):
+            func(args[0].detach(), *args[1:], **kwargs)
+            return _BatchNorm.take_in_clamp(args[0], *bounds)
         if func is torch.conv2d:
             self._convolved = True
             return conv2d(*args, **kwargs)
@@ -87,7 +101,9 @@ class FastKernels(TorchFunctionMode):
         if func is F.group_norm and self._convolved:
             return group_norm(*args, **kwargs)
         if func in _LAYERS and args and is_pixels_first(args[0]):
-            return _LAYERS[func](func, *args, **kwargs)
+            y = _LAYERS[func](func, *args, **kwargs)
+            self._just_normalized = y if hasattr(y.grad_fn, 'clamp') else None
+            return y
         if _is_norm_of_one_sample(func, args, kwargs):
             return _contiguous_both_ways(func, *args, **kwargs)
         if func in _DEPEND_ON_LAYOUT or (func in _DRAW_IN_PLACE and self._convolved and not args[0].is_contiguous()):
@@ -211,16 +227,26 @@ class _BatchNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, running: Any, momentum: float, eps: float) -> Tensor:
         y, mean, inverse = batch_norm.batch_norm(_rows(x), weight, bias, running, momentum, eps)
         ctx.save_for_backward(x, weight, mean, inverse)
-        ctx.eps = eps
+        ctx.eps, ctx.affine, ctx.clamp = eps, (weight, bias), None
         return y.as_strided(x.shape, x.stride()).detach()
 
     @staticmethod
+    def take_in_clamp(y: Tensor, low: float, high: float) -> Tensor:
+        """The result has been clamped in place before anything else has read it, so one backward pass does for both."""
+        ctx: Any = y.grad_fn
+        ctx.clamp = batch_norm.Clamp(torch.stack([x.detach() for x in ctx.affine]), float(low), float(high))
+        return y
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, inverse = ctx.saved_tensors
+        (x, weight, mean, inverse), clamp = ctx.saved_tensors, ctx.clamp
         if needs_torchs_backward(grad):
+            if clamp:
+                y = (x.detach().movedim(1, -1) - mean) * (inverse * clamp.affine[0]) + clamp.affine[1]
+                grad = grad.masked_fill(((y <= clamp.low) | (y >= clamp.high)).movedim(-1, 1), 0)
             saved = x, weight, None, None, mean, inverse
             return *aten.native_batch_norm_backward(grad, *saved, True, ctx.eps, [True] * 3), None, None, None
-        dx, dw, db = batch_norm.batch_norm_backward(_rows(grad), _rows(x), weight, mean, inverse)
+        dx, dw, db = batch_norm.batch_norm_backward(_rows(grad), _rows(x), weight, mean, inverse, clamp)
         return dx.as_strided(x.shape, x.stride()), dw, db, None, None, None
 
 
