@@ -19,7 +19,7 @@ from fling.engine.deferred import DeviceMonitor
 from fling.engine.frozen import Frozen
 from fling.engine.fused_optimizers import fused_optimizer
 from fling.engine.job import Batch, Context, Job, Outcome, as_batch
-from fling.engine.linear_layers import fast_linear_layers
+from fling.engine.layers import fast_layers
 from fling.engine.modules import frozen_tensors, instantiate, is_sealed, weights_of
 from fling.engine.plan import Demotion, Unsupported, supervisor
 from fling.engine.step import PureStep, apply
@@ -59,8 +59,8 @@ def fast_calls(weights: Iterable[Tensor], batch_size: int) -> Iterator[None]:
     heavy = cpu.suits(weights, batch_size)
     with contextlib.ExitStack() as stack:
         if heavy:
-            stack.enter_context(fast_linear_layers())
-        if not is_large(weights):  # Only linear layers can be audited without copies of the whole model.
+            stack.enter_context(fast_layers())
+        if not is_large(weights):  # Only single layers can be audited without copies of the whole model.
             stack.enter_context(cpu.fast_builtin_models(weights, batch_size))
             if template is not None:
                 from fling.engine.replay.calls import replaying  # A plain run must not depend on this import.

@@ -3,7 +3,8 @@
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -97,9 +98,16 @@ class Number:
 
     def total(self) -> 'Number':
         """The sum of a vector's numbers."""
+        return self._reduced(operator.add)
+
+    def largest(self) -> 'Number':
+        """Of a vector that holds no NaN."""
+        return self._reduced(lambda first, second: where(first > second, first, second))
+
+    def _reduced(self, combine: Callable[['Number', 'Number'], 'Number']) -> 'Number':
         vector = self
         while (half := vector.value.type.count // 2) > 0:
-            vector = picked(vector, vector, range(half)) + picked(vector, vector, range(half, 2 * half))
+            vector = combine(picked(vector, vector, range(half)), picked(vector, vector, range(half, 2 * half)))
         return Number(emit().extract_element(vector.value, INT32(0)))
 
     def __bool__(self) -> bool:
@@ -369,10 +377,14 @@ class Array:
         flags = INT32(0), INT32(2), INT32(1)  # for reading, into the second-level cache, data
         intrinsic('prefetch', self.strided(1)[distance].address, *flags, result=ir.VoidType())
 
+    def first(self, count: Index) -> Number:
+        """A condition that holds in the first ``count`` lanes."""
+        return Number(ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))) < count
+
     def _mask(self, count: Index) -> Any:
         if count is None or isinstance(count, int) and count >= self.lanes:
             return None
-        return (Number(ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))) < count).value
+        return self.first(count).value
 
     def _noted(self, access: Any) -> Any:
         if self.region:

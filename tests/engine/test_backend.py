@@ -14,6 +14,8 @@ from support import python
 
 from fling import jit
 from fling.engine.backends.cpu import batch_norm, depthwise, masks, narrow, pooling, scores
+from fling.engine.backends.cpu.activations import gelu
+from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.convolution import Direct, conv2d
 from fling.engine.backends.cpu.matmul import _test_onednn, matmul
 from fling.engine.backends.cpu.narrow import planar
@@ -73,6 +75,9 @@ USES = {
     'scores._cross_entropy': lambda: scores.cross_entropy(ones(1, 2, 3), places(1, 2).long(), -100, 1.0),
     'scores._accuracy': lambda: scores.accuracy(ones(1, 2, 3), places(1, 2).long(), -100),
     'dense._convolve': lambda: narrow.convolve_and_pool(LAYER._replace(outputs=16), X, ones(1, 16, 2, 3, 3), None),
+    'activations._map': lambda: gelu(ones(2**16)),
+    'attention._softmax': lambda: attention(*[ones(4, 4, 32, 64)] * 3),
+    'attention._softmax_backward': lambda: attention(*[ones(4, 4, 32, 64).requires_grad_()] * 3).sum().backward(),
     'shifted._forward': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
     'moments._moments': lambda: moments.moments(NORM, X, None, None, None, None, 0, 1e-5),
     'fused._forward': lambda: fused.compute(SAME, (1, 2), X),

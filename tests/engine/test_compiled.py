@@ -120,6 +120,13 @@ def test_masks_are_torchs_and_leave_its_generator_where_it_would_be(before, entr
         assert torch.equal(state, generator.get_state())
 
 
+def test_the_second_word_of_a_draw_decides_a_tie():
+    generator = torch.Generator().manual_seed(0)
+    state, draws = generator.get_state(), torch.rand(40, dtype=torch.float64, generator=generator)
+    for p in (float(draw + step) for draw in draws for step in (0, 2**-53, -(2**-23), 2**-23)):
+        assert torch.equal(masks.bernoulli(state[None].clone(), draws, p)[0], (draws < p).double())
+
+
 @pytest.mark.parametrize('inplace', [False, True])
 @pytest.mark.parametrize('p', [0.1, 0.3, 0.5])
 def test_dropout_has_torchs_bits_in_any_layout(p, inplace):

@@ -56,6 +56,8 @@ ON_WIDE_IMAGES = [
     P('h = h + self.m$(F.silu(h))', 'self.m$ = nn.Conv2d(32, 32, 3, padding=1, bias=False)'),
     P('h = self.m$(h)', 'self.m$ = nn.Conv2d(32, 32, 3, padding=1, groups=32)'),
     P('h = F.avg_pool2d(h, 2, 1)'),
+    P('q = F.gelu(h.repeat(1, 1, 6, 6))\nh = F.scaled_dot_product_attention(q, q, q, is_causal=True)[..., ::7, ::7]'),
+    P('q = h.repeat(1, 1, 6, 6)\nh = F.scaled_dot_product_attention(q, q, q, None, self.training / 5)[..., ::7, ::7]'),
     P('h = F.dropout(h, 0.2, self.training)'),
     P('h = h + 0.3 * torch.randn_like(h)'),
     P('h.flatten(1)[:, ::2] *= 0.5'),

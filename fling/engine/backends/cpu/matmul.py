@@ -5,6 +5,7 @@ fast as torch's BLAS.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _MIN_WORK = 2**20
 _MIN_LAYER_WORK = 2**22
 """And below which the detour through Python does."""
 _MIN_ROWS = 16
+_MIN_THIN_WORK = 2**19
 _AVAILABLE = torch.backends.mkldnn.is_available() and CAPABILITY != 'NEON'  # On ARM, torch itself chooses oneDNN.
 
 
@@ -48,7 +50,7 @@ def add_each_matmul(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias``, for two matrices and a row. It has no gradient."""
-    if _is_thin(left, left.shape[0], left.shape[1], right.numel()):
+    if _is_thin(left, left.shape[0], *right.shape):
         return products(left[None], right[None], start=bias)[0]
     if _suits_onednn(left, left.shape[0], right.numel(), _MIN_WORK):
         if beats_onednn(left, right):
@@ -60,9 +62,9 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
-def _is_thin(x: Tensor, rows: int, depth: int, entries: int) -> bool:
-    """As a small batch makes a large layer's products. oneDNN and torch's BLAS would first copy the large matrix."""
-    return 1 < min(rows, depth) < _MIN_ROWS and rows * entries >= _MIN_WORK and jit.supports(x.dtype, x.device)
+def _is_thin(x: Tensor, *sizes: int) -> bool:
+    """As from a small batch or a low rank. oneDNN and torch's BLAS would first copy the large matrix."""
+    return 1 < min(sizes) < _MIN_ROWS and math.prod(sizes) >= _MIN_THIN_WORK and jit.supports(x.dtype, x.device)
 
 
 @functools.cache
@@ -87,17 +89,20 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As ``F.linear``."""
     large = weight.dim() == 2 and input.shape[-1:] == weight.shape[1:] and weight.numel() > 0
     rows = input.numel() // weight.shape[1] if large else 0
-    thin = rows * weight.numel() >= _MIN_LAYER_WORK and _is_thin(weight, rows, weight.shape[1], weight.numel())
+    worthwhile = rows * weight.numel() >= _MIN_LAYER_WORK or rows >= _MIN_ROWS  # A small batch gains less.
+    thin = worthwhile and _is_thin(weight, rows, *weight.shape)
     large = thin or _suits_onednn(weight, rows, weight.numel(), _MIN_LAYER_WORK)
-    if large and _ordinary(input, weight, bias):  # torch also keeps a view, which `weight.data = ...` leaves as it is
+    if large and (bias is None or bias.shape == weight.shape[:1]) and are_ordinary(input, weight, bias):
+        # torch also keeps a view, which `weight.data = ...` leaves as it is
         return _Linear.apply(input, weight.view_as(weight), bias)
     return F.linear(input, weight, bias)
 
 
-def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    tensors = (x, weight) if bias is None else (x, weight, bias)
+def are_ordinary(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether an ``autograd.Function`` of ours may take the place of torch's operator for this input."""
+    tensors = [each for each in (x, *others) if each is not None]
     dense = all(each.is_cpu and each.dtype is torch.float32 and each.layout is torch.strided for each in tensors)
-    plain = type(x) is Tensor and not x.is_nested and (bias is None or bias.shape == weight.shape[:1])
+    plain = type(x) is Tensor and not x.is_nested
     return dense and plain and not torch.is_autocast_enabled('cpu') and not in_functorch_transform()
 
 

@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from fling import jit
 from fling.engine.backends.cpu import batch_norm, norms, pooling
+from fling.engine.backends.cpu.activations import gelu
+from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.convolution import conv2d
 from fling.engine.backends.cpu.group_norm import group_norm
 from fling.engine.backends.cpu.layouts import CHANNELS_LAST, PIXELS_FIRST, is_pixels_first, pixels_of
@@ -35,6 +37,12 @@ _MIN_MATRIX_WORK = 2**23
 """Without a convolution of that many weights, or this many weights in matrices times the batch size, the detour through
 Python costs more than the kernels gain."""
 
+IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Tensor]] = {
+    F.linear: linear,
+    F.gelu: gelu,
+    F.scaled_dot_product_attention: attention,
+}
+"""Faster versions that no caller can tell from torch's, but by their rounding."""
 _VIEW_OR_COPY = {
     *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel, Tensor.contiguous),
     *(torch.reshape, torch.flatten, torch.ravel),
@@ -89,8 +97,8 @@ class FastKernels(TorchFunctionMode):
         if func is torch.conv2d:
             self._convolved = True
             return conv2d(*args, **kwargs)
-        if func is F.linear:
-            return linear(*args, **kwargs)
+        if func in IN_TORCHS_LAYOUTS:
+            return IN_TORCHS_LAYOUTS[func](*args, **kwargs)
         if func is F.multi_head_attention_forward:
             with FastKernels():
                 return undispatched(func)(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +94,21 @@ def products(
     return out
 
 
+def products_by_head(left: Tensor, right: Tensor, out: Tensor, alpha: float = 1.0) -> Tensor:
+    """``alpha * left @ right``, for matrices along two axes. ``right`` has contiguous rows or columns."""
+    fitting = left.dim() == 4 and (left.shape[:3], right.shape) == (
+        out.shape[:3],
+        (*out.shape[:2], left.shape[3], out.shape[3]),
+    )
+    panels = _panels(out.shape[2], right)
+    readable = left.shape[3] <= _MAX_PANEL_DEPTH and (panels or _has_contiguous_rows(right))
+    require(fitting and readable and _has_contiguous_rows(out) and left.dtype == right.dtype == out.dtype, 'product')
+    _products(
+        _tiling(*out.shape[2:], lanes_of(out.dtype), panels), left, right, out, out, float(alpha), 0.0, None, None
+    )
+    return out
+
+
 def beats_onednn(left: Tensor, right: Tensor) -> bool:
     """Measured with AVX2, where the kernel is a fifth faster. With AVX-512, oneDNN is close to the peak."""
     tall = len(left) >= _MIN_COPYING_ROWS and left.stride(1) == 1 and len(right) <= _MAX_PANEL_DEPTH
@@ -103,12 +119,12 @@ def beats_onednn(left: Tensor, right: Tensor) -> bool:
 def _panels(rows: int, right: Tensor) -> str | None:
     """Rows that lie far apart compete for a few cache lines. A copy of them pays if enough tiles read it."""
     if _has_contiguous_rows(right):
-        return 'copied' if rows >= _MIN_COPYING_ROWS and right.stride(1) >= _MIN_COPYING_STRIDE else None
-    return 'transposed' if right.stride(1) == 1 else None
+        return 'copied' if rows >= _MIN_COPYING_ROWS and right.stride(-2) >= _MIN_COPYING_STRIDE else None
+    return 'transposed' if right.stride(-2) == 1 else None
 
 
 def _has_contiguous_rows(matrices: Tensor) -> bool:
-    return matrices.stride(2) == 1 or matrices.shape[2] == 1
+    return matrices.stride(-1) == 1 or matrices.shape[-1] == 1
 
 
 def with_contiguous_rows(matrices: Tensor) -> Tensor:
@@ -162,11 +178,14 @@ def _products(
     pairs: Array,
 ) -> None:
     """A tile's rows past the last are copies of the last."""
-    (count, rows, columns), depth, lanes = out.shape, left.shape[2], out.lanes
+    (count, rows, columns), depth, lanes = out.shape[-3:], left.shape[-1], out.lanes
     width, places = tiling.vectors * lanes, list(itertools.product(range(tiling.rows), range(tiling.vectors)))
     panels = (columns + width - 1) // width
     panel = out.scratch(_MAX_PANEL_DEPTH + lanes, width) if tiling.panels else out
-    for turn in shared_loop(count * panels):
+    for turn in shared_loop(math.prod(out.shape[:-2]) * panels):
+        if len(out.shape) > 3:
+            left, right, out, start = (each[turn // (count * panels)] for each in (left, right, out, start))
+            turn = turn % (count * panels)
         matrix, panel_index = (turn % count, turn // count) if bounds else (turn // panels, turn % panels)
         column = panel_index * width
         counts = [columns - column - vector * lanes if tiling.ragged else None for vector in range(tiling.vectors)]
@@ -280,7 +299,8 @@ def _test_products(run: Run, tiling: _Tiling, like: Tensor, *args: Any) -> Pairs
     left, start, out = dummy(like, 2, rows, depth), dummy(args[2], 2, rows, columns), like.new_zeros(2, rows, columns)
     right = dummy(like, 2, columns, depth).mT if tiling.panels == 'transposed' else dummy(like, 2, depth, columns)
     sums = None if args[-1] is None else Sums.of(2, *np.array([[0, 1, 0], [0, 1, 1], [1, 1, 0]]))
-    run(left, right, out, start, -2.0, 3.0, *(sums or (None, None))[:2])
+    tensors = [each[:, None] if like.dim() > 3 else each for each in (left, right, out, start)]
+    run(*tensors, -2.0, 3.0, *(sums or (None, None))[:2])
     every = left.double()[:, None] @ right.double()
     return [(out, _baddbmm(start, torch.stack([every[0, 1] + every[1, 0] if sums else every[0, 0], every[1, 1]])))]
 
