@@ -17,7 +17,12 @@ from peer.commits import ROOT, unpack
 from torch import Tensor, nn
 
 OPTIONS: dict[str, dict[str, Any]] = {
-    'dpfedavg': {'model': {'name': 'mlp'}, 'group': {'privacy': {'seed': 1}}},
+    **dict.fromkeys(('dpfedavg', 'dp_ftrl'), {'model': {'name': 'mlp'}, 'group': {'privacy': {'seed': 1}}}),
+    'dp_adaptive_clip': {
+        'model': {'name': 'mlp'},
+        'group': {'privacy': {'seed': 1, 'adaptive_clip': {'count_noise': 1.0}}},
+    },
+    'dp_sgd': {'model': {'name': 'mlp'}, 'learn': {'privacy': {'seed': 1}}},
     'bulyan': {'client': {'sample_rate': 1}},
     'fedbuff': {'learn': {'buffer_size': 3}},
     'fedrod': {'model': {'name': 'mlp'}},

@@ -238,11 +238,8 @@ class PartialAggregate:
 def _mean_of_rows(name: str, rows: Sequence[tuple[Row, float]]) -> Term:
     """The weighted mean of rows of one stack, in one product for each tensor."""
     first, total = rows[0][0], sum(weight for _, weight in rows)
-    stack, indices = first.stack, [row.index for row, _ in rows]
-    shares = torch.tensor([weight / total for _, weight in rows], dtype=torch.float64)
-    factors = torch.zeros(stack.size, dtype=torch.float64)
-    factors[indices] = shares
-    places = torch.tensor(indices)
+    stack, indices, parts = first.stack, np.array([x.index for x, _ in rows]), np.array([x / total for _, x in rows])
+    places, shares, factors = map(torch.from_numpy, (indices, parts, np.bincount(indices, parts, stack.size)))
 
     def mean(key: str) -> Tensor:
         if first.base is not None:

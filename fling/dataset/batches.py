@@ -7,7 +7,7 @@ does not depend on how the samples are cut into blocks or on which other clients
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,7 +21,7 @@ from fling.dataset.samples import Batch, recall
 from fling.dataset.shard import Shard
 from fling.dataset.stores import self_write, watched
 from fling.utils.devices import sent_to
-from fling.utils.streams import child, children, derive, permutations, seeded
+from fling.utils.streams import children, derive, permutations, seeded
 
 _BLOCK_VALUES = 2**18
 """The numbers in a block of samples: enough to pay for the calls, few enough to stay in the processor's cache."""
@@ -104,17 +104,9 @@ class Loader:
         """The rows of ``root`` that are read."""
         return self.dataset.indices if type(self.dataset) is Shard else np.arange(len(self.dataset))
 
-    def order_key(self, epoch: int) -> int:
-        """The RNG key of that epoch's shuffle."""
-        return child(child(self.seed, 0), 2 * epoch)
-
-    def transform_key(self, epoch: int) -> int:
-        """The RNG key of that epoch's random transforms."""
-        return child(child(self.seed, 0), 2 * epoch + 1)
-
     def _rows(self, epoch: int) -> np.ndarray:
         rows = self.indices()
-        return rows[permutations(self.order_key(epoch), len(rows))] if self.shuffle else rows
+        return rows[permutations(epoch_keys([self], epoch)[0, 0], len(rows))] if self.shuffle else rows
 
     def epoch(self, epoch: int) -> Iterator[Batch]:
         """The batches of that epoch, which are the same whenever they are asked for."""
@@ -134,7 +126,8 @@ class Loader:
             return iter(())
         if not reads_in_blocks(root):
             return self._collated(epoch)
-        keys = children(self.transform_key(epoch), sum(sizes)) if self.augments and root.transform.draws else None
+        random = self.augments and root.transform.draws
+        keys = children(epoch_keys([self], epoch)[0, 1], sum(sizes)) if random else None
         return read_batches(root, self._rows(epoch), keys, sizes, self.device, self.dtype)
 
     def first_batch(self) -> Batch:
@@ -164,6 +157,11 @@ class Loader:
 
 
 Feed = Loader  # The name that the manual of 0.3.0 gives it.
+
+
+def epoch_keys(loaders: Sequence[Loader], epoch: int) -> np.ndarray:
+    """``[loaders, 2]``: the RNG keys of that epoch's shuffle, and of its random transforms."""
+    return children(children(np.array([int(x.seed) % 2**64 for x in loaders], np.uint64), 1)[:, 0], 2, 2 * epoch)
 
 
 def _spans(sizes: list[int], limit: int) -> Iterator[tuple[int, int, list[int]]]:

@@ -32,11 +32,13 @@ class Shard(Dataset):
         train: If false, random transforms never touch its samples.
     """
 
+    indices: np.ndarray
+    train: bool
     dataset = Exposing()
     """The whole dataset, which all clients share. Once a user's code has it, every row is checked for writes."""
 
     def __init__(self, dataset: Any, indices: np.ndarray, train: bool = True) -> None:
-        self.dataset, self.indices, self.train = dataset, indices, train
+        vars(self).update(dataset=dataset, indices=indices, train=train)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 
 from fling.dataset.base import reads_in_blocks
-from fling.dataset.batches import (
-    Loader,
-    read_batches,
-)
+from fling.dataset.batches import Loader, epoch_keys, read_batches
 from fling.dataset.blocks import read_blocks
 from fling.dataset.collate import Ragged, shapes
 from fling.dataset.samples import Batch
@@ -32,9 +29,9 @@ def stacked_batches(loaders: Sequence[Loader], epoch: int) -> Iterator[list[Grou
     first. ``positions`` ascend and index ``loaders``. The values are those of each loader's own ``epoch(epoch)``; one
     that splits a batch by shape is in several groups of that step. The loaders share a device and a dtype.
     """
-    sizes = [loader.sizes for loader in loaders]
-    steps = [_by_size(column) for column in itertools.zip_longest(*sizes, fillvalue=0)]
-    roots = {id(loader.root): loader.root for loader in loaders}.values()
+    columns = itertools.zip_longest(*[loader.sizes for loader in loaders], fillvalue=0)
+    steps = [step for column, same in itertools.groupby(columns) for step in [_by_size(column)] * len(list(same))]
+    roots = {id(root := loader.root): root for loader in loaders}.values()
     if not steps:
         return iter(())
     altered = any(loader.alter for loader in loaders)
@@ -124,18 +121,15 @@ def _cohort_order(
     indices = [loader.indices() for loader in loaders]
     lengths = [len(own) for own in indices]
     starts = np.cumsum([0, *lengths[:-1]])
-    rows = np.concatenate(indices)
+    rows, seeds = np.concatenate(indices), epoch_keys(loaders, epoch)
     keys = np.empty(len(rows), np.uint64) if random else None
     for length, positions in _by_size(lengths):
         begin = starts[positions][:, None]
         places = begin + np.arange(length)
         if loaders[0].shuffle:
-            seeds = np.array([loaders[each].order_key(epoch) for each in positions], np.uint64)
-            rows[places] = rows[begin + permutations(seeds, length)]
+            rows[places] = rows[begin + permutations(seeds[positions, 0], length)]
         if keys is not None:
-            keys[places] = children(
-                np.array([loaders[each].transform_key(epoch) for each in positions], np.uint64), length
-            )
+            keys[places] = children(seeds[positions, 1], length)
     return rows, keys, starts
 
 

@@ -1,7 +1,7 @@
 """Results that may still be on a GPU. Reading one makes the host wait, so it is put off while work can be queued."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,9 @@ def to_host(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
 
 
-def mean_of(lazy: Iterable[tuple[LazyMetrics, float]]) -> dict[str, float]:
+def mean_of(lazy: Sequence[tuple[LazyMetrics, float]]) -> dict[str, float]:
     """Each metric, pooled over those that have it. Each comes with its number of samples."""
-    parts = [(read(), weight) for read, weight in lazy]
-    return dict(parts[0][0]) if len(parts) == 1 and parts[0][1] else pool(parts)
+    return dict(lazy[0][0]()) if len(lazy) == 1 and lazy[0][1] else pool([(read(), weight) for read, weight in lazy])
 
 
 class DeviceMonitor(VariableMonitor):

@@ -1,8 +1,9 @@
-"""Tunes glibc's allocator during a run, so that each step reuses the memory that the one before it freed."""
+"""Tunes glibc's allocator and Python's collector during a run, so that steps reuse memory and seldom search it."""
 
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import platform
 import sys
@@ -95,6 +96,17 @@ def returning_large_tensors() -> Iterator[None]:
             heap.most_kept = _MOST_KEPT_OF_LARGE
             heap.count(0, 0)
         yield
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Around work that holds many small objects at once and leaves no cycles, in which a collection finds nothing."""
+    usual = gc.get_threshold()
+    gc.set_threshold(min(100 * usual[0], 2**30))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def keep_freed_memory(any_amount: bool = False) -> None:

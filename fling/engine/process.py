@@ -40,7 +40,7 @@ def devices_of(args: Mapping[str, Any]) -> list[str]:
 
 def device_of(args: Mapping[str, Any]) -> str:
     """The device that this process computes on. With a list of GPUs, the launcher has given it one of them."""
-    return own_device(devices_of(args))
+    return 'cpu' if args['learn']['device'] == 'cpu' else own_device(devices_of(args))
 
 
 def own_device(devices: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Has loaded clients train, test or fine-tune: one after another, or together on the cohort engine."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -33,12 +34,13 @@ def start_work(
         synced(client)
     if plan.engine == 'cohort' and clients and not any(overrides(x, BaseClient, action) for x in clients):
         with blaming(clients, action):
-            return _finish_together([_work(client, action, keywords) for client in clients])
+            start = _starter(action, keywords)
+            return _finish_together([start(client) for client in clients])
     return [_start_alone(client, action, keywords) for client in clients]
 
 
-def _work(client: BaseClient, action: str, keywords: Mapping[str, Any]) -> work.Work[Callable[[], Any]]:
-    return ACTIONS[action](client, **{key: value for key, value in keywords.items() if key != 'device'})
+def _starter(action: str, keywords: Mapping[str, Any]) -> Callable[[BaseClient], work.Work[Callable[[], Any]]]:
+    return functools.partial(ACTIONS[action], **{key: value for key, value in keywords.items() if key != 'device'})
 
 
 def _start_alone(client: BaseClient, action: str, keywords: Mapping[str, Any]) -> Callable[[], Any]:
@@ -48,7 +50,7 @@ def _start_alone(client: BaseClient, action: str, keywords: Mapping[str, Any]) -
         if action == 'train' and supervisor().audit and overrides(client, BaseClient, *FREE_TRAINING):
             loop.audit_builtin_model(work.make_job(client, Phase(weights, data=client.train_dataset, epochs=1), 0))
         if not overrides(client, BaseClient, action):
-            return work.finish(_work(client, action, keywords))
+            return work.finish(_starter(action, keywords)(client))
         fast = loop.fast_calls(weights.values(), client.args.learn.batch_size)
         with own_randomness(client, action, *rng_key), fast:
             result = getattr(client, action)(**keywords)

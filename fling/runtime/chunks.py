@@ -18,6 +18,7 @@ from fling.component.client.uploads import collect, diverged, release_shared
 from fling.dataset import subset
 from fling.dataset.base import reads_in_blocks
 from fling.engine.deferred import SyncQueue
+from fling.engine.heap import collecting_rarely
 from fling.engine.modules import weights_of
 from fling.engine.plan import Plan
 from fling.engine.process import Runtime, device_of
@@ -88,50 +89,54 @@ def run_chunk(codec: Codec, call: Call, assignments: Sequence[tuple]) -> Reply:
     if chunk[0].model is not None:
         call = replace(call, **call.by_model[chunk[0].model])
     codec = codec.knowing({'broadcast': replace(call.broadcast, trained=set())})
-    reply, queue = (
-        Reply(partial=PartialAggregate(call.chain, chunk[0].model) if call.chain else None),
-        call.queue or SyncQueue(device),
+    reply = Reply(partial=PartialAggregate(call.chain, chunk[0].model) if call.chain else None)
+    queue, own_code, stacked = call.queue or SyncQueue(device), has_own_code(source.kind), call.plan.engine == 'cohort'
+    watch = supervised(
+        source.kind, source.args, call.broadcast.spec.model, call.plan, chunk[0].client_id == call.audited
     )
-
-    def report(name: str, rows: list[Row]) -> None:
-        reply.rows.setdefault(name, []).extend((client_id, samples, read()) for client_id, samples, read in rows)
-
-    def save(loaded: list[Loaded], readings: list[Callable[[], Any]]) -> None:
-        for each, read in zip(loaded, readings, strict=True):
-            if reply.partial:
-                release_shared(each.client)
-                if not reply.partial.tolerates_bad_values:
-                    _check_finite(each.client, read())
-            if (stored := source.save(codec, each)) is not None:
-                reply.states[each.client.client_id] = stored
-
-    own_code, model = has_own_code(source.kind), call.broadcast.spec.model
-    watch = supervised(source.kind, source.args, model, call.plan, chunk[0].client_id == call.audited)
     guard = _guard(codec, call, chunk, own_code)
-    with call.runtime.applied(device), watch as watched, guard, generators_kept(spare=True):
+    collector = collecting_rarely() if stacked and not own_code else contextlib.nullcontext()
+    with call.runtime.applied(device), watch as watched, guard, collector, generators_kept(spare=True):
         reply.notes, watched.secret = watched.notes, call.secret
-        for together in [chunk] if call.plan.engine == 'cohort' else ([each] for each in chunk):
-            loaded = [source.load(codec, assignment, own_code) for assignment in together]
-            clients = [each.client for each in loaded]
-            if call.action:
-                readings = start_work(clients, call.action, call.keywords, call.plan)
-                rows = [(x.client_id, x.sample_num, read) for x, read in zip(clients, readings, strict=True)]
-                queue.add(functools.partial(report, call.action, rows))
-            if call.action == 'train':
-                # Evaluation gets copies, so that it cannot change what is stored.
-                copies = [copy_of(codec, client) for client in clients] if call.splits else []
-                if reply.partial:
-                    collect(clients, reply.partial, call.broadcast.round, queue)
-                queue.add(functools.partial(save, loaded, readings), len(loaded) * call.broadcast.weights.nbytes)
-                clients = copies
-            for split in call.splits:
-                queue.add(functools.partial(report, split, _evaluate(clients, split, call.plan)))
+        for together in [chunk] if stacked else ([each] for each in chunk):
+            _run_together(codec, call, [source.load(codec, each, own_code) for each in together], reply, queue)
         if reply.partial:
             reply.partial.finish()
         if call.queue is None:
             queue.clear()
         call.broadcast.spec.check_frozen()
     return reply
+
+
+def _run_together(codec: Codec, call: Call, loaded: list[Loaded], reply: Reply, queue: SyncQueue) -> None:
+    """Have these clients do what the call says. What has to wait for a GPU reaches the reply through the queue."""
+
+    def report(name: str, rows: list[Row]) -> None:
+        reply.rows.setdefault(name, []).extend([(client_id, samples, read()) for client_id, samples, read in rows])
+
+    def save() -> None:
+        for each, (_, _, metrics) in zip(loaded, reply.rows['train'][-len(loaded) :], strict=True):
+            if reply.partial:
+                release_shared(each.client)
+                if not reply.partial.tolerates_bad_values:
+                    _check_finite(each.client, metrics)
+            if (stored := call.source.save(codec, each)) is not None:
+                reply.states[each.client.client_id] = stored
+
+    clients = [each.client for each in loaded]
+    if call.action:
+        readings = start_work(clients, call.action, call.keywords, call.plan)
+        rows = [(x.client_id, x.sample_num, read) for x, read in zip(clients, readings, strict=True)]
+        queue.add(functools.partial(report, call.action, rows))
+    if call.action == 'train':
+        # Evaluation gets copies, so that it cannot change what is stored.
+        copies = [copy_of(codec, client) for client in clients] if call.splits else []
+        if reply.partial:
+            collect(clients, reply.partial, call.broadcast.round, queue)
+        queue.add(save, len(loaded) * call.broadcast.weights.nbytes)
+        clients = copies
+    for split in call.splits:
+        queue.add(functools.partial(report, split, _evaluate(clients, split, call.plan)))
 
 
 def _guard(codec: Codec, call: Call, chunk: Sequence[Assignment], own_code: bool) -> Any:
@@ -153,9 +158,9 @@ def _check_finite(client: BaseClient, metrics: Any) -> None:
     state = state_of(client)
     kept = state.own if state.module is None else weights_of(state.module)
     bad = first_non_finite(kept, state.broadcast.spec.initial) if kept else None
-    if bad is None and isinstance(metrics, Mapping):
-        losses = ((name, x) for name, x in metrics.items() if name.endswith('loss') and getattr(x, 'defined', True))
-        bad = next((name for name, x in losses if not math.isfinite(x)), None)
+    for name, x in metrics.items() if isinstance(metrics, Mapping) else ():
+        if bad is None and name.endswith('loss') and getattr(x, 'defined', True) and not math.isfinite(x):
+            bad = name
     if bad is not None:
         raise diverged(state.broadcast.round, client.client_id, bad)
 

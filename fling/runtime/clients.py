@@ -9,9 +9,9 @@ import numpy as np
 
 from fling.component.broadcast import Broadcast
 from fling.component.client import BaseClient
-from fling.component.client.client_template import get_client, synced
+from fling.component.client.client_template import new_client, synced
 from fling.component.client.resident import ResidentState
-from fling.component.client.state import state_of
+from fling.component.client.state import ClientState, state_of
 from fling.component.client.stored import attributes_of, dump_client, is_inert, keep_client, load_client, unpickling
 from fling.component.model_spec import ModelSpec
 from fling.dataset import Shard
@@ -45,10 +45,7 @@ class ClientFactory:
     def __init__(self, args: Any, train_sets: Any, test_sets: Any, spec: ModelSpec) -> None:
         self.args, self.train_sets, self.test_sets = args, train_sets, test_sets
         self.start = Broadcast.at_start(spec)
-
-    @property
-    def kind(self) -> type[BaseClient]:
-        return CLIENT_REGISTRY.get(self.args.client.name)
+        self.kind: type[BaseClient] = CLIENT_REGISTRY.get(args.client.name)
 
     def datasets(self, codec: Codec, chunk: Sequence[Assignment], train: bool, test: bool) -> list[Any]:
         """The whole datasets, and the shards that the chunk trains and tests on."""
@@ -58,20 +55,25 @@ class ClientFactory:
     def load(self, codec: Codec, assignment: Assignment, own_code: bool = True) -> Loaded:
         """``codec`` knows the ``broadcast``. Without ``own_code``, nothing can change the client's attributes."""
         client_id, stored, message, broadcast, _ = assignment
-        broadcast, as_made = broadcast or codec.known.get('broadcast', self.start), None
+        broadcast = broadcast or codec.known.get('broadcast', self.start)
+        as_made: tuple | None = None
         if stored is not None:
             with unpickling(f'{self.args.other.logging_path}: the stored state of client {client_id}'):
                 state = state_of(client := load_client(codec, self.kind, stored))
             state.broadcast = broadcast
-        else:  # It is made with the initial weights, as if it had been there from the start.
-            test_set = None if self.test_sets is None else self.test_sets[client_id]
-            usual = broadcast.spec.server is None and broadcast.spec is codec.known.get('model spec', broadcast.spec)
-            start = self.start if usual else Broadcast.at_start(broadcast.spec)
-            client = get_client(self.args, client_id, self.train_sets[client_id], test_set, broadcast=start)
-            (state := state_of(client)).join(broadcast)
-            state.reset('loaders', 'scratch')
-            if state.is_blank:
-                as_made = (attributes_of(client), _samples(client)) if own_code else ()
+        else:
+            datasets = self.train_sets[client_id], None if self.test_sets is None else self.test_sets[client_id]
+            if own_code:  # It is made with the initial weights, as if it had been there from the start.
+                spec = broadcast.spec
+                usual = spec.server is None and spec is codec.known.get('model spec', spec)
+                state = ClientState(self.start if usual else Broadcast.at_start(spec))
+            else:
+                state = ClientState(broadcast, version=broadcast.version)
+            client, as_made = new_client(self.kind, self.args, client_id, *datasets, state), ()
+            if own_code:
+                (state := state_of(client)).join(broadcast)
+                state.reset('loaders', 'scratch')
+                as_made = (attributes_of(client), _samples(client)) if state.is_blank else None
         if message is not None:
             state.message = message
         return Loaded(client, as_made)

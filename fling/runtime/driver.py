@@ -99,7 +99,8 @@ class Driver(Session):
             return {name: [] for name in (action, *splits) if name}
         clients, chain = self.federation.clients, None if gathered is None else gathered.chain
         clients.save()
-        broadcast, before = replace(broadcast or self.group.broadcast), copy.deepcopy(vars(gathered)) if chain else {}
+        broadcast = replace(broadcast or self.group.broadcast)
+        before = copy.deepcopy(vars(gathered), {id(chain): chain}) if chain else {}
         sizes = dict(zip(client_ids, clients.factory.train_sets.sizes[list(client_ids)].tolist(), strict=True))
         self.engine_log.round = self.round
         group, by_model = self.group, dict[int, list[int]]()

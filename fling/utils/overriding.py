@@ -9,7 +9,7 @@ Value = TypeVar('Value')
 def overrides(instance: Any, base: type, *methods: str) -> bool:
     """Whether any of these methods is not the one that ``base`` has."""
     kind = type(instance)
-    if not vars(instance).keys().isdisjoint(methods):
+    if not instance.__dict__.keys().isdisjoint(methods):
         return True
     for name in () if kind is base else methods:  # noqa: SIM110 (it runs several times for each client)
         if getattr(kind, name, None) is not getattr(base, name, None):

@@ -135,9 +135,9 @@ def child(key: int, index: int) -> int:
     return z ^ z >> 31
 
 
-def children(keys: np.ndarray | int, count: int) -> np.ndarray:
-    """``child(key, 0..count-1)`` for every key: uint64 ``[*keys.shape, count]``."""
-    z = np.asarray(keys, _U)[..., None] + np.arange(1, count + 1, dtype=_U) * _STEP64
+def children(keys: np.ndarray | int, count: int, first: int = 0) -> np.ndarray:
+    """``child(key, index)`` for every key, and ``count`` indices from ``first`` on: uint64 ``[*keys.shape, count]``."""
+    z = np.asarray(keys, _U)[..., None] + np.arange(first + 1, first + count + 1, dtype=_U) * _STEP64
     z ^= z >> _30
     z *= _FIRST64
     z ^= z >> _27

@@ -161,8 +161,8 @@ def own_methods(client: ClientTemplate) -> frozenset[str]:
 
 
 def training(client: BaseClient, lr: float, train_args: Mapping[str, Any] | None = None) -> work.Work[LazyMetrics]:
-    state_of(client).reset('outbox', 'scratch')
-    state_of(client).bring_module_back()
+    (state := state_of(client)).reset('outbox', 'scratch')
+    state.bring_module_back()
     keep_optimizer = client.args.learn.keep_optimizer
     read = yield from work.perform(
         client, own_methods(client), lambda: _phases_within(client, lr, train_args), lr, 'train_step', keep_optimizer

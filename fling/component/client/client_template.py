@@ -230,7 +230,8 @@ class ClientTemplate(Scoring):
 
     def upload(self) -> dict[str, Any]:
         """What goes to the server: ``update`` to the shared parameters, shared ``buffers``, and what ``send`` got."""
-        buffers = [name for name in self.fed_keys if name not in self._fling.broadcast.spec.parameters]
+        parameters = self._fling.broadcast.spec.parameters
+        buffers = [name for name in self.fed_keys if name not in parameters]
         fields = {'update': self.weight_update(), 'buffers': self._fed_weights().only(buffers) if buffers else None}
         return {**fields, **self._fling.outbox}
 
@@ -238,7 +239,7 @@ class ClientTemplate(Scoring):
         """The shared parameters, less those last broadcast."""
         broadcast = self._fling.broadcast
         parameters = broadcast.active or broadcast.spec.parameters
-        return self._fed_weights().only(name for name in self.fed_keys if name in parameters) - broadcast.weights
+        return self._fed_weights().only([name for name in self.fed_keys if name in parameters]) - broadcast.weights
 
     def build(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """A new module of the run's architecture that holds copies of ``weights``."""
@@ -276,12 +277,21 @@ def get_client(
         broadcast: The model that it starts from; by default the config's.
     """
     kind = CLIENT_REGISTRY.get(args.client.name, 'client.name')
+    state = None if broadcast is None else ClientState(broadcast)
+    return new_client(kind, args, client_id, train_dataset, test_dataset, state)
+
+
+def new_client(kind: Any, args: Any, client_id: int, train: Any, test: Any, state: ClientState | None) -> Any:
+    """A client of that class, on those datasets. Without ``state``, it starts from the config's model."""
     client = kind.__new__(kind)
     client.args, client.client_id = args, client_id
-    if broadcast is not None:
-        vars(client)[ATTRIBUTE] = ClientState(broadcast)
-    with contextlib.nullcontext() if kind.__init__ is ClientTemplate.__init__ else own_randomness(client, 'client'):
-        client.__init__(args=args, client_id=client_id, train_dataset=train_dataset, test_dataset=test_dataset)
+    if state is not None:
+        vars(client)[ATTRIBUTE] = state
+    if kind.__init__ is ClientTemplate.__init__:
+        client.__init__(args, client_id, train, test)
+    else:
+        with own_randomness(client, 'client'):
+            client.__init__(args=args, client_id=client_id, train_dataset=train, test_dataset=test)
     return client
 
 

@@ -63,8 +63,10 @@ class ClientState:
         vars(self).update(fields)
 
     def reset(self, *fields: str) -> None:
+        held = self.__dict__
         for name in fields:
-            vars(self).pop(name, None)
+            if name in held:
+                del held[name]
 
     def join(self, broadcast: Broadcast) -> None:
         """Follow another broadcast. If that has been sent, it arrives when the client is next used."""
@@ -96,9 +98,9 @@ class ClientState:
         """A snapshot. Assigning changes the tensors that are named."""
         if self.module is not None:
             return self._module_weights().clone()
-        if len(self.own) == len(self.broadcast.weights):
-            return self.own
-        return self.broadcast.weights | self.own if self.own else self.broadcast.weights
+        if not (count := len(self.own)):
+            return self.broadcast.weights
+        return self.own if count == len(self.broadcast.weights) else self.broadcast.weights | self.own
 
     @weights.setter
     def weights(self, weights: Weights) -> None:
@@ -197,7 +199,7 @@ class ClientState:
 
 def state_of(client: Any) -> ClientState:
     """A client's state as it is. ``synced`` also brings it up to the latest broadcast."""
-    return vars(client)[ATTRIBUTE]
+    return client.__dict__[ATTRIBUTE]
 
 
 def differs_in_weights_only(model: nn.Module, template: nn.Module) -> bool:

@@ -57,12 +57,13 @@ def perform(
     outcome: Any = None
     phases: Any = None
     for turn in itertools.count():
-        if own_phases:
-            supervisor().unchecked = True
         try:
-            with own_randomness(client, 'phases', *state.rng_key, turn) if own_phases else contextlib.nullcontext():
-                phases = phases if turn else start()
-                phase = phases.send(outcome)
+            if own_phases:
+                supervisor().unchecked = True
+                with own_randomness(client, 'phases', *state.rng_key, turn):
+                    phase = (phases := phases or start()).send(outcome)
+            else:
+                phase = (phases := phases or start()).send(outcome)
         except StopIteration:
             break
         job = make_job(client, phase, lr, not SEVERAL_PHASES.isdisjoint(own))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fling.dataset.base import reads_in_blocks
-from fling.dataset.batches import Loader
+from fling.dataset.batches import Loader, epoch_keys
 from fling.dataset.stacking import stacked_batches
 from fling.engine.job import as_batch
 from fling.engine.plan import Unsupported
@@ -83,9 +83,11 @@ def streamed(
         if second_rows != rows:
             raise Unsupported('the second batches differ in shape from the first')
         batches = batches_of(data, second)
+        if rows[-1] - rows[0] < len(rows):  # They ascend, so there is no gap.
+            yield slice(rows[0], rows[-1] + 1), batches
+            continue
         for run, offset in equal_runs(row - index for index, row in enumerate(rows)):
-            part = batches if run == slice(0, len(rows)) else {path: x[run] for path, x in batches.items()}
-            yield slice(run.start + offset, run.stop + offset), part
+            yield slice(run.start + offset, run.stop + offset), {path: x[run] for path, x in batches.items()}
 
 
 def repeats_its_samples(loader: Loader) -> bool:
@@ -115,7 +117,7 @@ class StackedSamples:
         """As ``streamed``."""
         order = np.zeros((len(self.sizes), max(self.sizes)), np.int64)
         for rows, size, _ in self.runs():
-            keys = np.array([loader.order_key(loader.next_epoch + epoch) for loader in self._loaders[rows]], np.uint64)
+            keys = epoch_keys(self._loaders[rows], self._loaders[0].next_epoch + epoch)[:, 0]
             order[rows, :size] = permutations(keys, size) if self._loaders[0].shuffle else np.arange(size)
         both = torch.from_numpy(np.stack([order, order + self._starts[:-1, None]]))
         positions, places = both.to(self.inputs.device, non_blocking=True)
