@@ -134,6 +134,7 @@ def _normalize(_: None, x: Array, mean: Array, inverse: Array, weight: Array, bi
         means, inverses, weights, biases = map(patch.read, (mean, inverse, weight, bias))
         scales = [each * factor for each, factor in zip(inverses, weights, strict=True)]
         for row in patch.rows():
+            patch.prefetch(y, row)
             terms = zip(patch.read(x[row]), means, scales, biases, strict=True)
             patch.write(y[row], [multiply_add(value - centre, scale, shift) for value, centre, scale, shift in terms])
 
@@ -145,6 +146,7 @@ def _slopes(patch: _Patch, g: Array, x: Array, mean: Array, inverse: Array, *cla
         scales = [each * factor for each, factor in zip(patch.read(inverse), patch.read(affine[0]), strict=True)]
         shifts, low, high = patch.read(affine[1]), x.repeat(low), x.repeat(high)
     for row in patch.rows():
+        patch.prefetch(x, row)
         slopes = patch.read(g[row])
         centred = [value - centre for value, centre in zip(patch.read(x[row]), means, strict=True)]
         for index, y in enumerate(map(multiply_add, centred, scales, shifts) if affine else ()):

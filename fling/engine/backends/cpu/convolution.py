@@ -42,6 +42,8 @@ _MAX_WINOGRAD_FILTERS = 256 * 256
 _FEW_CHANNELS = 12
 """With no more inputs than this, a weight's gradient fills its vectors with the outputs."""
 _MAX_ROW_CHANNELS = 4
+_MAX_LINEAR_ROWS = 512
+"""With so few, transposing the filters apart from the product would take about as long as that."""
 _BLOCK_BYTES = 2**18
 """Every tap reads all pixels for its gradient, so they are taken in blocks that stay in the cache."""
 
@@ -85,6 +87,11 @@ class Direct:
         return slice(int(self._joins.taps.min()), int(self._joins.taps.max()) + 1)
 
     @functools.cached_property
+    def _is_linear(self) -> bool:
+        """Whether one tap joins each pixel to itself, as in a 1x1 convolution or on a map of one pixel."""
+        return self._used.stop - self._used.start == 1 and self._joins.sides == self.image and not self.gap
+
+    @functools.cached_property
     def _to_output(self) -> Sums:
         (height, width), outputs, inputs, taps = self._joins
         return Sums.of(height * width, outputs, inputs, taps - self._used.start)
@@ -103,8 +110,11 @@ class Direct:
     filters = staticmethod(taps_of)
 
     def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
-        y = products(x.flatten(0, 1), filters[self._used].mT, self._to_output, start=bias)
-        return y.view(*self._joins.sides, *y.shape[1:])
+        if self._is_linear and x.numel() <= _MAX_LINEAR_ROWS * x.shape[3]:
+            y = products(x.flatten(0, 2)[None], filters[self._used].mT, start=bias)
+        else:
+            y = products(x.flatten(0, 1), filters[self._used].mT, self._to_output, start=bias)
+        return y.view(*self._joins.sides, x.shape[2], -1)
 
     def backward(
         self, grad: Tensor, x: Tensor, filters: Tensor, needs: tuple[bool, bool]

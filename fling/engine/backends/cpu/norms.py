@@ -14,6 +14,7 @@ from fling.jit.language import Array, Index, Number, Variable, strips
 
 SIDE_BY_SIDE = 4
 """The vectors of a row that are handled together."""
+_ROWS_AHEAD = 16
 
 
 def suits(x: Tensor, *vectors: Tensor | None) -> bool:
@@ -32,6 +33,11 @@ class Strip:
 
     def read(self, row: Array) -> list[Number]:
         return [row.strided(1)[column].vector(count) for column, count in self._places]
+
+    def prefetch(self, rows: Array, row: Index) -> None:
+        """A strip skips through memory, which the processor does not foresee."""
+        for column, _ in self._places:
+            rows[row].strided(1)[column].prefetch(rows.strides[0] * _ROWS_AHEAD)
 
     def write(self, row: Array, vectors: list[Number]) -> None:
         for (column, count), vector in zip(self._places, vectors, strict=True):
