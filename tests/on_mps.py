@@ -8,7 +8,9 @@ import pytest
 import torch
 from support import curves, for_two_devices, same_bits, saved_weights, tiny
 
+from fling.analysis import doctor
 from fling.analysis.sweep import run_sweep
+from fling.cli import main
 from fling.config import resolve_config
 from fling.config.dicts import merge
 from fling.pipeline import generic_model_pipeline, resume
@@ -104,6 +106,13 @@ def test_dropout_is_the_same_across_a_resume_and_in_a_worker(tmp_path):
 def test_a_sweep_stays_on_it(tmp_path):
     (result,) = run_sweep(on('mps', tmp_path), path=tmp_path / 'sweep').results
     assert result.status == 'finished' and result.run.config.learn.device == 'mps'
+
+
+def test_the_doctor_passes(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, '_CASES', {'stacked steps': doctor._CASES['stacked steps']})
+    monkeypatch.setitem(doctor._TIMED, 'client', {'client_num': 2})
+    assert main(['doctor', '--device', 'mps']) == 0
+    assert 'passed  cnn: the same bits' in capsys.readouterr().out
 
 
 def test_it_is_taken_only_when_asked_for_and_has_no_float64(tmp_path):

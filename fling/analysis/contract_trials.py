@@ -135,7 +135,7 @@ def difference(first: Mapping[str, Tensor], second: Mapping[str, Tensor], tolera
     for name in {**first, **second}:
         if name not in first or name not in second:
             return f'{name} is missing from one run'
-        a, b = first[name].double(), second[name].double()
+        a, b = first[name].cpu().double(), second[name].cpu().double()
         if not torch.allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=True):
             return f'{name} differs by {float((a - b).abs().max()):.2g}'
     return None

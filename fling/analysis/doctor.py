@@ -107,9 +107,10 @@ def findings(device: str) -> Iterator[Finding]:
         trials.callback(CLIENT_REGISTRY.own.pop, _OWN_STEP)
         workers = open_launcher({'name': 'multiprocessing', 'num_proc': 1}, [device])
         trials.enter_context(contextlib.closing(workers))
-        for name, case in _CASES.items():
-            config = merge(merge(_TRIAL, case), {'learn': {'device': device}})
-            if device != 'mps':  # which has no other engine
+        plain_only = device == 'mps'
+        for name, case in ({x['model']['name']: x for x in _CASES.values()} if plain_only else _CASES).items():
+            config = _learning(merge(_TRIAL, case), device=device)
+            if not plain_only:
                 yield judge(f'{name}: as on the plain engine', functools.partial(_agrees, trials, config))
             clause = f'{name}: the same bits on a rerun, on a worker and across a resume'
             yield judge(clause, functools.partial(_repeats, trials, config, workers))
