@@ -26,7 +26,7 @@ Entries = dict[tuple[str, str], Any]
 
 
 @dataclass
-class Source:
+class ConfigSource:
     """A config, its pipeline, and what its file registers. Two files may use one name for different classes."""
 
     name: str
@@ -68,11 +68,11 @@ class Source:
 
 def open_source(
     config: Config, pipeline: Pipeline = None, name: str | None = None, need_pipeline: bool = True
-) -> Source:
+) -> ConfigSource:
     """Read a config. A dict is run by ``generic_model_pipeline`` unless another is given."""
     if isinstance(config, Mapping):
         chosen = pipeline if callable(pipeline) else get_pipeline(pipeline or 'generic')
-        return Source(name or 'config', merge({}, config), chosen, config.get('seed', 0), {})
+        return ConfigSource(name or 'config', merge({}, config), chosen, config.get('seed', 0), {})
     before = _registered()
     experiment = load_config(os.fspath(config))
     new = {key: x for key, x in _registered().items() if x is not before.get(key) and x.__module__ == MODULE}
@@ -86,7 +86,7 @@ def open_source(
     chosen = pipeline if callable(pipeline) else pipeline_of(experiment, pipeline)
     seed = experiment.args.get('seed', experiment.seed)
     file = str(path) if path.suffix.lower() != '.json' else None
-    return Source(name, merge({}, experiment.args), chosen, seed, new, file, experiment.seed_problem())
+    return ConfigSource(name, merge({}, experiment.args), chosen, seed, new, file, experiment.seed_problem())
 
 
 def _registered() -> Entries:

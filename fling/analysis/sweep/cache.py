@@ -20,7 +20,7 @@ from fling.analysis.manifests import (
     within,
     write_manifest,
 )
-from fling.analysis.source import Source
+from fling.analysis.source import ConfigSource
 from fling.analysis.sweep.earlier import Completer
 from fling.analysis.sweep.grid import Cell, home_name, safe_name, short_hash
 from fling.analysis.sweep.inputs import Inputs, named_paths
@@ -51,7 +51,7 @@ class PlannedRun:
     """The runs that it replaces, and what has changed since; nothing for a manifest whose run never started."""
 
 
-def plan_runs(sources: Sequence[Source], cells: Iterable[Cell], seeds: Sequence[int] | None) -> list[PlannedRun]:
+def plan_runs(sources: Sequence[ConfigSource], cells: Iterable[Cell], seeds: Sequence[int] | None) -> list[PlannedRun]:
     """The sweep's runs, without duplicates. They go seed by seed, so a sweep cut short has tried every config."""
     distinct: dict[str, PlannedRun] = {}
     digests: dict[Any, str] = {}
@@ -101,7 +101,7 @@ def _change(old: dict[str, Any], new: dict[str, Any]) -> str:
     return f'{", ".join(changed) or "the config"} changed'
 
 
-def look_up(root: Path, sources: Sequence[Source], plans: Sequence[PlannedRun]) -> None:
+def look_up(root: Path, sources: Sequence[ConfigSource], plans: Sequence[PlannedRun]) -> None:
     """Fill in each plan's ``found`` and ``outdated``. Runs are known by what they were made from, not by name.
 
     Only the folders of the plans' own configs are searched: whatever else lies in ``root`` is somebody else's.

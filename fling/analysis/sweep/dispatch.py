@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fling.analysis.source import Source
+from fling.analysis.source import ConfigSource
 from fling.analysis.sweep.cache import PlannedRun
 from fling.analysis.sweep.signing import can_sign
 from fling.analysis.sweep.stopping import stop_runs
@@ -24,7 +24,11 @@ _LOCAL = ('auto', 'serial', 'multiprocessing')
 
 
 def dispatch(
-    sources: list[Source], plans: Sequence[PlannedRun], site: Site, spec: Mapping[str, Any], say: Callable[[str], None]
+    sources: list[ConfigSource],
+    plans: Sequence[PlannedRun],
+    site: Site,
+    spec: Mapping[str, Any],
+    say: Callable[[str], None],
 ) -> Generator[Reply, None, None]:
     """A reply for each plan, as its run ends."""
     objects, devices = ObjectStore(), _devices(plans)
@@ -77,7 +81,7 @@ def _devices(plans: Sequence[PlannedRun]) -> list[str]:
     return list(dict.fromkeys(names)) or ['cpu']
 
 
-def _share_data(objects: ObjectStore, source: Source, plan: PlannedRun) -> str | None:
+def _share_data(objects: ObjectStore, source: ConfigSource, plan: PlannedRun) -> str | None:
     """Load a built-in dataset that lies in memory once, for all runs and workers. Each run loads any other itself."""
     args = plan.cell.resolved
     with source.installed():

@@ -16,7 +16,7 @@ import torch
 
 from fling.analysis.manifests import ERROR, cause_in, write_manifest
 from fling.analysis.report import Report
-from fling.analysis.source import Config, Pipeline, Source, open_source
+from fling.analysis.source import Config, ConfigSource, Pipeline, open_source
 from fling.analysis.sweep.cache import PlannedRun, arrange, look_up, plan_runs
 from fling.analysis.sweep.dispatch import dispatch
 from fling.analysis.sweep.earlier import keep_earlier_sizes
@@ -156,7 +156,7 @@ def _saying_how_to_go_on() -> Iterator[None]:
         raise
 
 
-def _open_sources(configs: Any, pipeline: Pipeline) -> list[Source]:
+def _open_sources(configs: Any, pipeline: Pipeline) -> list[ConfigSource]:
     if isinstance(configs, Mapping) and 'data' not in configs and configs.keys() - schema.Top.model_fields.keys():
         sources = [open_source(config, pipeline, str(name)) for name, config in configs.items()]
     elif isinstance(configs, str | os.PathLike | Mapping):

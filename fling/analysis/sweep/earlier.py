@@ -9,7 +9,7 @@ from typing import Any
 
 from fling import __version__
 from fling.analysis.manifests import INCIDENTAL, read_manifest, run_folders, within
-from fling.analysis.source import Source
+from fling.analysis.source import ConfigSource
 from fling.analysis.sweep.grid import Cell, home_name, safe_name
 from fling.config.dicts import as_json, flatten, merge
 from fling.utils.errors import ConfigError
@@ -35,7 +35,7 @@ def _is_corrected(config: Mapping[str, Any]) -> bool:
     return bool(config.get('client.val_frac') or private or own_files)
 
 
-def keep_earlier_sizes(root: Path, sources: Sequence[Source], cells: Sequence[Cell]) -> list[str]:
+def keep_earlier_sizes(root: Path, sources: Sequence[ConfigSource], cells: Sequence[Cell]) -> list[str]:
     """Give cells without sizes those that their config's runs of format 1 have, so that all stay comparable.
 
     Runs that are redone anyway do not count. Returns remarks for the user.
@@ -64,7 +64,7 @@ def keep_earlier_sizes(root: Path, sources: Sequence[Source], cells: Sequence[Ce
 class Completer:
     """Brings a stored manifest up to date: its version, and the defaults of the keys that are new since."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[ConfigSource]) -> None:
         self._sources = {source.name: source for source in sources}
         self._defaults = functools.cache(self._resolve)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from easydict import EasyDict
 
-from fling.analysis.source import Source
+from fling.analysis.source import ConfigSource
 from fling.analysis.text import Text
 from fling.config import schema
 from fling.config.dicts import flatten, merge
@@ -91,7 +91,7 @@ class Cell:
 
 
 def expand(
-    sources: Sequence[Source], grid: Mapping[str, Sequence[Any]], fixed: Mapping[str, Any], seeds: int
+    sources: Sequence[ConfigSource], grid: Mapping[str, Sequence[Any]], fixed: Mapping[str, Any], seeds: int
 ) -> tuple[list[Cell], list[str]]:
     """Every combination, and remarks for the user.
 
@@ -152,7 +152,7 @@ def _remove(args: dict[str, Any], key: str) -> bool:
 class _Fitter:
     """Applies each combination of the grid to one config, leaving out the keys that it does not take."""
 
-    def __init__(self, source: Source, axes: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(self, source: ConfigSource, axes: Mapping[str, Sequence[Any]]) -> None:
         self._source = source
         self.refusals: dict[str, ConfigError] = {}
         """Why a key of the grid was left out somewhere."""

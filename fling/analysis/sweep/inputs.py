@@ -9,7 +9,7 @@ from typing import Any
 
 from easydict import EasyDict
 
-from fling.analysis.source import Source
+from fling.analysis.source import ConfigSource
 from fling.analysis.sweep.grid import Cell
 from fling.config.code import Code, edits, own_code
 from fling.config.dependencies import file_digest
@@ -47,7 +47,7 @@ def record_of(args: Any, with_private: bool = False) -> dict[str, Any] | None:
 class Inputs:
     """Reads each file and dataset once, and only when it is asked about."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[ConfigSource]) -> None:
         self._sources = sources
         self._files: dict[Path, str] = {}
         self._records: dict[Any, dict[str, Any] | None] = {}

@@ -18,7 +18,7 @@ import torch
 from easydict import EasyDict
 
 from fling.analysis.manifests import ERROR
-from fling.analysis.source import Source
+from fling.analysis.source import ConfigSource
 from fling.analysis.sweep.inputs import record_of
 from fling.analysis.sweep.stopping import until_stopped
 from fling.config.code import Code, DependenciesByRoot, using_dependencies
@@ -139,9 +139,9 @@ def unpack(archive: bytes, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _prepared(codec: Codec, task: Task) -> Iterator[Source]:
+def _prepared(codec: Codec, task: Task) -> Iterator[ConfigSource]:
     """A block in which the task's classes are registered, and its data need not be loaded."""
-    source: Source = codec.known['sources'][task.source]
+    source: ConfigSource = codec.known['sources'][task.source]
     splits = codec.known[task.data] if task.data else None
     splits = copy.deepcopy(splits) if task.own_code else splits  # A user's client may poison its data in place.
     with source.installed(), preloaded(splits), using_dependencies(task.dependencies):
@@ -178,7 +178,7 @@ def _placed(args: dict[str, Any], folder: Path) -> dict[str, Any]:
     return merge({**args, 'launcher': {'name': 'serial'}}, {'other': other, 'learn': learn})
 
 
-def _start(source: Source, args: dict[str, Any], seed: int, folder: Path) -> None:
+def _start(source: ConfigSource, args: dict[str, Any], seed: int, folder: Path) -> None:
     """A hand-written pipeline writes no record and no status, so those are added here."""
     try:
         source.pipeline(EasyDict(args), seed)
