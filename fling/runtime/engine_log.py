@@ -5,9 +5,11 @@ from typing import Any
 
 from fling.dataset.privacy import privacy_key
 from fling.engine.plan import Plan
+from fling.model.base_weights import is_pretrained
 from fling.runtime.folder import RunFolder
 from fling.utils.errors import ConfigError
 from fling.utils.logger import Logger
+from fling.utils.registry_utils import CLIENT_REGISTRY, is_builtin
 
 _MAX_NOTES = 20
 
@@ -32,7 +34,9 @@ class RunEngineLog:
         known = self.memo.get('notes', [])
         if text not in known and len(known) < _MAX_NOTES:
             self.memo['notes'] = [*known, text]
-            self.logger.logging(f'{text}.')
+            own_step = not is_builtin(CLIENT_REGISTRY[self.args.client.name])
+            if own_step or not is_pretrained(self.args.model):  # A library's model is not the user's to mend.
+                self.logger.logging(f'{text}.')
             self.folder.amend_record(engine_notes=self.memo['notes'])
 
 

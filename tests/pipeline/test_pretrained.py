@@ -1,5 +1,6 @@
 """Runs on pretrained models, against what transformers, peft and timm compute by themselves."""
 
+import contextlib
 import copy
 import json
 import math
@@ -24,7 +25,7 @@ from fling.component.client import BaseClient
 from fling.config.dicts import merge
 from fling.dataset.prepare import read_texts
 from fling.model import get_model
-from fling.pipeline import generic_model_pipeline
+from fling.pipeline import Simulation, generic_model_pipeline
 from fling.pipeline.export import export
 from fling.pipeline.start import resume
 from fling.utils.errors import ConfigError, DataError
@@ -89,6 +90,15 @@ def test_only_adapters_and_the_head_are_sent_and_stored(home, classifier):
     assert isinstance(model, transformers.BertForSequenceClassification)
     assert torch.equal(model.bert.pooler.dense.weight, base.pooler.dense.weight)
     assert model(**TOKENS).logits.shape == (2, 2)
+
+
+@pytest.mark.parametrize('own_client', [False, True])
+def test_a_missed_fast_path_is_logged_only_if_the_user_could_mend_it(home, tmp_path, monkeypatch, own_client):
+    monkeypatch.setitem(CLIENT_REGISTRY.own, 'own', type('Own', (BaseClient,), {}))
+    with contextlib.closing(Simulation(on_text(home, tmp_path, client=dict(name='own') if own_client else {}))) as run:
+        run.engine_log.note('Some steps are slow')
+    assert ('are slow' in (tmp_path / 'log.txt').read_text()) == own_client
+    assert json.loads((tmp_path / 'config.json').read_text())['engine_notes'] == ['Some steps are slow']
 
 
 def test_the_logged_perplexity_is_that_of_the_exported_adapter(home, language_model, tmp_path):
