@@ -1,5 +1,9 @@
 """Small experiments, and ways to compare their results, for all the tests."""
 
+import gc
+import multiprocessing
+import os
+import runpy
 import subprocess
 import sys
 
@@ -77,3 +81,21 @@ def python(*arguments, cwd=None, check=True, **keywords):
     done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **keywords)
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def run_script(path):
+    """Run a script in its folder. Its process is forked from one that has imported torch, which saves two seconds."""
+    context = multiprocessing.get_context('forkserver')
+    context.set_forkserver_preload(['torch', 'torch._dynamo'])
+    process = context.Process(target=_as_main, args=[path])
+    process.start()
+    process.join()
+    assert process.exitcode == 0, path.with_suffix('.err').read_text(encoding='utf-8')
+
+
+def _as_main(path):
+    gc.freeze()
+    os.chdir(path.parent)
+    os.dup2(os.open(path.with_suffix('.err'), os.O_WRONLY | os.O_CREAT), 2)
+    sys.argv, sys.path[0] = [path.name], str(path.parent)
+    runpy.run_path(str(path), run_name='__main__')

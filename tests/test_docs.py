@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import python
+from support import python, run_script
 
 from fling import cli
 from fling.pipeline import Run
@@ -31,7 +31,7 @@ def test_examples_run(page, tmp_path):
         else:
             script.append(block)
     (tmp_path / 'page.py').write_text('\n'.join(script), encoding='utf-8')
-    python('page.py', cwd=tmp_path)
+    run_script(tmp_path / 'page.py')
 
 
 def test_the_steps_from_a_json_lines_file_to_an_adapter_work(tmp_path, monkeypatch, capsys):

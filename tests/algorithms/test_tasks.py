@@ -8,6 +8,7 @@ import torch
 from support import LORA_METHODS, needs, tiny
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 from fling.component.client import BaseClient, Phase, get_client
 from fling.config import resolve_config
@@ -43,7 +44,7 @@ FORMS = {
 
 @DATASET_REGISTRY.register('any_task')
 def dataset(cfg, train):
-    pairs = list(zip(X, TASKS[cfg.extra.task][1], strict=True))
+    pairs = TensorDataset(X, TASKS[cfg.extra.task][1])
     if cfg.extra.get('keywords'):
         return [{'x': x, 'scale': torch.ones(()), 'y': y, 'weight': 1.0, 'id': 'text'} for x, y in pairs]
     return pairs
