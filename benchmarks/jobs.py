@@ -24,14 +24,15 @@ JOBS = {
 }
 
 
-def seconds(arguments: str, package: Path, folder: str) -> float:
-    command, started = [sys.executable, '-m', 'fling', *arguments.split()], time.perf_counter()
+def timed(arguments: str, package: Path, folder: str | Path, *flags: str) -> tuple[float, str]:
+    """A fling command's seconds, and what it has written to stderr. ``flags`` are Python's."""
+    command, started = [sys.executable, *flags, '-m', 'fling', *arguments.split()], time.perf_counter()
     done = subprocess.run(
         command, cwd=folder, env=os.environ | {'PYTHONPATH': str(package)}, capture_output=True, text=True
     )
     if done.returncode:
-        sys.exit(done.stderr)
-    return time.perf_counter() - started
+        sys.exit(done.stderr[-3000:])
+    return time.perf_counter() - started, done.stderr
 
 
 def main() -> None:
@@ -49,7 +50,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 for job, arguments in JOBS.items():
                     arguments = arguments.format(rounds=options.rounds, more=options.rounds + 1)
-                    times[job, name].append(seconds(arguments, packages[name], folder))
+                    times[job, name].append(timed(arguments, packages[name], folder)[0])
     print(f'| Median seconds | {" | ".join(packages)} |\n|---|{"---:|" * len(packages)}')
     for job in JOBS:
         print(f'| {job} |', *(f'{statistics.median(times[job, name]):.2f} |' for name in packages))
