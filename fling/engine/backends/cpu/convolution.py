@@ -29,7 +29,6 @@ from fling.utils.torch_internals import in_functorch_transform, needs_torchs_bac
 
 _MIN_BATCH = 2
 _MIN_CHANNELS = 32
-_MIN_INPUTS = 3
 _MAX_PIXELS = 256 * 256
 """Beyond these, torch's channels-last convolution is as fast."""
 _MIN_BESIDE = 16
@@ -256,7 +255,7 @@ def _choose(
     geometry = (height, width), (rows, columns), stride, padding
     if groups != 1:
         return _method(Depthwise, *geometry) if small and groups == channels == outputs >= _MIN_BESIDE else None
-    if inputs < _MIN_INPUTS or outputs < (_MIN_BESIDE if rows == columns == 1 else _MIN_CHANNELS):
+    if not inputs or outputs < (_MIN_BESIDE if rows == columns == 1 else _MIN_CHANNELS):
         return None
     tiled = suits_winograd(filters, stride) and padding == (1, 1) and (min(height, width) > 2 or height == width == 2)
     tiles = batch * math.ceil(height / TILE) * math.ceil(width / TILE)

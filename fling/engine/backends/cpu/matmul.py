@@ -24,7 +24,7 @@ _MIN_WORK = 2**20
 _MIN_LAYER_WORK = 2**22
 """And below which the detour through Python does."""
 _MIN_ROWS = 16
-_MIN_THIN_WORK = 2**19
+_MIN_THIN_WORK = 2**16
 _AVAILABLE = torch.backends.mkldnn.is_available() and CAPABILITY != 'NEON'  # On ARM, torch itself chooses oneDNN.
 
 
