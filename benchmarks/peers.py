@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from peer.arithmetic import best_rate, operations
 from peer.commits import unpack
 from peer.contestant import CONTESTANTS, CORES, EARLIER, ON_A_GPU, PEERS, Contestant, lacking, takes_part
 from peer.export import export
@@ -86,12 +87,11 @@ def race(name: str, options: argparse.Namespace, folder: Path) -> None:
                 contestant.play()
             times = ', '.join(f'{contestant.name} {contestant.seconds[-1]:.3f}' for contestant in contestants)
             print(f'round {number}{" (dropped)" * (number < workload.warmup)}: {times}', flush=True)
-    report(
-        {contestant.name: contestant.seconds[workload.warmup :] for contestant in contestants}, Problem(folder, 'cpu')
-    )
+    seconds = {contestant.name: contestant.seconds[workload.warmup :] for contestant in contestants}
+    report(seconds, Problem(folder, 'cpu'), options.device == 'cpu')
 
 
-def report(seconds: dict[str, list[float]], problem: Problem) -> None:
+def report(seconds: dict[str, list[float]], problem: Problem, on_cpu: bool) -> None:
     """Speed is the median, over the rounds, of the fastest peer's time divided by the contestant's."""
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     rivals = [EARLIER] if EARLIER in seconds else [name for name in seconds if name in PEERS]
@@ -102,6 +102,10 @@ def report(seconds: dict[str, list[float]], problem: Problem) -> None:
         loss, accuracy = problem.score(torch.load(problem.folder / f'{name}.pt'))
         spread = f'{min(times):.3f}-{max(times):.3f}'
         print(f'{name:12}{medians[name]:10.3f}{spread:>18}{speed:19.3f}x{loss:11.3f}{accuracy:10.1%}', flush=True)
+    if on_cpu:
+        count, rate = operations(problem), best_rate()
+        work = f'{count / 1e9:,.1f} GFLOP at {rate / 1e9:.0f} a second'
+        print(f'{"arithmetic":12}{count / rate:10.3f}{"":18}{medians[fastest] * rate / count:19.3f}x  {work}')
 
 
 def main() -> None:
