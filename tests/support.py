@@ -84,9 +84,9 @@ def python(*arguments, cwd=None, check=True, **keywords):
 
 
 def run_script(path):
-    """Run a script in its folder. Its process is forked from one that has imported torch, which saves two seconds."""
+    """Run a script in its folder. Its process is forked from one that has imported torch, which saves time."""
     context = multiprocessing.get_context('forkserver')
-    context.set_forkserver_preload(['torch', 'torch._dynamo'])
+    context.set_forkserver_preload(['torch'])
     process = context.Process(target=_as_main, args=[path])
     process.start()
     process.join()

@@ -1,4 +1,4 @@
-"""FedAvg on SVHN. Needs the 'svhn' extra."""
+"""FedAvg on SVHN."""
 
 from easydict import EasyDict
 

@@ -256,7 +256,7 @@ class _Contract:
         try:
             stacked = self.trials.result(self._exact('cohort'))
         except ConfigError as refusal:
-            raise _Skip(f'it runs on the loop engine only ({refusal})') from None
+            raise _Skip(f'it cannot be stacked here ({refusal})') from None
         if demotion := self.trials.demotion(self._exact('cohort')):
             raise Breach(demotion)
         require_same(self.trials.result(self._exact('plain')), stacked, ENGINE_TOLERANCE)

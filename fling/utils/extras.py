@@ -9,7 +9,6 @@ EXTRAS = {
     'pretrained': ['transformers>=5.27', 'peft>=0.19', 'timm>=1.0.21', 'pyarrow>=19'],
     'quantize': ['torchao>=0.18'],
     'heart': ['scikit-learn>=1.5'],
-    'svhn': ['scipy>=1.15'],
     'wandb': ['wandb>=0.32'],
     'mlflow': ['mlflow-skinny>=3.19', 'sqlalchemy>=2', 'alembic>=1.13'],  # the last two for its default, local store
     'hub': ['datasets>=3.2'],

@@ -5,7 +5,6 @@ from typing import Any
 
 from fling.dataset.base import ArraySource
 from fling.dataset.download import download, reading
-from fling.utils.errors import need
 from fling.utils.registry_utils import DATASET_REGISTRY
 
 
@@ -21,12 +20,13 @@ class SVHN(ArraySource):
     class_names = tuple(string.digits)
 
     def __init__(self, cfg: Any, train: bool) -> None:
+        from scipy.io import loadmat
+
         super().__init__(cfg, train)
-        matlab = need('scipy.io', 'svhn')
         name = 'train_32x32.mat' if train else 'test_32x32.mat'
         path = download(self.url + name, self.checksums[name], self.path)
         with reading(path):
-            content = matlab.loadmat(path)
+            content = loadmat(path)
             images, labels = content['X'].transpose(3, 2, 0, 1), content['y'].ravel() % 10  # The file calls 0 "10".
         self.hold(images, labels)
         self.compare_size(73_257 if train else 26_032)
