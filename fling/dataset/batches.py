@@ -21,7 +21,7 @@ from fling.dataset.samples import Batch, recall
 from fling.dataset.shard import Shard
 from fling.dataset.stores import self_write, watched
 from fling.utils.devices import sent_to
-from fling.utils.streams import children, derive, permutations, seeded
+from fling.utils.streams import child, children, derive, permutations, seeded
 
 _BLOCK_VALUES = 2**18
 """The numbers in a block of samples: enough to pay for the calls, few enough to stay in the processor's cache."""
@@ -104,9 +104,13 @@ class Loader:
         """The rows of ``root`` that are read."""
         return self.dataset.indices if type(self.dataset) is Shard else np.arange(len(self.dataset))
 
+    def _key(self, epoch: int, purpose: int) -> int:
+        """One entry of ``epoch_keys``."""
+        return child(child(self.seed, 0), 2 * epoch + purpose)
+
     def _rows(self, epoch: int) -> np.ndarray:
         rows = self.indices()
-        return rows[permutations(epoch_keys([self], epoch)[0, 0], len(rows))] if self.shuffle else rows
+        return rows[permutations(self._key(epoch, 0), len(rows))] if self.shuffle else rows
 
     def epoch(self, epoch: int) -> Iterator[Batch]:
         """The batches of that epoch, which are the same whenever they are asked for."""
@@ -126,8 +130,7 @@ class Loader:
             return iter(())
         if not reads_in_blocks(root):
             return self._collated(epoch)
-        random = self.augments and root.transform.draws
-        keys = children(epoch_keys([self], epoch)[0, 1], sum(sizes)) if random else None
+        keys = children(self._key(epoch, 1), sum(sizes)) if self.augments and root.transform.draws else None
         return read_batches(root, self._rows(epoch), keys, sizes, self.device, self.dtype)
 
     def first_batch(self) -> Batch:

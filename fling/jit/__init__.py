@@ -8,15 +8,6 @@ Compiled code checks no bounds. Its callers ``require`` the shapes and strides t
 under ``checking_bounds``. Each variant of a kernel must pass its ``self_test`` before it is first used.
 """
 
-from fling.jit.compiler import (
-    CAPABILITY,
-    KernelError,
-    compiled,
-    is_turned_off,
-    prepare,
-    supports,
-    turned_off,
-    unavailable,
-)
+from fling.jit.compiler import CAPABILITY, KernelError, is_turned_off, supports, turned_off, unavailable
 
-__all__ = ['CAPABILITY', 'KernelError', 'compiled', 'is_turned_off', 'prepare', 'supports', 'turned_off', 'unavailable']
+__all__ = ['CAPABILITY', 'KernelError', 'is_turned_off', 'supports', 'turned_off', 'unavailable']

@@ -275,18 +275,6 @@ def self_test(tested: Kernel) -> Callable[[Test], Test]:
     return register
 
 
-def compiled() -> list[Variant]:
-    """What this process has compiled so far. It can be pickled, for another to ``prepare``."""
-    return list(_cache.compiled)
-
-
-def prepare(variants: Iterable[Variant]) -> None:
-    """Compile these now. One that fails does so again when it is called."""
-    for variant in variants:
-        with contextlib.suppress(KernelError):
-            _compiled(variant)
-
-
 @contextlib.contextmanager
 def checking_bounds() -> Iterator[None]:
     """For tests: kernels are compiled anew, and raise ``KernelError`` in place of reading or writing out of bounds.

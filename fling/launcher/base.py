@@ -135,7 +135,7 @@ class Launcher(ABC):
         """
 
     def expect_work(self, may_fork: bool) -> None:  # noqa: B027
-        """Workers will pay for their start. If ``may_fork``, the tasks use no file or socket that is open now."""
+        """Workers will pay for their start. If ``may_fork``, their data needs no open file or connection."""
 
     def close(self) -> None:  # noqa: B027
         """End the workers, if there are any."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from fling.utils.pickling import ALIGNMENT, Serialized
 
-OBJECTS, CALL, TASK, REPLY, KERNELS = b'p', b'c', b't', b'r', b'k'
+OBJECTS, CALL, TASK, REPLY = b'p', b'c', b't', b'r'
 _HEADER = struct.Struct('<cQ')
 
 

@@ -5,7 +5,6 @@ memory that all workers map (see ``fling.utils.mapped``), so it needs no ``/dev/
 safe, it is a fork instead, which has the driver's modules, kernels and stored objects already.
 """
 
-import contextlib
 import functools
 import gc
 import importlib
@@ -22,16 +21,14 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from fling import jit
 from fling.engine.heap import keep_freed_memory
-from fling.launcher.channel import CALL, KERNELS, OBJECTS, REPLY, TASK, channel_ends, inherited_end, receive, send
+from fling.launcher.channel import CALL, OBJECTS, REPLY, TASK, channel_ends, inherited_end, receive, send
 from fling.launcher.context import WorkerContext, failure
 from fling.utils.forking import Fork
 from fling.utils.mapped import Mapping, Source, mappings, named_block, private_view
 from fling.utils.pickling import ALIGNMENT, Codec, Serialized
 
 _PRELOADED = tuple(f'fling.{x}' for x in ('algorithms', 'component', 'dataset', 'engine', 'model', 'runtime', 'task'))
-_MOST_KERNELS = 48  # about what one model needs; a notebook may have run many
 _START = (
     'import gc, sys; gc.disable(); sys.path[:] = sys.argv[5:]; '
     'from fling.launcher.worker import start; start(*sys.argv[1:5])'
@@ -104,7 +101,7 @@ class Worker:
     """Starts a process. Its death shows as ``EOFError`` or ``ConnectionError`` from the methods here."""
 
     def __init__(self, memory: SharedMemory, device: str, inherited: Inheritance | None = None) -> None:
-        self._memory, self._ready = memory, inherited is not None
+        self._memory, self._ready = memory, False
         self._entries_sent = inherited.entries if inherited else 0
         self._call_sent: Serialized | None = None
         loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
@@ -120,12 +117,7 @@ class Worker:
             self.process = subprocess.Popen([*map(str, command)], stdin=subprocess.DEVNULL, **options)
 
     def wait_until_ready(self) -> None:
-        """It compiles the driver's kernels first, or a whole round would wait for that."""
-        if not self._ready:
-            receive(self._channel)
-            send(self._channel, KERNELS, Serialized(pickle.dumps(jit.compiled()[-_MOST_KERNELS:])))
-            receive(self._channel)
-            self._ready = True
+        self._ready = self._ready or bool(receive(self._channel))
 
     def send(self, entries: Sequence[Serialized], call: Serialized, task: Serialized) -> None:
         while self._entries_sent < len(entries):
@@ -156,12 +148,7 @@ def start(channel_descriptor: str, driver: str, device: str, loaded: str) -> Non
         importlib.import_module(name)
     gc.freeze()  # or each full collection would walk all of torch
     gc.enable()
-    channel = inherited_end(int(channel_descriptor))
-    with contextlib.suppress(EOFError, ConnectionError):
-        send(channel, REPLY, Serialized(b''))
-        jit.prepare(pickle.loads(receive(channel)[1].data))
-        send(channel, REPLY, Serialized(b''))
-    _serve(channel, context, int(driver))
+    _serve(inherited_end(int(channel_descriptor)), context, int(driver))
 
 
 def _serve(channel: Any, context: WorkerContext, driver: int) -> None:
@@ -169,6 +156,7 @@ def _serve(channel: Any, context: WorkerContext, driver: int) -> None:
     keep_freed_memory(any_amount=True)
     pending: list[tuple[bytes, Any]] = []
     try:
+        send(channel, REPLY, Serialized(b''))
         while True:
             pending.append(receive(channel))
             if pending[-1][0] == TASK:

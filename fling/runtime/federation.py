@@ -28,7 +28,7 @@ from fling.utils.errors import ConfigError, DataError
 from fling.utils.folders import CONFIG, MODEL
 from fling.utils.overriding import overrides
 from fling.utils.pickling import Codec
-from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY, is_builtin
+from fling.utils.registry_utils import CLIENT_REGISTRY, GROUP_REGISTRY
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 
@@ -120,11 +120,10 @@ class Federation:
             broadcast.fed_keys = tuple(name for name in broadcast.fed_keys if name in keys)
             set_global_weights(server, broadcast.weights.only(broadcast.fed_keys))
 
-    def keeps_no_files_open(self) -> bool:
-        """Whether that is known of all that workers run: built-in clients and server, on datasets in memory."""
+    def has_data_in_memory(self) -> bool:
+        """Whether both datasets are known to be read from arrays, and so need no open file or connection."""
         datasets = self.train_set, self.test_set
-        in_memory = all(isinstance(x, ArraySource) and reads_in_blocks(x) for x in datasets)
-        return in_memory and all(map(is_builtin, (self.factory.kind, *map(type, (*datasets, self.group.server)))))
+        return all(reads_in_blocks(x) and type(x).read is ArraySource.read for x in datasets)
 
     def saved_weights(self) -> Weights:
         """What the run's model file holds: the global model, or else the shared tensors; and `stored_frozen`."""

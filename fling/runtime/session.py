@@ -197,7 +197,7 @@ class Session:
         self.dispatcher.launcher.objects.put(federation.objects)
         self.dispatcher.watch_from_now()
         if (args.learn.global_eps - self.round) * self.group.cohort_size() >= _TURNS_WORTH_WORKERS:
-            self.dispatcher.launcher.expect_work(may_fork=federation.keeps_no_files_open())
+            self.dispatcher.launcher.expect_work(may_fork=federation.has_data_in_memory())
         self.kept_datasets = KeptDatasets(federation.train_set, federation.test_set)
         self._exit.callback(self.kept_datasets.close)
 

@@ -9,7 +9,7 @@ import stat
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 
@@ -27,7 +27,7 @@ def leave_parent(kept: Collection[int] = ()) -> None:
     gc.freeze()  # The parent's garbage is not this process's to finalize.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     unusable = os.open(os.devnull, os.O_PATH)
-    for descriptor in set(map(int, os.listdir('/proc/self/fd'))) - {0, 1, 2, *kept}:
+    for descriptor in _descriptors() - {0, 1, 2, *kept}:
         with contextlib.suppress(OSError):
             mode = os.fstat(descriptor).st_mode
             if stat.S_ISREG(mode) or stat.S_ISSOCK(mode):
@@ -39,6 +39,20 @@ def leave_parent(kept: Collection[int] = ()) -> None:
                 os.dup2(own, descriptor)
                 if own != unusable:
                     os.close(own)
+
+
+def _descriptors() -> set[int]:
+    return set(map(int, os.listdir('/proc/self/fd')))
+
+
+def _logs() -> Iterator[int]:
+    """The files that are open for writing alone, in which processes can share a position."""
+    import fcntl
+
+    for descriptor in _descriptors():
+        with contextlib.suppress(OSError):
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+                yield descriptor
 
 
 class Fork:
@@ -53,7 +67,7 @@ class Fork:
         if not self.pid:
             try:
                 os.setpgid(0, 0)
-                leave_parent(kept)
+                leave_parent([*kept, *_logs()])
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                 with contextlib.redirect_stdout(sys.__stdout__), contextlib.redirect_stderr(sys.__stderr__):
                     _run(main, threads)

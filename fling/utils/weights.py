@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fling.utils.devices import sent_to, widened
+from fling.utils.devices import sent_to
 
 LARGE_BYTES = 2**28
 """Above this size, a run gives up some speed to hold fewer copies of a model."""
@@ -49,7 +49,7 @@ def first_non_finite(tensors: Mapping[str, Tensor], initial: Mapping[str, Tensor
 
     An entry that was the same infinity in ``initial``, as in an attention mask, does not count.
     """
-    sums = [widened(as_real(tensor).sum()) for tensor in tensors.values() if is_inexact(tensor)]
+    sums = [as_real(tensor).sum() for tensor in tensors.values() if is_inexact(tensor)]
     if not sums or torch.stack(sums).isfinite().all():
         return None
     for name, tensor in tensors.items():

@@ -122,12 +122,8 @@ def test_a_wrong_kernel_is_refused_at_every_call(name, spoil):
             USES[name]()
 
 
-def test_a_kernel_that_does_not_compile_is_refused_but_can_be_prepared(monkeypatch, nothing_compiled):
-    USES['products._dots']()
-    variants = jit.compiled()
-    monkeypatch.setattr(compiler, '_cache', compiler._Cache(checked=False))
+def test_a_kernel_that_does_not_compile_is_refused(monkeypatch, nothing_compiled):
     monkeypatch.delattr('llvmlite.binding.create_mcjit_compiler')
-    jit.prepare(variants)
     with pytest.raises(jit.KernelError, match='_dots could not be compiled'):
         USES['products._dots']()
 
@@ -153,7 +149,7 @@ def test_turned_off(nothing_compiled):
     with jit.turned_off():
         assert not jit.supports(torch.float32, CPU)
         assert winograd(2).eq(4 * 32).all()
-    assert jit.supports(torch.float32, CPU) and not jit.compiled() and jit.unavailable() is None
+    assert jit.supports(torch.float32, CPU) and not compiler._cache.compiled and jit.unavailable() is None
 
 
 @pytest.mark.parametrize(

@@ -127,10 +127,23 @@ def test_a_hand_written_pipeline_gives_the_same_bits_and_needs_no_closing(tmp_pa
 
 
 FORKING = """
-import os, sys, threading
+import logging, os, sys, threading
 import psutil, torch
 from support import same_bits, saved_weights, tiny
 from fling.pipeline import generic_model_pipeline
+from fling.component.client import BaseClient
+from fling.utils.registry_utils import CLIENT_REGISTRY
+
+logging.basicConfig(filename=f'{sys.argv[1]}/own.log', format='%(process)d')
+
+@CLIENT_REGISTRY.register('counting_client')
+class Counting(BaseClient):
+    turns = 0
+
+    def after_train(self, outcome):
+        self.turns += 1
+        self.weights = self.weights * (1 - 0.001 * self.turns)
+        logging.warning('trained')
 
 def play(name, launcher, threads, kill=False):
     seen = set()
@@ -142,7 +155,7 @@ def play(name, launcher, threads, kill=False):
             if kill:
                 child.kill()
 
-    learn, client = dict(global_eps=25, threads=threads), dict(client_num=8, sample_rate=1)
+    learn, client = dict(global_eps=25, threads=threads), dict(name='counting_client', client_num=8, sample_rate=1)
     config = tiny(f'{sys.argv[1]}/{name}', learn=learn, client=client, launcher=launcher, other=dict(test_freq=25))
     weights = saved_weights(generic_model_pipeline(config, 0, callbacks=[look]))
     assert not psutil.Process().children()
@@ -155,6 +168,7 @@ for threads in (1, 2):
     expected, _ = play(f'serial{threads}', dict(name='serial'), threads)
     weights, seen = play(f'forked{threads}', auto, threads, kill=threads == 2)
     assert 'fork' in seen and same_bits(weights, expected), seen
+assert len(set(open(f'{sys.argv[1]}/own.log'))) == 3  # this process and two forks
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 weights, seen = play('threaded', auto, 2)
 assert seen == {'fresh'} and same_bits(weights, expected), seen

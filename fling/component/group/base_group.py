@@ -260,7 +260,7 @@ class ParameterServerGroup:
         if self.server_optimizer is not None:
             update = self.server_optimizer.step(update)
         sent, spec = self.broadcast.weights, self.broadcast.spec
-        before = spec.fitted(global_weights(self.server), 'server.glob_dict', copy='glob_dict' in vars(self.server))
+        before = self._global_weights()
         moved = {name: before.get(name, sent[name]) + change for name, change in update.items()}
         set_global_weights(
             self.server, before | spec.fitted(moved, 'apply', copy=False) | spec.fitted(buffers, 'apply')
@@ -395,11 +395,14 @@ class ParameterServerGroup:
             for state in states:
                 state.version = self.broadcast.version
 
+    def _global_weights(self) -> Weights:
+        """The server's. If a user's code holds them as ``glob_dict``, they are checked and copied."""
+        weights, is_exposed = global_weights(self.server), 'glob_dict' in vars(self.server)
+        return self.broadcast.spec.fitted(weights, 'server.glob_dict') if is_exposed else Weights(weights)
+
     def _send(self) -> None:
         """Update the broadcast. If clients have trained since the last time, a new round begins."""
-        broadcast, own_dict = self.broadcast, 'glob_dict' in vars(self.server)
-        weights = global_weights(self.server)
-        weights = broadcast.spec.fitted(weights, 'server.glob_dict') if own_dict else weights
+        broadcast, weights = self.broadcast, self._global_weights()
         if weights and set(weights) != set(broadcast.fed_keys):
             broadcast.fed_keys = tuple(name for name in broadcast.weights if name in weights)
         broadcast.weights = broadcast.weights | weights
