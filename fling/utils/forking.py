@@ -62,17 +62,22 @@ class Fork:
         self._status: int | None = None
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             stream.flush()
-        with warnings.catch_warnings(action='ignore'):  # about the idle threads of OpenMP and BLAS
-            self.pid = os.fork()
-        if not self.pid:
-            try:
+        parent = os.getpid()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # or a fork could unwind as the parent
+        try:
+            with warnings.catch_warnings(action='ignore'):  # about the idle threads of OpenMP and BLAS
+                self.pid = os.fork()
+            if not self.pid:
                 os.setpgid(0, 0)
                 leave_parent([*kept, *_logs()])
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 with contextlib.redirect_stdout(sys.__stdout__), contextlib.redirect_stderr(sys.__stderr__):
                     _run(main, threads)
-            finally:
+        finally:
+            if os.getpid() != parent:
                 os._exit(1)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def kill(self) -> None:
         if self._status is None:
