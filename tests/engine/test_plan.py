@@ -10,7 +10,8 @@ from torch import nn
 
 from fling.dataset.batches import Loader
 from fling.engine.cohort.cache import ProgramCache
-from fling.engine.cohort.cost import choose, flops_of
+from fling.engine.cohort.cost import choose
+from fling.engine.cohort.work import flops_of
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
 from fling.engine.plan import Plan, cut

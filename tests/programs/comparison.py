@@ -18,6 +18,7 @@ from fling.engine import kernel_steps, loop
 from fling.engine.backends import cpu
 from fling.engine.backends.cpu import taping
 from fling.engine.backends.cpu.tape import write_tape
+from fling.engine.cohort import prefix
 from fling.engine.cohort.lockstep import Lockstep
 from fling.engine.plan import Demotion
 from fling.utils.registry_utils import REGISTRIES
@@ -141,6 +142,7 @@ def _watched():
 
     with (
         mock.patch.multiple(taping, write_tape=note_tape, supervisor=lambda: types.SimpleNamespace(note=fail)),
+        mock.patch.multiple(prefix, _MIN_FLOPS=1, _MIN_SHARE=0, _MIN_LASTING_FLOPS=1, _MIN_LASTING_SHARE=0.3),
         mock.patch.multiple(Lockstep, __init__=note_start, outcomes=note_outcomes),
         mock.patch.object(loop, '_run_on_kernels', note_kernels),
         mock.patch.object(Demotion, '__init__', lambda self, *_: demotions.append(self)),

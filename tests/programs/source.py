@@ -21,6 +21,7 @@ from fling.component.client import BaseClient, Phase, get_client
 from fling.component.group import ParameterServerGroup, get_group
 from fling.component.server import get_server
 from fling.dataset import get_dataset
+from fling.dataset.base import Source
 from fling.utils import Logger, compile_config, get_launcher
 from fling.utils.data_utils import data_sampling
 from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, GROUP_REGISTRY, MODEL_REGISTRY
@@ -31,20 +32,14 @@ CONFIG = {config}
 
 
 @DATASET_REGISTRY.register('generated')
-class Data(torch.utils.data.Dataset):
+class Data({base}):
     def __init__(self, cfg, train):
         self.client_ids = [i for i, size in enumerate(SIZES) for _ in range(size if train else 2)]
         n = len(self.client_ids)
         with torch.random.fork_rng([]):
             torch.manual_seed({seed} + train)
             self.x = torch.{inputs}.tolist()
-
-    def __len__(self):
-        return len(self.x)
-
-    def __getitem__(self, i):
-        return dict(input=torch.tensor(self.x[i]), class_id=i % 3)
-
+{reading}
 
 class Net(nn.Module):
     def __init__(self):
@@ -89,6 +84,20 @@ def main(config):
 {main}
 """
 
+_ONE_BY_ONE = """
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, i):
+        return dict(input=torch.tensor(self.x[i]), class_id=i % 3)
+"""
+_IN_BLOCKS = """\
+        super().__init__(cfg, train)
+        self.client_ids, self.targets = np.array(self.client_ids), np.arange(n) % 3
+
+    def read(self, rows, device):
+        return torch.tensor(self.x)[rows]
+"""
 _OBJECTIVE = """
 def objective(self, model, batch, context):
     out = model(batch['x'])
@@ -183,7 +192,13 @@ def source_of(seed):
     text['client'] = textwrap.indent(_client(rng, text), '    ')
     config, main = _experiment(rng, wide)
     sizes = rng.choices(rng.choice([[4, 8], [4, 6, 6], [2, 6, 10]]), k=config['client']['client_num'])
+    in_blocks = rng.random() < 0.3  # Such samples are known to repeat, so what no step changes is computed once.
+    if in_blocks and rng.random() < 0.7:
+        frozen = f'[*self.parameters()][:-1][: {rng.choice([2, 4, None])}]'
+        text['init'] += f'\n        for x in {frozen}:\n            x.requires_grad_(False)'
     return _PROGRAM.format(
+        base='Source' if in_blocks else 'torch.utils.data.Dataset',
+        reading=_IN_BLOCKS if in_blocks else _ONE_BY_ONE,
         **text,
         fast=rng.choice(['auto', 'loop', 'loop']) if wide else 'auto',
         precision=config['learn']['precision'],

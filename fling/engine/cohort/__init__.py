@@ -5,5 +5,5 @@
 
 A program is made once. One client's step is recorded as it runs (``recording``, ``recorder``, ``calls``), its ``graph``
 is rewritten (``rewrite``, ``fusion``, ``chains``), and each operator gets an axis of clients (``rules``, ``images``,
-``linear``).
+``linear``). What no step changes is split off as a ``prefix``.
 """

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fling.engine.cohort.optimizers import optimizer_of
+from fling.engine.cohort.prefix import Prefix, may_have_prefix, pays, prefix_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recording import Recording, record
 from fling.engine.cohort.schedule import Batches, batches_of, one_client
@@ -27,6 +28,8 @@ class Entry:
     recording: Recording
     program: Any = None
     """What has been made of the recording."""
+    prefix: tuple[Prefix | None, ...] = ()
+    """Empty until one has been looked for."""
 
 
 _ENTRIES: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, list[Entry]]] = weakref.WeakKeyDictionary()
@@ -120,6 +123,8 @@ class ProgramCache:
         entry = self._entry_for(batches, confirm=True)
         self._recording, self.first = entry.recording, self._program(entry)
         self._programs = {_shapes(batches): self.first}
+        self.prefix = self._prefix(entry) if may_have_prefix(job) else None
+        """The first program in two parts, if that pays."""
         self._sample_shapes = _shapes(batches, 2)
         self.in_place: frozenset[Path] = self._recording.in_place
         self.groups = self._values.groups(jobs, self._recording.read)
@@ -144,6 +149,10 @@ class ProgramCache:
     def _entry_for(self, batches: Batches, confirm: bool = False) -> Entry:
         job, purpose = self.jobs[0], (tuple(batches), _shapes(batches), self._split)
         return entry_of(job, purpose, self._values, lambda: record(job, one_client(batches, 0), confirm))
+
+    def _prefix(self, entry: Entry) -> Prefix | None:
+        entry.prefix = entry.prefix or (prefix_of(entry.recording.graph, self.first, self.jobs[0], self._split),)
+        return next((prefix for prefix in entry.prefix if prefix and pays(prefix, self.jobs[0])), None)
 
     def _program(self, entry: Entry) -> Program:
         graph = admitted(entry.recording, self.jobs[0]).graph

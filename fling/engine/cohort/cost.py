@@ -2,16 +2,11 @@
 
 import math
 
-from fling.engine.backends.cpu.convolution import suits_winograd
-from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool, convolve_backward
-from fling.engine.backends.cpu.narrow.layer import Layer
+from fling.engine.backends.cpu.narrow import convolve, convolve_and_pool
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.engine import kind_of, stack_width
-from fling.engine.cohort.graph import Node
-from fling.engine.cohort.linear import product
 from fling.engine.cohort.probe import why_nothing_stacks
-from fling.engine.cohort.program import Program
-from fling.engine.cohort.rules import aten
+from fling.engine.cohort.work import flops_of, tiled_flops_of
 from fling.engine.job import Job
 from fling.engine.plan import Plan, Unsupported
 from fling.engine.trees import job_columns
@@ -52,52 +47,19 @@ def choose(job: Job, requested: str) -> Plan:
             return Plan('loop', f"in this process not even torch's own layers can be stacked: {reason}", 1)
         raise ConfigError(f"learn.engine: 'cohort' cannot run this: {refusal}; use 'auto' or 'loop'") from refusal
     nodes, flops = programs.first.graph.nodes, flops_of(programs.first)
-    size, tiled_flops = f'steps of {flops / 1e6:,.1f} MFLOP', 2 * sum(map(_multiply_adds, filter(_tiled, nodes)))
+    repeated = programs.prefix.rest if programs.prefix and programs.prefix.lasting else programs.first
+    size = f'steps of {flops_of(repeated) / 1e6:,.1f} MFLOP' + ' after a frozen body' * (repeated is not programs.first)
     if requested == 'auto':
         if any(word in str(node.op) for node in nodes for word in ('_rnn', '_lstm', '_gru')):
             return Plan('loop', 'recurrent layers gain nothing from stacking', 1)
-        if on_cpu and (flops > _HEAVY_STEP_FLOPS or tiled_flops > _HEAVY_TILED_FLOPS):
+        if on_cpu and (flops_of(repeated) > _HEAVY_STEP_FLOPS or tiled_flops_of(repeated) > _HEAVY_TILED_FLOPS):
             return Plan('loop', f'{size} are too large to gain from stacking', 1)
-        if programs.first.peak_bytes > (_MAX_STEP_BYTES if on_cpu else _MAX_DEVICE_STEP_BYTES):
+        if repeated.peak_bytes > (_MAX_STEP_BYTES if on_cpu else _MAX_DEVICE_STEP_BYTES):
             return Plan('loop', 'a step takes too much memory to gain from stacking', 1)
     steps, stack = len(job.loader) * job.passes, stack_width(programs, job, job_columns([job]))
     worthwhile = math.ceil(_CHUNK_FLOPS / max(1, steps * (flops + len(nodes) * _OPERATOR_FLOPS)))
     wanted = max(worthwhile, min(stack, _GOOD_WIDTH)) if on_cpu else stack
     width = min(wanted, _MAX_STACKS_A_CHUNK * stack, _MAX_CHUNK_CLIENTS, 1 + _CHUNK_BYTES // job.weights.nbytes)
     reason = "learn.engine is 'cohort'" if requested == 'cohort' else f'stacking pays for {size}'
-    return Plan('cohort', reason, width, scores_alone=any(node.op is convolve_and_pool for node in nodes))
-
-
-def flops_of(program: Program) -> int:
-    """Of the products and convolutions in one client's step."""
-    values = program.graph.inputs | program.graph.outputs
-    updates = [pair for terms in program.terms.values() for _, *pair in terms.products]
-    work = sum(math.prod(values[left].shape) * values[right].shape[1] for left, right in updates)
-    return 2 * (work + sum(map(_multiply_adds, program.graph.nodes)))
-
-
-def _tiled(node: Node) -> bool:
-    """Whether the loop engine would compute it by Winograd's method."""
-    if node.op in (convolve, convolve_backward):
-        layer = node.args[0]
-        return suits_winograd((layer.outputs, layer.inputs, *layer.kernel), layer.stride)
-    if node.op not in (aten.convolution.default, aten.convolution_backward.default):
-        return False
-    weight, _, stride = node.args[1:4] if node.op is aten.convolution.default else node.args[2:5]
-    return suits_winograd(weight.shape, stride)
-
-
-def _multiply_adds(node: Node) -> int:
-    result = node.outs[0]
-    if result and (node.op is product or node.op is aten.bmm.default):
-        return math.prod(result.shape) * node.args[0].shape[-1]
-    if result and node.op is aten.convolution.default:
-        return math.prod(result.shape) * math.prod(node.args[1].shape[1:])
-    if node.op is aten.convolution_backward.default:
-        return math.prod(node.args[0].shape) * math.prod(node.args[2].shape[1:]) * sum(node.args[-1][:2])
-    if isinstance(node.args[0], Layer):
-        layer, image = node.args[:2]
-        passes = 1 if node.op in (convolve, convolve_and_pool) else sum(node.args[-1][:2])
-        weights = layer.groups * layer.outputs * layer.inputs * math.prod(layer.kernel)
-        return passes * image.shape[0] * weights * math.prod(layer.result)
-    return 0
+    alone = repeated is not programs.first or any(node.op in (convolve, convolve_and_pool) for node in nodes)
+    return Plan('cohort', reason, width, scores_alone=alone)

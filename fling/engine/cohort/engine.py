@@ -159,6 +159,8 @@ def stack_width(programs: ProgramCache, job: Job, columns: Columns) -> int:
         for name in job.trainable:
             form = best_form(program, name, job, columns, len(optimizer.buffers))
             own['weights', name] = form.entries * job.weights[name].element_size()
+    if programs.prefix:
+        own['prefix',] = len(job.loader.dataset) * programs.prefix.sample_bytes
     budget = _CACHE_BYTES * torch.get_num_threads() if job.loader.device.type == 'cpu' else _DEVICE_BYTES
     return max(1, min(_MAX_WIDTH, budget // (1 + program.peak_bytes + sum(own.values()))))
 

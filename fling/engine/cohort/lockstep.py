@@ -17,6 +17,7 @@ from fling.engine.backends import cuda
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.linear import LowRank, SampleBasis, StepHistory
 from fling.engine.cohort.optimizers import SGD, Adam, Form, Optimizer, best_form
+from fling.engine.cohort.prefix import Tables
 from fling.engine.cohort.program import ClientRng, Program
 from fling.engine.cohort.schedule import Batches, StackedSamples, one_client, streamed
 from fling.engine.job import Job, OptimizerState, Outcome
@@ -197,6 +198,8 @@ class Lockstep:
                 self._add_trained(path[1], column)
             else:
                 self.state[path] = column[0].detach()[None] if len(column) == 1 else _stacked(column, self.size)
+        loaders = [client.job.loader for client in clients]
+        self._tables = programs.prefix and Tables(programs.prefix, loaders, self.state)
 
     def _steps_before(self, job: Job) -> int:
         """Those of the optimizer before this job. For SGD it matters only whether there was one."""
@@ -236,6 +239,8 @@ class Lockstep:
         jobs, epoch = [client.job for client in self.clients], self.clients[0].epoch
         seconds = [job.second_loader for job in jobs if job.train and job.second_loader]
         steps = self._samples.steps(epoch) if self._samples else streamed([job.loader for job in jobs], seconds, epoch)
+        if self._tables:
+            self._tables.start_epoch(epoch)
         for rows, batches in steps:
             self._step(rows, batches)
         for client in self.clients:
@@ -243,6 +248,9 @@ class Lockstep:
 
     def _step(self, rows: slice, batches: Batches) -> None:
         program, clients = self.programs.program_for(batches), self.clients[rows]
+        looked_up: Batches = {}
+        if program is self.programs.first and self._tables and self.programs.prefix:
+            program, looked_up = self.programs.prefix.rest, self._tables.next_batch(rows)
         if program is not self.programs.first:
             self._check_low_rank(program)
         written = [path for path in program.written if path not in batches]
@@ -252,7 +260,7 @@ class Lockstep:
         if self._audit:
             self._audit.start(program, rows, batches, self.state)
         with torch.inference_mode():
-            values = batches | self.state
+            values = batches | looked_up | self.state
             if len(clients) < self.size:
                 values.update({path: x[rows] for path, x in self.state.items() if x.shape[0] > 1})
             outputs = cuda.run(program, values, [client.rng for client in clients])

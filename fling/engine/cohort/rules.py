@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fling.engine.backends.cpu.matmul import each_matmul, matmul
 from fling.engine.cohort.graph import Node, OnCopies, Value, flat_results, is_aten, schema_of, substitute
 from fling.engine.cohort.memory import stack_with_strides
 from fling.engine.cohort.operators import BY_VMAP, POINTWISE
@@ -304,4 +305,10 @@ def _log_sigmoid_backward(node: Node, *tensors: Tensor) -> Tensor:
 
 @rule(aten.bmm.default)
 def _bmm(node: Node, left: Tensor, right: Tensor) -> Any:
-    return torch.matmul(left, right)
+    """``right`` is one repeated matrix if it is a linear layer's weight, whose input is not contiguous."""
+    if not left.is_cpu or 0 in (*left.shape, *right.shape):
+        return torch.matmul(left, right)
+    left = spread(left, clients_in(left, right))
+    if len(right) == 1 and not right.stride(1):
+        return matmul(left.flatten(0, 2), right[0, 0]).unflatten(0, left.shape[:3])
+    return each_matmul(left.flatten(0, 1), spread(right, len(left)).flatten(0, 1)).unflatten(0, left.shape[:2])

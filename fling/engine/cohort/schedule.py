@@ -95,6 +95,16 @@ def repeats_its_samples(loader: Loader) -> bool:
     return reads_in_blocks(loader.root) and not (loader.alter or (loader.augments and loader.root.transform.draws))
 
 
+def orders(loaders: Sequence[Loader], epoch: int) -> np.ndarray:
+    """A row for each loader, of its samples' positions in the order in which that epoch serves them."""
+    sizes = [len(loader.dataset) for loader in loaders]
+    order = np.zeros((len(sizes), max(sizes, default=0)), np.int64)
+    for rows, size in equal_runs(sizes):
+        keys = epoch_keys(loaders[rows], loaders[0].next_epoch + epoch)[:, 0]
+        order[rows, :size] = permutations(keys, size) if loaders[0].shuffle else np.arange(size)
+    return order
+
+
 class StackedSamples:
     """All the samples of loaders that repeat them, client after client. It knows which of them a batch holds."""
 
@@ -115,10 +125,7 @@ class StackedSamples:
 
     def steps(self, epoch: int) -> Iterator[tuple[slice, Batches]]:
         """As ``streamed``."""
-        order = np.zeros((len(self.sizes), max(self.sizes)), np.int64)
-        for rows, size, _ in self.runs():
-            keys = epoch_keys(self._loaders[rows], self._loaders[0].next_epoch + epoch)[:, 0]
-            order[rows, :size] = permutations(keys, size) if self._loaders[0].shuffle else np.arange(size)
+        order = orders(self._loaders, epoch)
         both = torch.from_numpy(np.stack([order, order + self._starts[:-1, None]]))
         positions, places = both.to(self.inputs.device, non_blocking=True)
         for step, sizes in enumerate(itertools.zip_longest(*(loader.sizes for loader in self._loaders), fillvalue=0)):
