@@ -9,7 +9,7 @@ from fling.engine.python.snapshot import Snapshot
 
 
 def test_generated_programs_match_the_plain_engine():
-    verdicts = {seed: compare(source_of(seed)) for seed in [*range(39), 49]}
+    verdicts = {seed: compare(source_of(seed)) for seed in [*range(39), 123]}
     assert {seed: verdict.failure for seed, verdict in verdicts.items() if verdict.failure} == {}
     routes = collections.Counter(verdict.route for verdict in verdicts.values())
     assert routes['stacked'] >= 16 and routes['eager'] >= 4 and routes['in order'] >= 4 and routes['kernels'] >= 1

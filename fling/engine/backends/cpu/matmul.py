@@ -21,7 +21,7 @@ _MIN_KERNEL_WORK = 2**17
 """Multiply-adds below which a kernel of our own is not worth compiling."""
 _MIN_WORK = 2**20
 """Multiply-adds below which oneDNN's set-up costs more than it saves."""
-_MIN_LAYER_WORK = 2**22
+_MIN_LAYER_WORK, _MIN_LOW_RANK_WORK = 2**22, 2**19
 """And below which the detour through Python does."""
 _MIN_ROWS = 16
 _MIN_THIN_WORK = 2**16
@@ -89,7 +89,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As ``F.linear``."""
     large = weight.dim() == 2 and input.shape[-1:] == weight.shape[1:] and weight.numel() > 0
     rows = input.numel() // weight.shape[1] if large else 0
-    worthwhile = rows * weight.numel() >= _MIN_LAYER_WORK or rows >= _MIN_ROWS  # A small batch gains less.
+    worthwhile = rows * weight.numel() >= (_MIN_LAYER_WORK if rows < _MIN_ROWS else _MIN_LOW_RANK_WORK)
     thin = worthwhile and _is_thin(weight, rows, *weight.shape)
     large = thin or _suits_onednn(weight, rows, weight.numel(), _MIN_LAYER_WORK)
     if large and (bias is None or bias.shape == weight.shape[:1]) and are_ordinary(input, weight, bias):
