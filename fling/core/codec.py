@@ -29,6 +29,7 @@ from fling.core.types import (
     TensorType,
     Type,
 )
+from fling.utils.mapped import raw_bytes
 from fling.utils.weights import Weights
 
 MAX_NODES = 200_000
@@ -127,9 +128,7 @@ class Encoder:
             case 'literal' if isinstance(value[1], torch.Tensor):
                 offset, self.tensor_bytes = self.tensor_bytes, self.tensor_bytes + value[1].nbytes
                 if value[1].numel():
-                    dense = value[1].resolve_conj().contiguous()
-                    flat = dense.as_strided([dense.numel()], [1])  # A single entry counts as dense at any stride.
-                    self.tensors.append(flat.view(torch.uint8).numpy().data)
+                    self.tensors.append(raw_bytes(value[1].resolve_conj()).numpy().data)
                 return [_encode_type(value[0]), offset]
             case 'literal':
                 return [_encode_type(value[0]), str(value[1]) if isinstance(value[1], Placement) else value[1]]

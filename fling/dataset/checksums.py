@@ -21,7 +21,9 @@ def array_checksum(array: np.ndarray | Tensor) -> int:
     if isinstance(array, Tensor):
         if array.layout is not torch.strided or array.is_meta or array.is_quantized or array.is_nested:
             return start
-        array = array.detach().resolve_conj().resolve_neg().contiguous().view(-1).cpu().view(torch.uint8).numpy()
+        if array.dtype.is_floating_point and array.itemsize < 4:  # NumPy lacks some of these, such as bfloat16.
+            array = array.detach().view(torch.int16 if array.itemsize == 2 else torch.int8)
+        array = array.numpy(force=True)
     return isal_zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, start)
 
 

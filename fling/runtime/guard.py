@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fling.component.broadcast import Broadcast
 from fling.dataset.base import ArraySource, reads_in_blocks
+from fling.dataset.checksums import array_checksum
 from fling.dataset.samples import recall
 from fling.dataset.shard import Shard
 from fling.dataset.stores import Watch, watched
@@ -33,14 +33,14 @@ def _writes(broadcasts: Iterable[Broadcast]) -> dict[str, int]:
 
 
 def _labels(dataset: Any) -> dict[str, Any]:
-    """Copies, to compare with ``==``, of the labels that a dataset keeps under the usual names."""
+    """Copies or checksums, to compare with ``==``, of the labels that a dataset keeps under the usual names."""
     found: dict[str, Any] = {}
     for name in _LABELS:
         labels = getattr(dataset, '__dict__', {}).get(name)
         if isinstance(labels, np.ndarray):
             found[name] = labels.tobytes()
         elif isinstance(labels, Tensor):
-            found[name] = labels.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+            found[name] = array_checksum(labels)
         elif isinstance(labels, list) and labels and np.isscalar(labels[0]):
             found[name] = labels.copy()
     return found

@@ -155,3 +155,13 @@ def test_a_rare_write_stops_a_run(tmp_path, monkeypatch):
     monkeypatch.setitem(loading.DATASET_REGISTRY.own, 'own', dataset_of('records', [103]))
     with pytest.raises(FlingError, match="the dataset's __getitem__"):
         generic_model_pipeline(tiny(tmp_path, data=dict(dataset='own', sample_method=dict(train_num=0))))
+
+
+@pytest.mark.parametrize('dtype', [torch.float32, torch.bfloat16])
+def test_a_single_entry_of_a_column_can_be_watched(dtype):
+    dataset = dataset_of('tensor')()
+    dataset.targets = torch.ones(1, 3, dtype=dtype)[:, 2]  # torch takes it for contiguous, though its stride is 3
+    with guard(subset(dataset, [0])):
+        pass
+    with pytest.raises(FlingError, match='targets'), guard(subset(dataset, [0])):
+        dataset.targets += 1
