@@ -562,6 +562,32 @@ def test_a_first_layer_reuses_its_products_only_if_the_samples_recur(transforms,
     torch.testing.assert_close(stack.weighted_sum('1.weight', factors, start), expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    'more',
+    [
+        lambda self, x: 0,
+        lambda self, x: x.mean(1, keepdim=True),
+        lambda self, x: self.side(x),
+        lambda self, x: self.last(self.first(x.flip(1))),
+    ],
+    ids=['none', 'mean', 'small layer', 'same layer'],
+)
+def test_steps_that_look_their_samples_up_still_get_them_for_other_uses(more):
+    """An audited step always gets them, so there is no audit here."""
+
+    def forward(self, x):
+        return self.last(self.first(x := x.flatten(1)).tanh()) + more(self, x)
+
+    model = Net(forward, first=nn.Linear(144, 120), last=nn.Linear(120, 3), side=nn.Linear(144, 3))
+    jobs = make_jobs(model, (1,), epochs=3, optimizer=PLAIN)
+    for job, pictures in zip(jobs, picture_jobs(Pictures()), strict=True):
+        job.loader = pictures.loader
+    with Supervisor(must_stack=True).applied():
+        outcomes = engine.run(jobs)
+    for job, ours in zip(jobs, outcomes, strict=True):
+        torch.testing.assert_close(dict(ours.weights), dict(by_plain(job).weights), rtol=0, atol=1e-9)
+
+
 def test_nan_in_a_resident_sample_stays_in_its_client():
     pictures = Pictures()
     clean = by_cohort(picture_jobs(pictures))

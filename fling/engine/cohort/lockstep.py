@@ -189,6 +189,8 @@ class Lockstep:
         self._owned_memory: set[int] = set()
         self._metrics = _Metrics(self.size)
         self._samples: StackedSamples | None = None
+        self._unread: dict[int, bool] = {}
+        """For each batch size so far, whether its steps only look the samples up, and so need no batch of inputs."""
         self._audit = StackAudit(clients) if not clients[0].steps and self.job.is_audit_due() else None
         trained = self.job.trainable if self.job.train else ()
         self._moved = (*programs.first.gradients, *programs.first.terms) if trained else ()
@@ -238,7 +240,8 @@ class Lockstep:
     def run_epoch(self) -> None:
         jobs, epoch = [client.job for client in self.clients], self.clients[0].epoch
         seconds = [job.second_loader for job in jobs if job.train and job.second_loader]
-        steps = self._samples.steps(epoch) if self._samples else streamed([job.loader for job in jobs], seconds, epoch)
+        samples, loaders = self._samples, [job.loader for job in jobs]
+        steps = samples.steps(epoch, self._unread) if samples else streamed(loaders, seconds, epoch)
         if self._tables:
             self._tables.start_epoch(epoch)
         for rows, batches in steps:
@@ -253,6 +256,10 @@ class Lockstep:
             program, looked_up = self.programs.prefix.rest, self._tables.next_batch(rows)
         if program is not self.programs.first:
             self._check_low_rank(program)
+        size = batches['batch', 'y'].shape[1]
+        if self._samples and not (self._audit or self._tables or size in self._unread):
+            readers = [path[1] for path, x in self.state.items() if isinstance(x, SampleBasis)]
+            self._unread[size] = program.only_multiplies_inputs(readers)
         written = [path for path in program.written if path not in batches]
         for path in written:
             if path not in self._owned:
@@ -279,7 +286,7 @@ class Lockstep:
                 optimizer.step(program, outputs | values, steps)
         if self._audit:
             self._audit.finish(self.state)
-        self._metrics.add(program, outputs, rows, batches['batch', 'y'].shape[1])
+        self._metrics.add(program, outputs, rows, size)
         for client in clients:
             client.steps += 1
 

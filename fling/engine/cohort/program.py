@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from fling.engine.backends.cpu import masks
 from fling.engine.backends.cpu.tape import called_by_tapes
 from fling.engine.cohort import chains, fusion, images, rewrite  # noqa: F401 (images adds its rules)
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, is_random, values_in
+from fling.engine.cohort.linear import product
 from fling.engine.cohort.memory import fills_memory
 from fling.engine.cohort.rules import aten, client_by_client, stacked_form
 from fling.engine.trees import Path
@@ -183,6 +184,21 @@ class Program(Routine):
         paths = [path for path in graph.outputs if path[0] == 'metric']
         self.metrics = [(a[1], a[2], a, b) for a, b in zip(paths[::2], paths[1::2], strict=True)]
         """For each ``Statistic``: its name, its kind, and the paths of its two tensors."""
+
+    def only_multiplies_inputs(self, names: Collection[str]) -> bool:
+        """Whether the batch's inputs serve only in products with these weights, and in the terms of their gradients."""
+        inputs, weights = {self.graph.inputs['batch', 'x']}, {self.graph.inputs['weights', name] for name in names}
+        for node in self.graph.nodes:
+            is_product = node.op is product and node.args[1] in weights
+            if not inputs.isdisjoint(values_in(node.args[1:] if is_product else node.args)):
+                if node.op is not aten.view.default:
+                    return False
+                inputs.update(filter(None, node.outs))
+        read = [path for path in self.graph.outputs if path[0] != 'term']
+        for name, terms in self.terms.items():
+            read += [path for _, *sides in terms.products for path in (sides[:1] if name in names else sides)]
+            read += [path for _, path in terms.others]
+        return inputs.isdisjoint(map((self.graph.inputs | self.graph.outputs).get, read))
 
     def products_per_sample(self, name: str) -> float:
         """How many outer products each sample adds to a weight's gradient."""

@@ -123,8 +123,8 @@ class StackedSamples:
         for rows, size in equal_runs(self.sizes[among]):
             yield rows, size, slice(int(starts[rows.start]), int(starts[rows.stop]))
 
-    def steps(self, epoch: int) -> Iterator[tuple[slice, Batches]]:
-        """As ``streamed``."""
+    def steps(self, epoch: int, unread: Mapping[int, bool]) -> Iterator[tuple[slice, Batches]]:
+        """As ``streamed``. Where ``unread`` is true of a batch size, the inputs are not gathered, and are NaN."""
         order = orders(self._loaders, epoch)
         both = torch.from_numpy(np.stack([order, order + self._starts[:-1, None]]))
         positions, places = both.to(self.inputs.device, non_blocking=True)
@@ -134,10 +134,11 @@ class StackedSamples:
                 if size:
                     self.positions = positions[rows, start : start + size]
                     self.places = places[rows, start : start + size].flatten()
-                    x, y = (
-                        all_.index_select(0, self.places).unflatten(0, (-1, size))
-                        for all_ in (self.inputs, self._targets)
-                    )
+                    y = self._targets.index_select(0, self.places).unflatten(0, (-1, size))
+                    if unread.get(size):
+                        x = self.inputs.new_full((), torch.nan).expand(*y.shape[:2], *self.inputs.shape[1:])
+                    else:
+                        x = self.inputs.index_select(0, self.places).unflatten(0, (-1, size))
                     yield rows, {('batch', 'x'): x, ('batch', 'y'): y}
 
 
