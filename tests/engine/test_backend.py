@@ -5,6 +5,7 @@ import math
 import os
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from support import python
 
 from fling import jit
-from fling.engine.backends.cpu import batch_norm, depthwise, masks, narrow, pooling, scores
+from fling.engine.backends.cpu import FastKernels, batch_norm, depthwise, lstm, masks, narrow, pooling, scores
 from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.convolution import Direct, conv2d
@@ -50,6 +51,11 @@ def winograd(side, backward=False):
     return y.sum().backward() if backward else y
 
 
+def recur():
+    with FastKernels(), mock.patch.object(lstm, '_MIN_WORK', 0):
+        torch.nn.LSTM(3, 8)(ones(2, 4, 3))[0].sum().backward()
+
+
 def normalize():
     batch_norm.batch_norm(ones(4, 3), ones(3), ones(3), [ones(3), ones(3)], 0.1, 1e-5)
 
@@ -78,6 +84,7 @@ USES = {
     'activations._map': lambda: gelu(ones(2**16)),
     'attention._softmax': lambda: attention(*[ones(4, 4, 32, 64)] * 3),
     'attention._softmax_backward': lambda: attention(*[ones(4, 4, 32, 64).requires_grad_()] * 3).sum().backward(),
+    **dict.fromkeys(['lstm._forward', 'lstm._backward'], recur),
     'shifted._forward': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
     'moments._moments': lambda: moments.moments(NORM, X, None, None, None, None, 0, 1e-5),
     'fused._forward': lambda: fused.compute(SAME, (1, 2), X),

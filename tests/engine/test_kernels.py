@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fling.engine.backends.cpu import FastKernels, batch_norm, fast_builtin_models, suits
+from fling.engine.backends.cpu import FastKernels, batch_norm, fast_builtin_models, lstm, suits
 from fling.engine.backends.cpu.convolution import conv2d
 from fling.engine.backends.cpu.matmul import matmul
 from fling.jit.compiler import checking_bounds
@@ -125,6 +125,53 @@ def test_a_batch_of_gradients():
     ours, y = derive(), model(x)
     for value, expected in zip(ours, derive(), strict=True):
         assert_near(value, expected.double(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ('batch', 'units', 'options'),
+    [
+        (1, 5, {}),
+        (7, 67, {'num_layers': 2, 'batch_first': True}),
+        (16, 64, {'num_layers': 3, 'dropout': 0.3, 'bidirectional': True}),
+        (3, 20, {'bias': False, 'bidirectional': True, 'batch_first': True}),
+    ],
+)
+@pytest.mark.parametrize('twice', [False, True])
+def test_lstm(monkeypatch, batch, units, options, twice):
+    def results():
+        torch.manual_seed(0)
+        y, (h, c) = layer(x, state)
+        wanted, loss = [x, *state, *layer.parameters()], y.sin().sum() + h.cos().sum() + c.square().sum()
+        gradients = torch.autograd.grad(loss, wanted, create_graph=twice)
+        second = torch.autograd.grad(gradients[0].square().sum(), wanted) if twice else ()
+        return y, h, c, *gradients, *second, torch.rand(1)
+
+    monkeypatch.setattr(lstm, '_MIN_WORK', 0)
+    layer = nn.LSTM(9, units, **options)
+    depth = layer.num_layers * (1 + layer.bidirectional)
+    x, *state = draw((batch, 6, 9) if layer.batch_first else (6, batch, 9), *[(depth, batch, units)] * 2)
+    x, state = (3 * x).requires_grad_(), tuple(each.requires_grad_() for each in state)
+    expected = results()
+    with checking_bounds(), FastKernels():
+        found = results()
+    assert 'Recurrence' in found[2].grad_fn.next_functions[0][0].name()
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert found[0].stride() == expected[0].stride()
+
+
+def test_an_lstm_keeps_nan_to_its_sequence_and_gives_the_same_bits_on_more_threads(monkeypatch):
+    monkeypatch.setattr(lstm, '_MIN_WORK', 0)
+    layer, (x,) = nn.LSTM(9, 128), draw((12, 11, 9))
+    x[4, 2], x[:, 3] = torch.nan, 1e30
+    with FastKernels():
+        alone = layer(x)[0]
+        torch.set_num_threads(3)
+        try:
+            together = layer(x)[0]
+        finally:
+            torch.set_num_threads(1)
+    assert alone[4:, 2].isnan().all() and alone.isnan().sum() == 8 * 128
+    torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
 
 
 def without_gradient(y):

@@ -51,6 +51,8 @@ IN_BLOCKS = [
 WIDE_STEM = P('h = self.b(self.a(x).tanh())', 'self.a, self.b = nn.Conv2d(2, 32, 1), nn.Conv2d(32, 32, 3, padding=1)')
 WIDE_END = P('h = self.c(h.tanh().flatten(1)[:, ::7][:, :40])', 'self.c = nn.Linear(40, 6)')
 ON_WIDE_IMAGES = [
+    P('h = F.relu6(self.clamped(h), inplace=True)', 'self.clamped = nn.BatchNorm2d(32)'),
+    P('h = self.lstm(h.flatten(2).mT)[0].mT.reshape(h.shape)', 'self.lstm = nn.LSTM(32, 32, batch_first=True)'),
     P('h = self.m$(h)', 'self.m$ = nn.BatchNorm2d(32)'),
     P('h = self.m$(h)', 'self.m$ = nn.GroupNorm(4, 32)'),
     P('h = h + self.m$(F.silu(h))', 'self.m$ = nn.Conv2d(32, 32, 3, padding=1, bias=False)'),

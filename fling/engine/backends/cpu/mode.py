@@ -22,6 +22,7 @@ from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.convolution import conv2d
 from fling.engine.backends.cpu.group_norm import group_norm
 from fling.engine.backends.cpu.layouts import CHANNELS_LAST, PIXELS_FIRST, is_pixels_first, pixels_of
+from fling.engine.backends.cpu.lstm import lstm
 from fling.engine.backends.cpu.masks import dropout
 from fling.engine.backends.cpu.matmul import linear
 from fling.engine.interception import call_alone, intercepted
@@ -36,6 +37,7 @@ _MIN_CONVOLUTION_WEIGHTS = 2**13
 _MIN_MATRIX_WORK = 2**23
 """Without a convolution of that many weights, or this many weights in matrices times the batch size, the detour through
 Python costs more than the kernels gain."""
+_TOKENS = 16
 
 IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Tensor]] = {
     F.linear: linear,
@@ -67,8 +69,13 @@ def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
         weight for weight in weights if weight.dtype == torch.float32 and jit.supports(weight.dtype, weight.device)
     ]
     convolves = any(weight.dim() == 4 and weight.numel() >= _MIN_CONVOLUTION_WEIGHTS for weight in usable)
-    multiplies = batch_size * sum(weight.numel() for weight in usable if weight.dim() == 2) >= _MIN_MATRIX_WORK
+    multiplies = batch_size * sum(x.numel() * _uses(x) for x in usable if x.dim() == 2) >= _MIN_MATRIX_WORK
     return (convolves or multiplies) and torch.backends.mkldnn.is_available() and not torch_internals.missing()
+
+
+def _uses(matrix: Tensor) -> int:
+    """A guess, for one sample. A matrix of ``[4n, n]`` is an LSTM's or a transformer's, and is used for each token."""
+    return _TOKENS if len(matrix) == 4 * matrix.shape[1] else 1
 
 
 class FastKernels(TorchFunctionMode):
@@ -97,6 +104,8 @@ class FastKernels(TorchFunctionMode):
         if func is torch.conv2d:
             self._convolved = True
             return conv2d(*args, **kwargs)
+        if func is torch.lstm:
+            return lstm(*args, **kwargs)
         if func in IN_TORCHS_LAYOUTS:
             return IN_TORCHS_LAYOUTS[func](*args, **kwargs)
         if func is F.multi_head_attention_forward:

@@ -110,10 +110,12 @@ def products_by_head(left: Tensor, right: Tensor, out: Tensor, alpha: float = 1.
 
 
 def beats_onednn(left: Tensor, right: Tensor) -> bool:
-    """Measured with AVX2, where the kernel is a fifth faster. With AVX-512, oneDNN is close to the peak."""
-    tall = len(left) >= _MIN_COPYING_ROWS and left.stride(1) == 1 and len(right) <= _MAX_PANEL_DEPTH
+    """By a fifth with AVX2. With AVX-512 only if the left is transposed, as it is for a weight's gradient."""
+    tall = len(left) >= _MIN_COPYING_ROWS and jit.supports(left.dtype, left.device)
+    if REGISTERS == 32:
+        return tall and left.stride(0) == 1 and len(right) <= _MAX_PANEL_DEPTH // 2
     whole_tiles = right.shape[1] % (2 * lanes_of(left.dtype)) == 0
-    return REGISTERS == 16 and tall and whole_tiles and jit.supports(left.dtype, left.device)
+    return tall and left.stride(1) == 1 and len(right) <= _MAX_PANEL_DEPTH and whole_tiles
 
 
 def _panels(rows: int, right: Tensor) -> str | None:
