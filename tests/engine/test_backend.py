@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from support import python
 
 from fling import jit
-from fling.engine.backends.cpu import FastKernels, batch_norm, depthwise, lstm, masks, narrow, pooling, scores
+from fling.engine.backends.cpu import FastKernels, batch_norm, depthwise, layouts, lstm, masks, narrow, pooling, scores
 from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.convolution import Direct, conv2d
@@ -85,6 +85,7 @@ USES = {
     'attention._softmax': lambda: attention(*[ones(4, 4, 32, 64)] * 3),
     'attention._softmax_backward': lambda: attention(*[ones(4, 4, 32, 64).requires_grad_()] * 3).sum().backward(),
     **dict.fromkeys(['lstm._forward', 'lstm._backward'], recur),
+    'layouts._shuffle': lambda: layouts.laid_out(torch.channels_last, ones(64, 64, 3, 3)),
     'shifted._forward': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
     'moments._moments': lambda: moments.moments(NORM, X, None, None, None, None, 0, 1e-5),
     'fused._forward': lambda: fused.compute(SAME, (1, 2), X),

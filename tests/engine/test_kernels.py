@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fling.engine.backends.cpu import FastKernels, batch_norm, fast_builtin_models, lstm, suits
 from fling.engine.backends.cpu.convolution import conv2d
+from fling.engine.backends.cpu.layouts import laid_out
 from fling.engine.backends.cpu.matmul import matmul
 from fling.jit.compiler import checking_bounds
 from fling.model import get_model
@@ -172,6 +173,16 @@ def test_an_lstm_keeps_nan_to_its_sequence_and_gives_the_same_bits_on_more_threa
             torch.set_num_threads(1)
     assert alone[4:, 2].isnan().all() and alone.isnan().sum() == 8 * 128
     torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize('shape', [(80, 48, 3, 3), (41, 32, 5, 5), (200, 64, 1, 3), (99, 40, 3, 3)])
+def test_weights_change_their_layout_and_nothing_else(shape):
+    (weight,) = draw(shape)
+    with checking_bounds():
+        last = laid_out(torch.channels_last, weight)
+        back = laid_out(torch.contiguous_format, last)
+    assert last.is_contiguous(memory_format=torch.channels_last) and back.is_contiguous()
+    assert torch.equal(last, weight) and torch.equal(back, weight)
 
 
 def without_gradient(y):

@@ -178,7 +178,9 @@ class ByRows:
         self.stride, self.padding, self._width = stride, padding, kernel[1]
         starts = image[0], image[1] + 2 * padding[1] - kernel[1] + 1
         self._rows = Direct(starts, (kernel[0], 1), stride, (padding[0], 0), gap=kernel[1] - 1)
-        self.forward = self._rows.forward
+
+    def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
+        return self._rows.forward(x, filters, bias, weight)
 
     def inputs(self, images: Tensor) -> Tensor:
         """``[1, places, batch, kernel width * C]``, in which neighbouring places overlap."""
