@@ -81,8 +81,7 @@ class Mean(Aggregator):
 class RunningMean(Aggregator):
     """The same mean of dense floating tensors, kept in float32 or wider, with one pass for each input but the first.
 
-    It is for updates, which are small beside the weights whose rounding they meet next. The first input is not copied,
-    so it must stay as it is until the second comes.
+    The first input is not copied, so it must stay as it is until the second comes.
     """
 
     def __init__(self) -> None:
@@ -110,8 +109,8 @@ class RunningMean(Aggregator):
         return Weights((name, x.to(self._dtypes[name], copy=name not in own)) for name, x in self._means.items())
 
 
-def mean_for_update(first: Weights) -> Aggregator:
-    """An empty mean for updates like this one. Above a megabyte, float64 would cost as much as a training step."""
+def mean_for(first: Weights) -> Aggregator:
+    """An empty mean for tensors like these. Above a megabyte, float64 would cost as much as a training step."""
     dense = all(x.is_floating_point() and x.layout is torch.strided for x in first.values())
     return RunningMean() if dense and first.nbytes > _SMALL_BYTES else Mean()
 

@@ -12,7 +12,7 @@ from fling.aggregation import methods
 from fling.aggregation.base import Aggregator
 from fling.aggregation.compression import COMPRESSOR_REGISTRY
 from fling.aggregation.forgery import Forgery
-from fling.aggregation.mean import Mean, mean_for_update
+from fling.aggregation.mean import Mean, mean_for
 from fling.aggregation.privacy import add_secret_noise, clip
 from fling.aggregation.robust import RobustRule
 from fling.aggregation.round_list import RoundInfo
@@ -176,10 +176,6 @@ class Term:
     sender: tuple[int, int] | None = None
     """The id and size of the client, if it is one upload."""
 
-    def new_mean(self) -> Aggregator:
-        """An empty mean for terms like this one."""
-        return mean_for_update(self.tensors) if self.field == 'update' else Mean()
-
 
 class PartialAggregate:
     """The uploads of a chunk of clients. Under the mean it is the size of one upload, however many it has taken."""
@@ -208,7 +204,7 @@ class PartialAggregate:
             key = (term.field, tuple(term.tensors)) if self._is_mean else len(self.terms)
             if (total := self.terms.setdefault(key, term)) is not term:
                 if key not in self._means:
-                    self._means[key] = total.new_mean()
+                    self._means[key] = mean_for(total.tensors)
                     self._means[key].add(total.tensors, total.weight)
                 self._means[key].add(term.tensors, term.weight)
                 self.terms[key] = Term(term.field, Weights(), total.weight + term.weight, total.count + term.count)
@@ -294,7 +290,8 @@ class Gathered(Mapping[str, Any]):
 
     def add_term(self, term: Term) -> None:
         if term.field not in self._aggregators:
-            self._aggregators[term.field] = term.new_mean() if self.chain.is_mean else self.chain.aggregator(term.field)
+            rule = mean_for(term.tensors) if self.chain.is_mean else self.chain.aggregator(term.field)
+            self._aggregators[term.field] = rule
         if isinstance(aggregator := self._aggregators[term.field], RobustRule):
             aggregator.add(term.tensors, term.weight, term.sender)
         else:

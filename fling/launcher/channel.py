@@ -19,20 +19,27 @@ _HEADER = struct.Struct('<cQ')
 
 
 def send(channel: Any, kind: bytes, message: Serialized) -> None:
-    parts = [message.data, *message.buffers]
-    sizes = struct.pack(f'<{len(parts)}Q', *map(len, parts))
+    """A part that cannot be written to has a negative size in the header, and arrives as ``bytes``."""
+    parts = [memoryview(part) for part in (message.data, *message.buffers)]
+    sizes = struct.pack(f'<{len(parts)}q', *(-len(part) if part.readonly else len(part) for part in parts))
     write = channel.send_bytes if sys.platform == 'win32' else channel.sendall
-    for part in filter(len, (_HEADER.pack(kind, len(parts)), sizes, *parts)):
+    for part in (_HEADER.pack(kind, len(parts)), sizes, *filter(len, parts)):
         write(part)
 
 
 def receive(channel: Any) -> tuple[bytes, Serialized]:
-    kind, count = _HEADER.unpack(_read(channel, _HEADER.size))
-    data, *buffers = (_read(channel, size) for size in struct.unpack(f'<{count}Q', _read(channel, 8 * count)))
+    kind, count = _HEADER.unpack(_read_bytes(channel, _HEADER.size))
+    sizes = struct.unpack(f'<{count}q', _read_bytes(channel, 8 * count))
+    data, *buffers = (_read_array(channel, size) if size >= 0 else _read_bytes(channel, -size) for size in sizes)
     return kind, Serialized(data, buffers)
 
 
-def _read(channel: Any, size: int) -> memoryview:
+def _read_bytes(channel: Any, size: int) -> bytes:
+    data = channel.recv_bytes() if sys.platform == 'win32' else channel.recv(size, socket.MSG_WAITALL)
+    return data if len(data) == size else data + _read_array(channel, size - len(data))
+
+
+def _read_array(channel: Any, size: int) -> memoryview:
     """Into memory that is aligned for a tensor."""
     room = np.empty(size + ALIGNMENT, np.uint8)
     rest = data = room[-room.ctypes.data % ALIGNMENT :][:size].data

@@ -29,6 +29,7 @@ from fling.utils.stored_names import PREFIX, find, stored_name
 from fling.utils.streams import uses_mps
 
 _CODE = (type, FunctionType)
+_BESIDE_BYTES = 2**16
 ALIGNMENT = 64
 """torch's own alignment, in bytes. BLAS results can depend on it, so loaded tensors have it too."""
 
@@ -145,6 +146,14 @@ class _Pickler(cloudpickle.Pickler):
         return _tensor, (raw, *layout, type(value), _trains(value))
 
 
+class _Sender(_Pickler):
+    """Has long ``bytes``, such as a client's stored state, travel beside the pickle as arrays do."""
+
+    def persistent_id(self, value: Any) -> Any:
+        is_long = type(value) is bytes and len(value) >= _BESIDE_BYTES
+        return pickle.PickleBuffer(value) if is_long else super().persistent_id(value)
+
+
 class _Copier(_Pickler):
     """Leaves tensors out of the pickle: it names copies of them, made on their own devices."""
 
@@ -168,6 +177,8 @@ class _Unpickler(pickle.Unpickler):
     device: str | None = None
 
     def persistent_load(self, name: Any) -> Any:
+        if type(name) not in (str, int):  # from a ``_Sender``
+            return bytes(name)
         return self.known[name] if name in self.known or not name.startswith(PREFIX) else self._placing(find(name))
 
     def find_class(self, module: str, name: str) -> Any:
@@ -211,12 +222,16 @@ class Codec:
     def knowing(self, more: Mapping[str, Any]) -> 'Codec':
         return Codec({**self.known, **more}, self.device)
 
-    def dumps(self, value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
-        file = io.BytesIO()
-        _Pickler(file, self.known, buffer_callback, self.device).dump(value)
-        return file.getvalue()
+    def dumps(self, value: Any) -> bytes:
+        return b''.join(self._parts(value))
 
-    def serialize(self, value: Any, least: int = 2**16) -> Serialized:
+    def _parts(self, value: Any, kind: type[_Pickler] = _Pickler, buffer_callback: Any = None) -> list[Any]:
+        """The pickle, among whose parts large arrays and ``bytes`` stand uncopied."""
+        parts: list[Any] = []
+        kind(SimpleNamespace(write=parts.append), self.known, buffer_callback, self.device).dump(value)
+        return parts
+
+    def serialize(self, value: Any, least: int = _BESIDE_BYTES) -> Serialized:
         """As ``dumps``, but arrays of at least that many bytes stay outside the pickle."""
         buffers: list[memoryview] = []
 
@@ -225,7 +240,7 @@ class Codec:
                 buffers.append(raw)
             return raw.nbytes < least
 
-        return Serialized(self.dumps(value, is_inside), buffers)
+        return Serialized(b''.join(self._parts(value, _Sender, is_inside)), buffers)
 
     def copy(self, value: Any, instead: Mapping[str, Any] | None = None) -> Any:
         """What ``loads`` would make of ``dumps``, but no tensor leaves its device. ``instead`` redefines some names."""
@@ -246,10 +261,7 @@ class Codec:
 
     def pieces(self, value: Any) -> list[bytes]:
         """``dumps`` in parts, among which the large ``bytes`` of ``value`` stand uncopied."""
-        parts: list[bytes] = []
-        file = SimpleNamespace(write=lambda part: parts.append(bytes(part)))
-        _Pickler(file, self.known, None, self.device).dump(value)
-        return parts
+        return list(map(bytes, self._parts(value)))
 
     def loads(self, data: bytes | bytearray, buffers: Iterable[Any] | None = None, renew: bool = False) -> Any:
         """With ``renew``, classes that were pickled by value replace this process's copies of them."""

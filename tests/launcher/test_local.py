@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import same_bits, tiny
+from support import same_bits, saved_weights, tiny
 from toy import by_hand
 
 from fling.component.client import BaseClient
@@ -53,19 +53,27 @@ def test_workers_start_once_map_the_world_and_draw_tasks_as_needed():
 def test_large_arrays_go_both_ways_with_their_layouts_and_stay_as_they_came():
     def add(codec, common, task):
         common['written'] += 0
+        assert common['state'] == b'abc' * 30_000 and type(common['state']) is bytes
         return common['images'] + task, common['images'].data_ptr() % 64, np.full(70_001, task, np.uint8)
 
     images = torch.randn(9, 33, 11, 11).contiguous(memory_format=torch.channels_last)
-    common, launcher = (
-        {'images': images, 'written': np.ones(2**14)},
-        open_launcher({'name': 'multiprocessing'}, ['cpu']),
-    )
+    common = {'images': images, 'written': np.ones(2**14), 'state': b'abc' * 30_000, 'by columns': np.ones((99, 99)).T}
+    launcher = open_launcher({'name': 'multiprocessing'}, ['cpu'])
     with contextlib.closing(launcher):
         results = list(launcher.map(add, common, range(3), 3, 64))
     for task, (total, misalignment, array) in enumerate(results):
         assert torch.equal(total, images + task) and total.stride() == images.stride()
         assert misalignment == total.data_ptr() % 64 == 0
         assert array.flags.writeable and array.tolist() == [task] * 70_001
+
+
+def test_uploads_and_states_of_megabytes_give_the_serial_bits(tmp_path):
+    sections = dict(algorithm='scaffold', model=dict(hidden_units=[5000]), client=dict(client_num=5))
+    serial, workers = (
+        generic_model_pipeline(tiny(tmp_path / x['name'], launcher=x, learn=dict(engine='loop', threads=1), **sections))
+        for x in (dict(name='serial'), dict(name='multiprocessing', num_proc=1))
+    )
+    assert same_bits(saved_weights(serial), saved_weights(workers))
 
 
 def test_auto_starts_workers_only_for_long_work():
