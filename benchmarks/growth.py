@@ -3,7 +3,8 @@
     taskset -c 0 python benchmarks/growth.py --fashion-mnist DIR [ROW ...]
 
 Imports take seconds at any size and would hide a fault, so the growth is that of the time without them, as Python's
-``-X importtime`` counts it. The exit status is 1 if a row grows more than a fifth faster than its work.
+``-X importtime`` counts it. The exit status is 1 if a row grows more than a fifth faster than its work. A run's other
+fixed costs still hide a small fault, which ``--scale 10`` brings out by taking ten times both sizes.
 
 Images are Fashion-MNIST's, on LeNet. Texts and tables are random, and the pretrained models are small ones with random
 weights; the encoder has two layers of MiniLM's width.
@@ -181,14 +182,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('rows', nargs='*', default=ROWS, metavar='ROW', help=f'by default all: {", ".join(ROWS)}')
     parser.add_argument('--fashion-mnist', default='./data/FashionMNIST', type=os.path.abspath)
+    parser.add_argument('--scale', type=int, default=1)
     options, too_fast = parser.parse_args(), []
     datasets.disable_progress_bars()
     transformers.utils.logging.disable_progress_bar()
     print('| Row | Usual size | Seconds | At ten times | Growth without imports | Of the work |')
     print('|---|---|' + '---:|' * 4)
     for name, row in {name: ROWS[name] for name in options.rows}.items():
-        (small, small_net), (large, large_net) = (measure(row, row.usual * x, options.fashion_mnist) for x in (1, 10))
-        cells = f'{row.usual:,} {row.unit}', f'{small:.1f}', f'{large:.1f}', f'{large_net / small_net:.1f}x'
+        size = row.usual * options.scale
+        (small, small_net), (large, large_net) = (measure(row, size * x, options.fashion_mnist) for x in (1, 10))
+        cells = f'{size:,} {row.unit}', f'{small:.1f}', f'{large:.1f}', f'{large_net / small_net:.1f}x'
         print(f'| `{name}`', *cells, f'{row.work}x |', sep=' | ', flush=True)
         too_fast += [name] * (large_net > NOISE * row.work * small_net)
     print(f'\nFaster than their work: {", ".join(too_fast) or "none"}')
