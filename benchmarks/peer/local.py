@@ -18,6 +18,10 @@ class LocalTrainer:
         self.model = problem.new_model()
         self.teachers = [problem.new_model().eval() for _ in range(2 if problem.workload.moon else 0)]
 
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        trained = [x for x in self.model.parameters() if x.requires_grad]
+        return torch.optim.SGD(trained, **self.problem.workload.sgd, fused=self._fused)  # type: ignore[arg-type]
+
     def train(
         self, client: int, weights: Mapping[str, Tensor], previous: Mapping[str, Tensor] | None
     ) -> dict[str, Tensor]:
@@ -27,8 +31,7 @@ class LocalTrainer:
         if previous is not None:
             self.teachers[0].load_state_dict(weights)
             self.teachers[1].load_state_dict(previous)
-        trained = [x for x in self.model.parameters() if x.requires_grad]
-        optimizer = torch.optim.SGD(trained, **workload.sgd, fused=self._fused)  # type: ignore[arg-type]
+        optimizer = self.new_optimizer()
         for _ in range(workload.epochs):
             for x, y in self.problem.batches(client):
                 if workload.moon and previous is not None:

@@ -1,5 +1,6 @@
 """The pool: a forked process with one thread on each core. The weights and each process's sum are in shared memory."""
 
+import itertools
 import multiprocessing
 import random
 import time
@@ -18,15 +19,17 @@ Tensors = dict[str, Tensor]
 
 
 def fastest_trainer(problem: Problem) -> LocalTrainer:
-    """With torch's fused SGD, and channels-last if the model runs in that layout and is faster in it."""
+    """Channels-last or not, and with torch's fused SGD or without, whichever takes a step the fastest."""
     timed, (x, _) = [], next(problem.batches(0))
-    for channels_last in (False, True):
-        problem.channels_last, seconds = channels_last, []
-        trainer = LocalTrainer(problem, fused=True)
+    for problem.channels_last, fused in itertools.product((False, True), repeat=2):
+        trainer, seconds = LocalTrainer(problem, fused), []
+        optimizer = trainer.new_optimizer()
         try:
             for _ in range(5):
                 started = time.thread_time()
-                trainer.model(x).sum().backward()
+                optimizer.zero_grad()
+                trainer.model(x).mean().backward()
+                optimizer.step()
                 seconds.append(time.thread_time() - started)
         except RuntimeError:  # `view` refuses channels-last images
             continue

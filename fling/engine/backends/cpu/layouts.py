@@ -77,6 +77,8 @@ def _shuffle(how: tuple[int, bool], x: Array, y: Array) -> None:
         for first in loop(channels, step=lanes):
             by_channel = [first * taps + index * lanes for index in range(taps)]
             by_tap = [tap * channels + first for tap in range(taps)]
+            for place in by_channel:  # The processor does not foresee the taps' many short runs.
+                (y if to_last else x)[output + 1].strided(1)[place].prefetch(0)
             vectors = [x[output].strided(1)[place].vector() for place in (by_channel if to_last else by_tap)]
             for place, wanted in zip(by_tap if to_last else by_channel, sources.tolist(), strict=True):
                 result = vectors[0]
