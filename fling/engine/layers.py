@@ -69,6 +69,8 @@ class _FastFunctions(TorchFunctionMode):
 
 def _fast(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """Each kind of call is audited, but for dropout, whose very bits are compared when its kernel is compiled."""
+    if function not in _FUNCTIONS:  # A user has put another in its place.
+        return function(*args, **kwargs)
     if (watch := supervisor()).audit and function is not F.dropout:
         given = [_kind_of(x) for x in (*args[1:], *kwargs.values())]
         if (kind := (function, args[0].dim(), *given)) not in watch.audited:

@@ -193,22 +193,22 @@ def dummy(like: Tensor, *shape: int) -> Tensor:
     return torch.from_numpy(numbers).to(like.dtype).view(shape)
 
 
-def verify(name: str, test: Callable[[], Pairs]) -> None:
+def verify(name: str, test: Callable[[], Pairs], tolerance: int = _TOLERANCE) -> None:
     """Raise a ``KernelError`` unless the results agree up to rounding.
 
     Torch function modes do not see the test. Autocast may be on, so torch's side of it should be in float64.
     """
     try:
         with without_function_modes(), torch.no_grad():
-            agreed = [_agree(ours, theirs) for ours, theirs in test() if ours is not None and theirs is not None]
+            agreed = [_agree(a, b, tolerance) for a, b in test() if a is not None and b is not None]
     except (RuntimeError, TypeError, ValueError) as error:
         raise KernelError(f'the kernel {name} failed its test: {error}') from error
     if not (agreed and all(agreed)):
         raise KernelError(f"the kernel {name} failed its test: its results are not torch's")
 
 
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    error = _TOLERANCE * torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+def _agree(ours: Tensor, theirs: Tensor, tolerance: int) -> bool:
+    error = tolerance * torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
     got, expected = ours.double().numpy(), theirs.double().numpy()
     return got.shape == expected.shape and bool(np.abs(got - expected).max() <= error * np.abs(expected).max())
 
@@ -218,7 +218,7 @@ Variant = tuple[Kernel, Hashable, tuple[Any, ...]]
 """A kernel, its constants, and the types of its arguments."""
 Test = TypeVar('Test', bound=Callable[..., Pairs])
 
-_TESTS: dict[Kernel, Callable[..., Pairs]] = {}
+_TESTS: dict[Kernel, tuple[Callable[..., Pairs], int]] = {}
 
 
 class _Cache:
@@ -262,14 +262,14 @@ def kernel(function: Kernel) -> Kernel:
     return call
 
 
-def self_test(tested: Kernel) -> Callable[[Test], Test]:
+def self_test(tested: Kernel, tolerance: int = _TOLERANCE) -> Callable[[Test], Test]:
     """Decorates ``test(run, constants, *args)``, which gets the arguments of a variant's first call.
 
     It calls ``run`` on small tensors of the same types, and returns the results beside torch's.
     """
 
     def register(test: Test) -> Test:
-        _TESTS[tested] = test
+        _TESTS[tested] = test, tolerance
         return test
 
     return register
@@ -348,5 +348,6 @@ def _tested(variant: Variant, args: tuple[Any, ...]) -> Code:
         _run(called, code, words)
 
     if called in _TESTS:
-        verify(_name(called), lambda: _TESTS[called](run, constants, *args))
+        test, tolerance = _TESTS[called]
+        verify(_name(called), lambda: test(run, constants, *args), tolerance)
     return _cache.tested.setdefault(variant, code)

@@ -98,6 +98,7 @@ def running(y, w, b):
     'block',
     [
         second_derivative,
+        lambda y, w, b: F.gelu(batch_norm(batch_norm(y, w, b).sigmoid() * 30, None, None), approximate='tanh'),
         running,
         lambda y, w, b: F.batch_norm(y, b.detach(), w.detach().exp(), w, b).sigmoid(),
         lambda y, w, b: F.instance_norm(F.elu(y), weight=w, bias=b),

@@ -141,3 +141,9 @@ def test_inside_any_other_model():
         found = results(lambda x, *_: model(x), inputs)
         assert type(model[:2](inputs[0]).grad_fn).__name__ == '_GeluBackward'
     torch.testing.assert_close(found, results(lambda x, *_: model(x), inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_a_function_that_a_user_has_replaced_is_the_one_that_runs(monkeypatch):
+    monkeypatch.setattr(F, 'gelu', lambda x, approximate: x + 1)
+    with fast_layers():
+        assert nn.GELU()(torch.zeros(2**16)).eq(1).all()

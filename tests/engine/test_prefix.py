@@ -18,6 +18,7 @@ from fling.engine.cohort.cost import choose
 from fling.engine.cohort.samplewise import runs_of
 from fling.engine.frozen import Frozen
 from fling.engine.modules import mark_frozen
+from fling.engine.plan import Unsupported
 
 APART = [
     lambda x, w: F.linear(x, w, w[0]).relu().transpose(0, 2).softmax(0),
@@ -122,6 +123,17 @@ def test_a_teacher():
     )
     assert (4, 3) in [value.shape for value, _ in ProgramCache(jobs).prefix.results.values()]
     assert_agree(jobs)
+
+
+def test_a_buffer_that_only_a_short_batch_changes_is_not_missed():
+    class Drifting(FixedNorm):
+        def forward(self, x):
+            if len(x) < 4:
+                self.running_mean += 1
+            return super().forward(x)
+
+    with pytest.raises(Unsupported, match='for some batch sizes'):
+        by_cohort(jobs_on(Drifting(4), False))
 
 
 def test_nothing_is_kept_for_one_epoch_or_under_random_transforms():

@@ -254,6 +254,8 @@ class Lockstep:
         looked_up: Batches = {}
         if program is self.programs.first and self._tables and self.programs.prefix:
             program, looked_up = self.programs.prefix.rest, self._tables.next_batch(rows)
+        elif self.programs.prefix and self.state.keys() & program.written & {*self.programs.prefix.program.reads}:
+            raise Unsupported('the step changes other tensors for some batch sizes')
         if program is not self.programs.first:
             self._check_low_rank(program)
         size = batches['batch', 'y'].shape[1]

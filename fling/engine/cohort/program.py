@@ -22,6 +22,9 @@ from fling.engine.trees import Path
 from fling.utils.streams import global_generator
 from fling.utils.torch_internals import foreach_copy_
 
+_TURN = 2**11
+"""A client's turn at the global generator takes as long as this many draws."""
+
 
 class ClientRng:
     """The state that torch's global generator would have if this client had seeded it and were its only user."""
@@ -50,7 +53,7 @@ class ClientRng:
 @called_by_tapes
 def _draw(node: Node, rngs: Sequence[ClientRng], *args: Any) -> Any:
     """Random operators fill memory in order, so they get tensors with the strides that they were recorded with."""
-    if node.op == OnCopies(aten.bernoulli_.float) and masks.suits(len(rngs) * args[0][0].numel(), args[0]):
+    if node.op == OnCopies(aten.bernoulli_.float) and masks.suits(len(rngs) * (args[0][0].numel() + _TURN), args[0]):
         like = args[0].new_empty_strided(args[0].shape[1:], node.strides[0])
         if fills_memory(like):
             states = torch.stack([rng.state for rng in rngs])

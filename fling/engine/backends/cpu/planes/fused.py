@@ -16,6 +16,9 @@ from fling.engine.trees import clients_in, spread_each
 from fling.jit.compiler import Pairs, Run, dummy, kernel, require, self_test
 from fling.jit.language import Array, Index, Number, Variable, loop, minimum, multiply_add, shared_loop, strips
 
+_TOLERANCE = 2**11
+"""Of the tests, in rounding errors. A formula may amplify them, torch's as well as ours."""
+
 
 def compute(formula: Formula, size: tuple[int, ...], *operands: Tensor) -> Tensor:
     """``size`` is the result's batch and channels."""
@@ -152,7 +155,7 @@ def _example(formula: Formula, like: Tensor, size: tuple[int, ...]) -> tuple[lis
     return tensors, formula.by_torch(operands).double().expand(*size, *formula.sides)
 
 
-@self_test(_forward)
+@self_test(_forward, _TOLERANCE)
 def _test_forward(run: Run, constants: tuple[Formula, Pool | None], like: Tensor, *_: Any) -> Pairs:
     """Rounding may break a tie, so a winner is judged by its value."""
     formula, pool = constants
@@ -164,7 +167,7 @@ def _test_forward(run: Run, constants: tuple[Formula, Pool | None], like: Tensor
     return [(y, expected), (won, expected)]
 
 
-@self_test(_norm_backward)
+@self_test(_norm_backward, _TOLERANCE)
 def _test_norm_backward(run: Run, constants: tuple[Formula, Norm], like: Tensor, *args: Any) -> Pairs:
     """All results are compared as one, since a small sum of large slopes has their rounding error."""
     (formula, norm), size = constants, (2, 3, 2 * (constants[1].size or 1))
