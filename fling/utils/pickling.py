@@ -29,6 +29,7 @@ from fling.utils.stored_names import PREFIX, find, stored_name
 from fling.utils.streams import uses_mps
 
 _CODE = (type, FunctionType)
+_SCALARS = frozenset({int, float, str, bool, type(None)})
 _BESIDE_BYTES = 2**16
 ALIGNMENT = 64
 """torch's own alignment, in bytes. BLAS results can depend on it, so loaded tensors have it too."""
@@ -85,9 +86,15 @@ class _Pickler(cloudpickle.Pickler):
         self._seen = {_elements(value): value for value in known.values() if type(value) is Tensor}
         self._cells: dict[int, tuple[CellType, CellType]] = {}
         self._views: recipes.Views | None = None
+        self._sends = buffer_callback is not None
         self._on_host = False if device in (None, 'cpu') else None
 
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: Any) -> Any:
+        """Long ``bytes``, such as a client's state, travel beside a pickle as arrays do."""
+        if type(value) in _SCALARS:
+            return None
+        if type(value) is bytes and self._sends and len(value) >= _BESIDE_BYTES:
+            return pickle.PickleBuffer(value)
         if isinstance(value, _CODE) and str(value.__module__).startswith('fling.') and id(value) not in self._names:
             return stored_name(value)
         return self._names.get(id(value))
@@ -146,14 +153,6 @@ class _Pickler(cloudpickle.Pickler):
         return _tensor, (raw, *layout, type(value), _trains(value))
 
 
-class _Sender(_Pickler):
-    """Has long ``bytes``, such as a client's stored state, travel beside the pickle as arrays do."""
-
-    def persistent_id(self, value: Any) -> Any:
-        is_long = type(value) is bytes and len(value) >= _BESIDE_BYTES
-        return pickle.PickleBuffer(value) if is_long else super().persistent_id(value)
-
-
 class _Copier(_Pickler):
     """Leaves tensors out of the pickle: it names copies of them, made on their own devices."""
 
@@ -177,7 +176,7 @@ class _Unpickler(pickle.Unpickler):
     device: str | None = None
 
     def persistent_load(self, name: Any) -> Any:
-        if type(name) not in (str, int):  # from a ``_Sender``
+        if type(name) not in (str, int):  # long bytes
             return bytes(name)
         return self.known[name] if name in self.known or not name.startswith(PREFIX) else self._placing(find(name))
 
@@ -225,10 +224,10 @@ class Codec:
     def dumps(self, value: Any) -> bytes:
         return b''.join(self._parts(value))
 
-    def _parts(self, value: Any, kind: type[_Pickler] = _Pickler, buffer_callback: Any = None) -> list[Any]:
+    def _parts(self, value: Any, buffer_callback: Any = None) -> list[Any]:
         """The pickle, among whose parts large arrays and ``bytes`` stand uncopied."""
         parts: list[Any] = []
-        kind(SimpleNamespace(write=parts.append), self.known, buffer_callback, self.device).dump(value)
+        _Pickler(SimpleNamespace(write=parts.append), self.known, buffer_callback, self.device).dump(value)
         return parts
 
     def serialize(self, value: Any, least: int = _BESIDE_BYTES) -> Serialized:
@@ -240,7 +239,7 @@ class Codec:
                 buffers.append(raw)
             return raw.nbytes < least
 
-        return Serialized(b''.join(self._parts(value, _Sender, is_inside)), buffers)
+        return Serialized(b''.join(self._parts(value, is_inside)), buffers)
 
     def copy(self, value: Any, instead: Mapping[str, Any] | None = None) -> Any:
         """What ``loads`` would make of ``dumps``, but no tensor leaves its device. ``instead`` redefines some names."""
