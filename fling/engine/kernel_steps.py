@@ -127,7 +127,7 @@ def _fit_for_kernels(recording: Recording, job: Job) -> Recording:
 
 
 def _largest_batch(recording: Recording) -> float:
-    """That gets a tape. None does if the step reads the learning rate, or carries values on in its context."""
+    """The most samples in a batch that gets a tape: 0 if the step reads the learning rate or changes its context."""
     graph = recording.graph
     if recording.rate is not None or any(path[0] == 'context' for path in graph.outputs):
         return 0

@@ -1,11 +1,7 @@
-"""Sends the layers of unmodified modules to the faster kernels, by a torch function mode.
-
-Convolutions leave their images pixels-first, so the layers between them have versions for that layout here.
-"""
+"""Sends the layers of unmodified modules to the faster kernels, by a torch function mode."""
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
@@ -16,12 +12,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fling import jit
-from fling.engine.backends.cpu import batch_norm, norms, pooling
+from fling.engine.backends.cpu import image_layers
 from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.convolution import conv2d
 from fling.engine.backends.cpu.group_norm import group_norm
-from fling.engine.backends.cpu.layouts import CHANNELS_LAST, PIXELS_FIRST, is_pixels_first, pixels_of
+from fling.engine.backends.cpu.layouts import is_pixels_first
 from fling.engine.backends.cpu.lstm import lstm
 from fling.engine.backends.cpu.masks import dropout
 from fling.engine.backends.cpu.matmul import linear
@@ -29,9 +25,7 @@ from fling.engine.interception import call_alone, intercepted
 from fling.engine.modules import is_sealed
 from fling.model.classifier import Classifier
 from fling.utils import torch_internals
-from fling.utils.torch_internals import needs_torchs_backward, version_of
-
-aten = torch.ops.aten
+from fling.utils.torch_internals import version_of
 
 _MIN_CONVOLUTION_WEIGHTS = 2**13
 _MIN_MATRIX_WORK = 2**23
@@ -54,13 +48,6 @@ _DEPEND_ON_LAYOUT = {
     torch.native_batch_norm,  # whose gradient can be wrong on these layouts
 }
 _DRAW_IN_PLACE = {Tensor.bernoulli_, torch.dropout, torch.dropout_, F.alpha_dropout, torch.alpha_dropout}
-_BOUNDS: dict[Any, Callable[..., Any]] = {
-    F.relu: lambda inplace: inplace and (0, math.nan),
-    F.relu6: lambda inplace: inplace and (0, 6),
-    F.hardtanh: lambda min_val, max_val, inplace: inplace and (min_val, max_val),
-    **dict.fromkeys((Tensor.relu_, torch.relu_), lambda: (0, math.nan)),
-}
-"""From the other arguments of such a call: its bounds, if it clamps in place."""
 
 
 def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
@@ -97,10 +84,10 @@ class FastKernels(TorchFunctionMode):
         if _is_unusual_autograd():  # checkpointing repeats layers outside the mode, on what ours have saved
             raise RuntimeError('the step uses hooks for saved tensors, or forward derivatives')
         normalized, self._just_normalized = self._just_normalized, None
-        fresh = func in _BOUNDS and args and args[0] is normalized and torch.is_grad_enabled()
-        if fresh and (bounds := _BOUNDS[func](*args[1:], **kwargs)):
+        fresh = func in image_layers.BOUNDS and args and args[0] is normalized and torch.is_grad_enabled()
+        if fresh and (bounds := image_layers.BOUNDS[func](*args[1:], **kwargs)):
             func(args[0].detach(), *args[1:], **kwargs)
-            return _BatchNorm.take_in_clamp(args[0], *bounds)
+            return image_layers.take_in_clamp(args[0], *bounds)
         if func is torch.conv2d:
             self._convolved = True
             return conv2d(*args, **kwargs)
@@ -114,15 +101,15 @@ class FastKernels(TorchFunctionMode):
         if func is F.dropout:
             return dropout(func, self._convolved, *args, **kwargs)
         if func is torch.cat:
-            return _cat(*args, **kwargs)
+            return image_layers.cat(*args, **kwargs)
         if func is F.group_norm and self._convolved:
             return group_norm(*args, **kwargs)
-        if func in _LAYERS and args and is_pixels_first(args[0]):
-            y = _LAYERS[func](func, *args, **kwargs)
-            self._just_normalized = y if hasattr(y.grad_fn, 'clamp') else None
+        if func in image_layers.LAYERS and args and is_pixels_first(args[0]):
+            y = image_layers.LAYERS[func](func, *args, **kwargs)
+            self._just_normalized = y if image_layers.can_take_in_clamp(y) else None
             return y
-        if _is_norm_of_one_sample(func, args, kwargs):
-            return _contiguous_both_ways(func, *args, **kwargs)
+        if image_layers.is_norm_of_one_sample(func, args, kwargs):
+            return image_layers.contiguous_both_ways(func, *args, **kwargs)
         if func in _DEPEND_ON_LAYOUT or (func in _DRAW_IN_PLACE and self._convolved and not args[0].is_contiguous()):
             raise RuntimeError(f'the step calls {func.__name__}, whose result depends on the layout')
         if func in _VIEW_OR_COPY or 'memory_format' in kwargs:
@@ -178,147 +165,3 @@ def undispatched(function: Any) -> FunctionType:
     """One of torch's Python functions without its detour to ``__torch_function__``, so a mode sees the calls in it."""
     never = dict.fromkeys(('has_torch_function', 'has_torch_function_unary'), lambda _: False)
     return FunctionType(function.__code__, function.__globals__ | never, argdefs=function.__defaults__)
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: tuple[int, ...]) -> Tensor:
-        ctx.inverse = [order.index(axis) for axis in range(len(order))]
-        return x.permute(order).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.permute(ctx.inverse), None
-
-
-def _result(y: Tensor, order: tuple[int, ...]) -> Tensor:
-    """``y.permute(order)``, but not as a view: an in-place ReLU on one would have autograd copy it twice."""
-    return _Permute.apply(y, order) if y.requires_grad else y.permute(order)
-
-
-def _cat(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """``torch.cat``, which by itself would make images contiguous when it joins their channels."""
-    if (args, kwargs) in (((1,), {}), ((), {'dim': 1})) and len(tensors) and all(map(is_pixels_first, tensors)):
-        return _result(torch.cat([x.permute(PIXELS_FIRST) for x in tensors], 3), PIXELS_FIRST)
-    return torch.cat(tensors, *args, **kwargs)
-
-
-def _by_channel(layer: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For a layer that treats all axes but the channels alike: ``[H, C, W, batch]`` is channels-last."""
-    return _result(layer(x.permute(2, 1, 3, 0), *args, **kwargs), (3, 1, 0, 2))
-
-
-def _by_map(layer: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For a layer that treats each channel of each image on its own: ``[1, batch * C, H, W]`` is channels-last."""
-    y = layer(x.permute(PIXELS_FIRST).view(1, *x.shape[2:], -1).permute(0, 3, 1, 2), *args, **kwargs)
-    return _result(y.permute(CHANNELS_LAST).reshape(*y.shape[2:], *x.shape[:2]), PIXELS_FIRST)
-
-
-def _batch_norm(
-    layer: Callable[..., Tensor],
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    vectors = running_mean, running_var, weight, bias
-    usual = all(isinstance(each, Tensor) and each.is_contiguous() for each in vectors) and norms.suits(x, *vectors)
-    if usual and training and eps > 0 and x.numel() > x.shape[1]:
-        return _BatchNorm.apply(x, weight, bias, (running_mean, running_var), momentum, eps)
-    if usual and not training and eps > 0 and not torch.is_grad_enabled():
-        y = batch_norm.normalize(_rows(x), weight, bias, running_mean, running_var, eps)  # type: ignore[arg-type]
-        return y.as_strided(x.shape, x.stride()).detach()
-    return _by_channel(layer, x, *vectors, training, momentum, eps)
-
-
-def _rows(images: Tensor) -> Tensor:
-    return pixels_of(images).flatten(0, 2)
-
-
-class _BatchNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, running: Any, momentum: float, eps: float) -> Tensor:
-        y, mean, inverse = batch_norm.batch_norm(_rows(x), weight, bias, running, momentum, eps)
-        ctx.save_for_backward(x, weight, mean, inverse)
-        ctx.eps, ctx.affine, ctx.clamp = eps, (weight, bias), None
-        return y.as_strided(x.shape, x.stride()).detach()
-
-    @staticmethod
-    def take_in_clamp(y: Tensor, low: float, high: float) -> Tensor:
-        """The result has been clamped in place before anything else has read it, so one backward pass does for both."""
-        ctx: Any = y.grad_fn
-        ctx.clamp = batch_norm.Clamp(torch.stack([x.detach() for x in ctx.affine]), float(low), float(high))
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, mean, inverse), clamp = ctx.saved_tensors, ctx.clamp
-        if needs_torchs_backward(grad):
-            if clamp:
-                y = (x.detach().movedim(1, -1) - mean) * (inverse * clamp.affine[0]) + clamp.affine[1]
-                grad = grad.masked_fill(((y <= clamp.low) | (y >= clamp.high)).movedim(-1, 1), 0)
-            saved = x, weight, None, None, mean, inverse
-            return *aten.native_batch_norm_backward(grad, *saved, True, ctx.eps, [True] * 3), None, None, None
-        dx, dw, db = batch_norm.batch_norm_backward(_rows(grad), _rows(x), weight, mean, inverse, clamp)
-        return dx.as_strided(x.shape, x.stride()), dw, db, None, None, None
-
-
-def _max_pool(layer: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    window = pooling.Window.of(x.shape[2:], *args, **kwargs) if jit.supports(x.dtype, x.device) else None
-    return _MaxPool.apply(x, window) if window else _by_map(layer, x, *args, **kwargs)
-
-
-def _as_one_image(images: Tensor) -> Tensor:
-    """``[1, H, W, batch * C]``."""
-    return pixels_of(images).flatten(2)[None]
-
-
-def _as_images(image: Tensor, batch: int) -> Tensor:
-    return image.view(*image.shape[1:3], batch, -1).permute(PIXELS_FIRST)
-
-
-class _MaxPool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, window: pooling.Window) -> Tensor:
-        y, ctx.winners = pooling.max_pool(window, _as_one_image(x), x.requires_grad)
-        ctx.window, ctx.shape = window, x.shape
-        return _as_images(y, len(x)).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if needs_torchs_backward(grad):
-            like, winners = grad.new_empty(ctx.shape), _as_images(ctx.winners, len(grad)).long()
-            return aten.max_pool2d_with_indices_backward(grad, like, *ctx.window, 1, False, winners), None
-        dx = pooling.max_pool_backward(ctx.window, _as_one_image(grad), ctx.winners, ctx.shape[2:])
-        return _as_images(dx, len(grad)), None
-
-
-def _channels_last(layer: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For a layer that would make a slower copy by itself."""
-    return layer(x.contiguous(memory_format=torch.channels_last), *args, **kwargs)
-
-
-def _is_norm_of_one_sample(layer: Any, args: Any, kwargs: Any) -> bool:
-    """Instance norm is one: a batch norm of a single image that has all the channels."""
-    if layer is F.batch_norm or layer is torch.batch_norm:
-        return (args[0] if args else kwargs['input']).shape[:1] == (1,)
-    return layer is F.instance_norm or layer is torch.instance_norm
-
-
-def _contiguous_both_ways(layer: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Given a pixels-first batch viewed as one image, torch's batch norm returns a wrong gradient without an error."""
-    y = layer(input.contiguous(), *args, **kwargs)
-    return y.view(-1).view(y.shape)
-
-
-_LAYERS: dict[Any, Callable[..., Tensor]] = {
-    F.batch_norm: _batch_norm,
-    F.max_pool2d: _max_pool,
-    F.avg_pool2d: _by_map,
-    **dict.fromkeys((F.interpolate, F.conv_transpose2d), _channels_last),
-}
-"""``_LAYERS[layer](layer, x, ...)`` equals ``layer(x, ...)``, and is faster for a pixels-first ``x``."""
