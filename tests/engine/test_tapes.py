@@ -117,6 +117,13 @@ def new_buffer(model, x):
     return x
 
 
+def new_data_at_the_end(model, x):
+    """The value stays as it is while a tape would be compared."""
+    if model.training:
+        model.level.data = torch.where(model.norm.num_batches_tracked > 6, 0.5, model.level)
+    return x
+
+
 CALLS = []
 
 
@@ -142,7 +149,13 @@ def two_clients(model):
 
 @pytest.mark.parametrize(
     ('tail', 'tapes'),
-    [(lambda _, x: x, 2), (new_buffer_for_short_batches, 1), (new_buffer, 0), (effect_for_long_batches, 0)],
+    [
+        (lambda _, x: x, 2),
+        (new_buffer_for_short_batches, 1),
+        (new_buffer, 0),
+        (new_data_at_the_end, 0),
+        (effect_for_long_batches, 0),
+    ],
 )
 def test_steps_from_a_tape_have_the_bits_of_their_python(monkeypatch, tail, tapes):
     written, watch = [], Supervisor()

@@ -68,6 +68,8 @@ class Tapes:
         tape, form.tape, form.refused, before = form.tape, None, True, state()
         expected, after = function(*inputs), state()
         try:
+            if not all(inputs[place].is_set_to(x) for place, x in zip(self._written, written, strict=True)):
+                raise Unsupported("it assigns to an input's .data, which passes through no operator")
             if tape is None:
                 general = prepare() if prepare else function
                 go_to(before)
