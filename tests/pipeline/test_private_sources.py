@@ -25,6 +25,7 @@ from fling.config.dicts import merge
 from fling.dataset import data_sampling, get_dataset, loading
 from fling.dataset.sources import digits, synthetic
 from fling.pipeline import generic_model_pipeline
+from fling.utils.errors import ConfigError
 from fling.utils.registry_utils import DATASET_REGISTRY, MODEL_REGISTRY, is_builtin
 
 CLIENTS, CLIP, ROWS = 3, 0.01, 12
@@ -341,6 +342,11 @@ def test_one_clients_data(tmp_path, monkeypatch, name):
     a, b = (contents(generic_model_pipeline(config(rows, **drowned)).path) for rows in (first, second))
     assert [file for file in a | b if a.get(file) != b.get(file)] == []
     assert {'config.json', 'metrics.jsonl', 'model.ckpt', 'checkpoint/state.sqlite', 'log.txt'} <= set(a)
+
+    if name == 'heart_disease':  # Each hospital scales its rows by them all, which DP-SGD's bound does not cover.
+        with pytest.raises(ConfigError, match='public_statistics'):
+            generic_model_pipeline(config(first, section='learn', clip=CLIP))
+        return
 
     # DP-SGD takes the clients' sizes for public, so one sample is replaced. All are in the one step, at rate 1.
     third = [sample(0), *first[1:]]
