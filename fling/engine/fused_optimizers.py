@@ -19,7 +19,7 @@ States = list[dict[str, Any]]
 
 
 def fused_optimizer(parameters: Iterable[Tensor], name: str = 'sgd', **keywords: Any) -> torch.optim.Optimizer:
-    """As ``local_optimizer``, but for rounding."""
+    """The optimizer that ``local_optimizer`` gives, with faster steps that differ only by rounding."""
     optimizer: Any = local_optimizer(parameters, name, **keywords)
     optimizer.__class__ = _fused_class(optimizer.__class__)
     return optimizer

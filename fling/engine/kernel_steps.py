@@ -27,7 +27,7 @@ from fling.utils.torch_internals import own_buffers, own_parameters
 
 _TRIAL_SAMPLES = 2
 _PATIENCE = 8
-"""The steps with one shape of batch before they get a tape. It doubles with each tape, in case they never last."""
+"""The steps with one shape of batch before they get a tape. It doubles with each tape, which bounds wasted ones."""
 _MAX_ACTIVATION_BYTES = 2**28
 """With more, a step spends little of its time in Python, and recording it would take much memory."""
 _TAPES_MADE = weakref.WeakKeyDictionary[nn.Module, int]()

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tag, Tensor, nn
 
+from fling.engine.backends.cpu.tape import ALLOCATIONS
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, flat_results, is_random, schema_of, substitute
 from fling.engine.cohort.memory import Geometry, copy_with_strides, fills_memory, length_of, read_window, write_window
 from fling.engine.cohort.rules import aten, is_stacked
@@ -73,8 +74,7 @@ def unrecordable(op: Any, given: Sequence[Any], varies: Callable[[Tensor], bool]
     return None
 
 
-_EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-_READS_SHAPE_ONLY = _EMPTY | {
+_READS_SHAPE_ONLY = ALLOCATIONS | {
     *(aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full),
     aten.is_same_size,
 }
@@ -273,7 +273,7 @@ class Recorder(TorchDispatchMode):
             if storage_id(tensor) not in borrowed:
                 self._made_here.add(storage_id(tensor))
                 self._alive.append(tensor.untyped_storage())
-        return result.zero_() if op.overloadpacket in _EMPTY else result
+        return result.zero_() if op.overloadpacket in ALLOCATIONS else result
 
     def _prepare_write(self, tensor: Tensor, operands: list[Tensor]) -> None:
         """A replay reads all operands before it writes. torch does not, so the two agree only without overlap."""

@@ -22,7 +22,8 @@ from fling.utils.torch_internals import TorchDispatchMode, op_function, op_schem
 aten = torch.ops.aten
 Function = TypeVar('Function', bound=Callable[..., Any])
 
-_EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+"""The operators that return new memory without writing to it."""
 _READ_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 """These pass through no operator."""
 _WRITER = contextvars.ContextVar['_Writer | None']('writer', default=None)
@@ -102,9 +103,9 @@ class _Writer(TorchDispatchMode):
         if op is aten.lift_fresh.default:  # of ``torch.tensor``, whose caller may go on to write there
             self._assign(args[0], f'{self._constant(args[0].clone())}.clone()')
             return args[0]
-        if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _EMPTY:
+        if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in ALLOCATIONS:
             result = op(*args, **kwargs)
-            if op.overloadpacket in _EMPTY:
+            if op.overloadpacket in ALLOCATIONS:
                 layout = f'{tuple(result.shape)}, {result.stride()}, dtype={self._constant(result.dtype)}'
                 self._assign(result, f'empty({layout}, device=cpu)')
             elif not {x.untyped_storage() for x in tensors_in(result)} <= {args[0].untyped_storage()}:

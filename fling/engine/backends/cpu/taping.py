@@ -29,7 +29,7 @@ class _Form:
 
 
 class Tapes:
-    """Those of one function. A tape gives the function's very bits, so it does not matter from which call it is used.
+    """The tapes of one function. Each gives the function's exact bits, so using one changes no result.
 
     Args:
         patience: The calls of one form that are left to the function, since a tape costs several calls to make.
