@@ -92,15 +92,23 @@ class RunningMean(Aggregator):
         self._dtypes: dict[str, torch.dtype] = {}
         self._weights: dict[str, float] = {}
         self._own: set[str] = set()
+        self._finite: set[str] = set()
 
     def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0) -> None:
         for name, tensor in tensors.items() if weight else ():
             self._weights[name] = total = self._weights.get(name, 0.0) + weight
             wide = torch.promote_types(self._dtypes.setdefault(name, tensor.dtype), torch.float32)
             tensor = tensor.detach().to_dense().to(wide)
-            if (mean := self._means.setdefault(name, tensor)) is not tensor:
+            if (mean := self._means.get(name)) is None:
+                self._means[name] = tensor
+                continue
+            if name not in self._own and mean.is_cpu and mean.sum().isfinite():  # Asking a GPU would wait for it.
+                self._finite.add(name)
+            if name in self._finite:
                 self._means[name] = (mean.lerp_ if name in self._own else mean.lerp)(tensor, weight / total)
-                self._own.add(name)
+            else:  # `lerp` would make NaN of infinities, such as those of an attention mask.
+                self._means[name] = mean.lerp(tensor, weight / total).where(mean.isfinite(), mean + tensor)
+            self._own.add(name)
 
     def finish(self) -> Weights:
         if not self._weights:

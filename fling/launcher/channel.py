@@ -59,6 +59,7 @@ def channel_ends() -> tuple[Any, Any]:
         return multiprocessing.connection.Pipe()
     ends = socket.socketpair()
     for end in ends:
+        end.settimeout(None)  # whatever a script has given to `socket.setdefaulttimeout`
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
     return ends
 
@@ -67,4 +68,5 @@ def inherited_end(number: int) -> Any:
     """In the worker: the end that had this ``fileno()`` in the driver."""
     if sys.platform == 'win32':
         return multiprocessing.connection.PipeConnection(number)
-    return socket.socket(fileno=number)
+    (end := socket.socket(fileno=number)).settimeout(None)
+    return end

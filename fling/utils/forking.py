@@ -55,13 +55,24 @@ def _logs() -> Iterator[int]:
                 yield descriptor
 
 
+def _leave_pipes() -> None:
+    """Whoever waits for the parent to close a pipe would wait for this process too. Only its output stays."""
+    os.dup2(null := os.open(os.devnull, os.O_RDWR), 0)
+    for descriptor in _descriptors():
+        with contextlib.suppress(OSError):
+            is_output = any(os.path.sameopenfile(descriptor, stream) for stream in (1, 2))
+            if stat.S_ISFIFO(os.fstat(descriptor).st_mode) and not is_output:
+                os.dup2(null, descriptor)
+
+
 class Fork:
     """Runs ``main`` in a process group of its own, with that many of torch's threads. It is ended as a ``Popen`` is."""
 
     def __init__(self, main: Callable[[], None], threads: int, kept: Collection[int]) -> None:
         self._status: int | None = None
-        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-            stream.flush()
+        for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
+            with contextlib.suppress(AttributeError, ValueError):  # A script may have replaced or closed it.
+                stream.flush()
         parent = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # or a fork could unwind as the parent
         try:
@@ -70,7 +81,7 @@ class Fork:
             if not self.pid:
                 os.setpgid(0, 0)
                 leave_parent([*kept, *_logs()])
-                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                _leave_pipes()
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 with contextlib.redirect_stdout(sys.__stdout__), contextlib.redirect_stderr(sys.__stderr__):
                     _run(main, threads)

@@ -60,6 +60,14 @@ def test_a_rounds_large_updates_are_averaged_to_their_own_precision_and_left_alo
         assert all(torch.equal(x[name], large_update(seed)[name]) for seed, x in enumerate(updates))
 
 
+def test_a_large_attention_mask_keeps_its_infinities():
+    gathered, mask = Gathered(UploadChain(MEAN)), torch.full((600, 600), -torch.inf).triu(1)
+    for weight, value in ((1, 1.0), (1, 3.0), (2, 6.0)):
+        gathered.add_term(Term('buffers', Weights({'mask': mask + value, 'same': mask}), weight))
+    assert torch.equal(gathered['buffers']['mask'], mask + 4)
+    assert torch.equal(gathered['buffers']['same'], mask)
+
+
 def test_small_updates_are_summed_in_float64():
     gathered = Gathered(UploadChain(MEAN))
     for value in (2.0**30, 1.0, -(2.0**30), 0.0):

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -29,6 +30,15 @@ def pids(launcher, count, pause=0.0):
         return os.getpid()
 
     return set(launcher.map(where, pause, range(count), count, 1))
+
+
+def test_a_scripts_default_timeout_for_sockets_does_not_reach_the_workers():
+    socket.setdefaulttimeout(0.01)
+    try:
+        with contextlib.closing(open_launcher(dict(name='multiprocessing', num_proc=1))) as launcher:
+            assert len(pids(launcher, 2, pause=0.05) - {os.getpid()}) == 1
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_workers_start_once_map_the_world_and_draw_tasks_as_needed():
@@ -135,7 +145,7 @@ def test_a_hand_written_pipeline_gives_the_same_bits_and_needs_no_closing(tmp_pa
 
 
 FORKING = """
-import logging, os, sys, threading
+import logging, os, select, sys, threading
 import psutil, torch
 from support import same_bits, saved_weights, tiny
 from fling.pipeline import generic_model_pipeline
@@ -154,9 +164,12 @@ class Counting(BaseClient):
         logging.warning('trained')
 
 def play(name, launcher, threads, kill=False):
-    seen = set()
+    seen, (reader, writer) = set(), os.pipe()
 
     def look(round, figures):
+        if round == 10:  # No worker keeps the pipe open.
+            os.close(writer)
+            assert select.select([reader], [], [], 10)[0]
         for child in psutil.Process().children() if round == 10 else ():
             seen.add('fork' if child.cmdline() == psutil.Process().cmdline() else 'fresh')
             assert not [x for x in child.open_files() if name in x.path and x.mode != 'r']
