@@ -61,11 +61,11 @@ def _backward(editor: Editor, node: Node) -> Node | None:
     small, unpool = narrow.Layer.of(x, weight, options), editor.source(g, UNPOOL)
     layer = narrow.Layer.of(x, weight, options, THROUGH_POOL)
     if unpool and len(editor.users[g]) == 1 and layer and layer.is_ordinary:
-        slopes, winners = unpool.args[0], unpool.args[-1]
+        grads, winners = unpool.args[0], unpool.args[-1]
         if small and not wanted[0] and window_of(unpool) == _HALVING and planar.suits(layer, x.dtype):
-            return Node(planar.filter_gradient, (layer, slopes, winners, x, wanted), node.outs)
-        if 3 * math.prod(slopes.shape) <= math.prod(g.shape) and layer.fits_in_strips(x.dtype):
-            return Node(narrow.unpool_and_convolve, (layer, slopes, winners, x, weight, wanted), node.outs)
+            return Node(planar.filter_gradient, (layer, grads, winners, x, wanted), node.outs)
+        if 3 * math.prod(grads.shape) <= math.prod(g.shape) and layer.fits_in_strips(x.dtype):
+            return Node(narrow.unpool_and_convolve, (layer, grads, winners, x, weight, wanted), node.outs)
     return small and Node(narrow.convolve_backward, (small, g, x, weight, wanted), node.outs)
 
 

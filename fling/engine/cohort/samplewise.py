@@ -61,7 +61,7 @@ class _Analysis:
                 return axis, turn
         return None
 
-    def _is_level(self, x: Value, axis: int, rank: int) -> bool:
+    def _is_constant_along(self, x: Value, axis: int, rank: int) -> bool:
         """Whether a fixed value is the same all along that axis of a result."""
         while x in self._expanded:
             x = self._expanded[x]
@@ -78,7 +78,7 @@ class _Analysis:
         if is_pointwise(node.op) or name in ('_to_copy', 'expand', 'cat', 'bmm'):
             alike = all(len(each.shape) == rank and each.shape[axis] == x.shape[axis] for each in varying)
             fixed = [each for each in values_in(node.args) if each not in self.runs]
-            if gained or not alike or not all(self._is_level(each, axis, rank) for each in fixed):
+            if gained or not alike or not all(self._is_constant_along(each, axis, rank) for each in fixed):
                 return None
             if name != 'cat':
                 return axis
@@ -91,7 +91,11 @@ class _Analysis:
             return 0 if usual and axis == 0 and given.get('N', x.shape[0]) == x.shape[0] else None
         if name in ('mm', 'addmm'):
             left, bias = (node.args[0], None) if name == 'mm' else (node.args[1], node.args[0])
-            return 0 if alone and left == x and axis == 0 and (bias is None or self._is_level(bias, 0, 2)) else None
+            return (
+                0
+                if alone and left == x and axis == 0 and (bias is None or self._is_constant_along(bias, 0, 2))
+                else None
+            )
         if name == 'native_layer_norm':
             return axis if alone and node.args[0] == x and axis < rank - len(given['normalized_shape']) else None
         if name == 'embedding':

@@ -96,11 +96,9 @@ class _Attention(torch.autograd.Function):
         if needs[2]:
             results[2] = products_by_head((weights if kept is None else dropped).mT, grad, torch.empty_like(value))
         if needs[0] or needs[1]:
-            _softmax_backward(
-                None, slopes := products_by_head(grad, value.mT, torch.empty_like(weights)), weights, kept
-            )
-            results[0] = products_by_head(slopes, key, torch.empty_like(query), ctx.scale) if needs[0] else None
-            results[1] = products_by_head(slopes.mT, query, torch.empty_like(key), ctx.scale) if needs[1] else None
+            _softmax_backward(None, grads := products_by_head(grad, value.mT, torch.empty_like(weights)), weights, kept)
+            results[0] = products_by_head(grads, key, torch.empty_like(query), ctx.scale) if needs[0] else None
+            results[1] = products_by_head(grads.mT, query, torch.empty_like(key), ctx.scale) if needs[1] else None
         return tuple(results)
 
 
@@ -141,18 +139,18 @@ def _softmax(_: None, scores: Array, mask: Array | None, kept: Array | None, dro
 
 
 @kernel
-def _softmax_backward(_: None, slopes: Array, weights: Array, kept: Array | None) -> None:
+def _softmax_backward(_: None, grads: Array, weights: Array, kept: Array | None) -> None:
     """In place, from the gradient of the dropped weights to that of the scores."""
-    (batch, heads, rows, columns), lanes = slopes.shape, slopes.lanes
-    line = slopes.scratch(_MAX_LENGTH_WITH_DROPOUT)
+    (batch, heads, rows, columns), lanes = grads.shape, grads.lanes
+    line = grads.scratch(_MAX_LENGTH_WITH_DROPOUT)
     for turn in shared_loop(batch * heads):
         for row in loop(rows):
-            place, dot = (turn // heads, turn % heads, row), Variable(slopes.repeat(0))
-            own, factors = slopes[place].strided(1), weights[place].strided(1)
+            place, dot = (turn // heads, turn % heads, row), Variable(grads.repeat(0))
+            own, factors = grads[place].strided(1), weights[place].strided(1)
             for column, rest in strips(columns, lanes):
-                slope = own[column].vector(rest)
-                line[column].store(slope := slope * kept[place].strided(1)[column].vector(rest) if kept else slope)
-                dot.set(multiply_add(slope, factors[column].vector(rest), dot))
+                grad = own[column].vector(rest)
+                line[column].store(grad := grad * kept[place].strided(1)[column].vector(rest) if kept else grad)
+                dot.set(multiply_add(grad, factors[column].vector(rest), dot))
             whole = dot.total()
             for column, rest in strips(columns, lanes):
                 own[column].store((line[column].vector() - whole) * factors[column].vector(rest), rest)
@@ -173,7 +171,7 @@ def _test_softmax(run: Run, _: None, *args: Any) -> Pairs:
 
 @self_test(_softmax_backward)
 def _test_softmax_backward(run: Run, _: None, *args: Any) -> Pairs:
-    slopes, weights, kept = _examples(args[0], *args)
-    terms = slopes.double() * weights * (1 if kept is None else kept)
-    run(slopes, weights, kept)
-    return [(slopes, terms - weights * terms.sum(-1, keepdim=True))]
+    grads, weights, kept = _examples(args[0], *args)
+    terms = grads.double() * weights * (1 if kept is None else kept)
+    run(grads, weights, kept)
+    return [(grads, terms - weights * terms.sum(-1, keepdim=True))]

@@ -139,7 +139,7 @@ def _normalize(_: None, x: Array, mean: Array, inverse: Array, weight: Array, bi
             patch.write(y[row], [multiply_add(value - centre, scale, shift) for value, centre, scale, shift in terms])
 
 
-def _slopes(patch: _Patch, g: Array, x: Array, mean: Array, inverse: Array, *clamp: Any) -> Iterator[Any]:
+def _grads(patch: _Patch, g: Array, x: Array, mean: Array, inverse: Array, *clamp: Any) -> Iterator[Any]:
     """Each row, with the vectors of its gradient before the ``Clamp``, and of ``x - mean``."""
     (affine, low, high), means = clamp, patch.read(mean)
     if affine:
@@ -147,11 +147,11 @@ def _slopes(patch: _Patch, g: Array, x: Array, mean: Array, inverse: Array, *cla
         shifts, low, high = patch.read(affine[1]), x.repeat(low), x.repeat(high)
     for row in patch.rows():
         patch.prefetch(x, row)
-        slopes = patch.read(g[row])
+        grads = patch.read(g[row])
         centred = [value - centre for value, centre in zip(patch.read(x[row]), means, strict=True)]
         for index, y in enumerate(map(multiply_add, centred, scales, shifts) if affine else ()):
-            slopes[index] = where(low.at_least(y) | y.at_least(high), 0, slopes[index])
-        yield row, slopes, centred
+            grads[index] = where(low.at_least(y) | y.at_least(high), 0, grads[index])
+        yield row, grads, centred
 
 
 @kernel
@@ -159,10 +159,10 @@ def _gradient_sums(_: None, g: Array, x: Array, mean: Array, inverse: Array, blo
     """Each block's sum of ``g``, and of ``g * (x - mean) * inverse``."""
     for patch in _patches(x):
         sums, dots = zeros(x), zeros(x)
-        for _row, slopes, centred in _slopes(patch, g, x, mean, inverse, *clamp):
-            for total, dot, slope, value in zip(sums, dots, slopes, centred, strict=True):
-                total.set(total + slope)
-                dot.set(multiply_add(slope, value, dot))
+        for _row, grads, centred in _grads(patch, g, x, mean, inverse, *clamp):
+            for total, dot, grad, value in zip(sums, dots, grads, centred, strict=True):
+                total.set(total + grad)
+                dot.set(multiply_add(grad, value, dot))
         patch.write(blocks[patch.block, 0], [*sums])
         patch.write(blocks[patch.block, 1], [dot * each for dot, each in zip(dots, patch.read(inverse), strict=True)])
 
@@ -184,10 +184,10 @@ def _input_gradient(
     rows = x.shape[0]
     for patch in _patches(x):
         columns = zip(*map(patch.read, (inverse, weight, dw, db)), strict=True)
-        constants = [(to_w * each / rows, to_b / rows, each * w) for each, w, to_w, to_b in columns]
-        for row, slopes, centred in _slopes(patch, g, x, mean, inverse, *clamp):
-            terms = zip(slopes, centred, constants, strict=True)
-            patch.write(dx[row], [(slope - multiply_add(value, a, b)) * s for slope, value, (a, b, s) in terms])
+        constants = [(grad_w * each / rows, grad_b / rows, each * w) for each, w, grad_w, grad_b in columns]
+        for row, grads, centred in _grads(patch, g, x, mean, inverse, *clamp):
+            terms = zip(grads, centred, constants, strict=True)
+            patch.write(dx[row], [(grad - multiply_add(value, a, b)) * s for grad, value, (a, b, s) in terms])
 
 
 _ROWS, _COLUMNS = _BLOCK + 5, 83
@@ -239,15 +239,15 @@ def _example_clamp(affine: Tensor | None, g: Tensor, normalized: Tensor) -> tupl
 @self_test(_gradient_sums)
 def _test_gradient_sums(run: Run, _: None, *args: Any) -> Pairs:
     g, x, mean, inverse = _examples(*args[:4])
-    clamp, slope = _example_clamp(args[5], g, (x - mean) * inverse)
+    clamp, grad = _example_clamp(args[5], g, (x - mean) * inverse)
     run(g, x, mean, inverse, blocks := _new_blocks(x), *clamp)
-    terms = torch.stack([slope, slope * (x - mean) * inverse], 1)
+    terms = torch.stack([grad, grad * (x - mean) * inverse], 1)
     return [(blocks, torch.stack([each.sum(0) for each in terms.split(_BLOCK)]))]
 
 
 @self_test(_input_gradient)
 def _test_input_gradient(run: Run, _: None, *args: Any) -> Pairs:
     g, x, mean, inverse, weight, dw, db, dx = _examples(*args[:8])
-    clamp, slope = _example_clamp(args[8], g, (x - mean) * inverse)
+    clamp, grad = _example_clamp(args[8], g, (x - mean) * inverse)
     run(g, x, mean, inverse, weight, dw, db, dx, *clamp)
-    return [(dx, (slope - (db + dw * (x - mean) * inverse).double() / _ROWS) * inverse * weight)]
+    return [(dx, (grad - (db + dw * (x - mean) * inverse).double() / _ROWS) * inverse * weight)]

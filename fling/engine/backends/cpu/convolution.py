@@ -120,8 +120,8 @@ class Direct:
     ) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of the input and of the weight, as far as they are needed."""
         grad = grad.flatten(0, 1)
-        to_x = products(grad, filters, self._to_input).view(x.shape) if needs[0] else None
-        return to_x, self._weight_gradient(grad, x.flatten(0, 1)) if needs[1] else None
+        grad_x = products(grad, filters, self._to_input).view(x.shape) if needs[0] else None
+        return grad_x, self._weight_gradient(grad, x.flatten(0, 1)) if needs[1] else None
 
     def _weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
         narrow = x.shape[2] <= _FEW_CHANNELS or self.gap > 0
@@ -162,9 +162,9 @@ class Depthwise(Direct):
         self, grad: Tensor, x: Tensor, filters: Tensor, needs: tuple[bool, bool]
     ) -> tuple[Tensor | None, Tensor | None]:
         grad = grad.flatten(0, 1)
-        to_x = depthwise.scaled_sums(grad, filters, self._to_input).view(x.shape) if needs[0] else None
-        to_taps = depthwise.dots(grad, x.flatten(0, 1), self._by_tap) if needs[1] else None
-        return to_x, None if to_taps is None else to_taps.T.contiguous().view(-1, 1, *self.kernel)
+        grad_x = depthwise.scaled_sums(grad, filters, self._to_input).view(x.shape) if needs[0] else None
+        grad_taps = depthwise.dots(grad, x.flatten(0, 1), self._by_tap) if needs[1] else None
+        return grad_x, None if grad_taps is None else grad_taps.T.contiguous().view(-1, 1, *self.kernel)
 
 
 class ByRows:
@@ -229,8 +229,8 @@ def conv2d(
 
 
 def _with_contiguous_weight(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-    to_x, to_weight, *others = gradients
-    return to_x, None if to_weight is None else to_weight.contiguous(), *others
+    grad_x, grad_weight, *others = gradients
+    return grad_x, None if grad_weight is None else grad_weight.contiguous(), *others
 
 
 def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: bool) -> bool:
@@ -290,17 +290,17 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), method = ctx.saved_tensors, ctx.method
         needs = ctx.needs_input_grad[:2]
-        to_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        grad_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         if needs_torchs_backward(grad):
             groups = x.shape[1] // weight.shape[1]
             options = method.stride, method.padding, (1, 1), False, (0, 0), groups, (*needs, False)
-            return *torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options)[:2], to_bias, None
+            return *torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options)[:2], grad_bias, None
         pixels, filters = method.inputs(x), method.filters(weight)  # anew, as torch would see a write to ``.data``
-        to_x, to_weight = method.backward(pixels_of(grad), pixels, filters, needs)
-        if to_weight is not None and weight.is_contiguous():
-            to_weight = laid_out(torch.contiguous_format, to_weight)
-        if to_x is not None:
-            to_x = to_x.permute(PIXELS_FIRST)
+        grad_x, grad_weight = method.backward(pixels_of(grad), pixels, filters, needs)
+        if grad_weight is not None and weight.is_contiguous():
+            grad_weight = laid_out(torch.contiguous_format, grad_weight)
+        if grad_x is not None:
+            grad_x = grad_x.permute(PIXELS_FIRST)
             if x.is_contiguous(memory_format=torch.channels_last):  # The layer before is slow on any other layout.
-                to_x = to_x.contiguous(memory_format=torch.channels_last)
-        return to_x, to_weight, to_bias, None
+                grad_x = grad_x.contiguous(memory_format=torch.channels_last)
+        return grad_x, grad_weight, grad_bias, None

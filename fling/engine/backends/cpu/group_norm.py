@@ -180,18 +180,18 @@ def _group_backward(
     (_, positions, channels), groups, cast = x.shape, means.shape[1], x.number
     size = channels // groups
     for sample in shared_loop(x.shape[0]):
-        slopes, rows = g[sample], x[sample]
-        dots, sums, centres, of_slope, of_value, shifts = (work[sample, index] for index in range(6))
+        grads, rows = g[sample], x[sample]
+        dots, sums, centres, of_grad, of_value, shifts = (work[sample, index] for index in range(6))
         for group in loop(groups):
             for channel in _channels(group, size):
                 centres[channel].store(means[sample, group].scalar())
         for start, stop, strip in _blocks(rows):
             middles, products, totals = strip.read(centres), zeros(x), zeros(x)
             for row in loop(stop, start):
-                terms = zip(products, totals, strip.read(slopes[row]), strip.read(rows[row]), middles, strict=True)
-                for product, total, slope, value, centre in terms:
-                    product.set(multiply_add(slope, value - centre, product))
-                    total.set(total + slope)
+                terms = zip(products, totals, strip.read(grads[row]), strip.read(rows[row]), middles, strict=True)
+                for product, total, grad, value, centre in terms:
+                    product.set(multiply_add(grad, value - centre, product))
+                    total.set(total + grad)
             for home, parts in ((dots, products), (sums, totals)):
                 strip.write(home, [old + part for old, part in zip(strip.read(home), parts, strict=True)])
         for group in loop(groups):
@@ -201,16 +201,16 @@ def _group_backward(
                 dots[channel].store(dw := dots[channel].scalar() * inverse)
                 dot.set(multiply_add(dw, factor, dot))
                 total.set(multiply_add(sums[channel].scalar(), factor, total))
-                of_slope[channel].store(factor * inverse)
+                of_grad[channel].store(factor * inverse)
             share = inverse / (positions * size)
             for channel in _channels(group, size):
                 of_value[channel].store(dot * inverse * share)
                 shifts[channel].store(total * share)
         for row in loop(positions):
             for strip in strips_of(rows, 1):
-                sources = slopes[row], rows[row], centres, of_slope, of_value, shifts
-                slope, value, centre, a, b, shift = (strip.read(each)[0] for each in sources)
-                strip.write(dx[sample, row], [slope * a - multiply_add(value - centre, b, shift)])
+                sources = grads[row], rows[row], centres, of_grad, of_value, shifts
+                grad, value, centre, a, b, shift = (strip.read(each)[0] for each in sources)
+                strip.write(dx[sample, row], [grad * a - multiply_add(value - centre, b, shift)])
 
 
 _IMAGES, _GROUPS = (2, 81, _BLOCK + 5), 3

@@ -104,11 +104,11 @@ class _BatchNorm(torch.autograd.Function):
         return dx.as_strided(x.shape, x.stride()), dw, db, None, None, None
 
 
-def can_take_in_clamp(y: Tensor) -> bool:
+def can_fuse_clamp(y: Tensor) -> bool:
     return hasattr(y.grad_fn, 'clamp')
 
 
-def take_in_clamp(y: Tensor, low: float, high: float) -> Tensor:
+def fuse_clamp(y: Tensor, low: float, high: float) -> Tensor:
     """A batch norm's result has been clamped in place before any other use, so one backward pass does for both."""
     ctx: Any = y.grad_fn
     ctx.clamp = batch_norm.Clamp(torch.stack([x.detach() for x in ctx.affine]), float(low), float(high))

@@ -85,13 +85,13 @@ class _Recurrence(torch.autograd.Function):
         return states[1][1:].detach(), states[2][-1].clone()
 
     @staticmethod
-    def backward(ctx: Any, to_outputs: Tensor, to_last: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_outputs: Tensor, grad_last_c: Tensor) -> tuple[Tensor | None, ...]:
         (*inputs, gates, hs, cs), needs = ctx.saved_tensors, ctx.needs_input_grad
-        if needs_torchs_backward(to_outputs) or needs_torchs_backward(to_last):
-            return torch.func.vjp(_by_torch, *inputs)[1]((to_outputs, to_last))
-        run, weight = functools.partial(_backward, _height(len(to_last))), inputs[3]
-        to_sums, to_h, to_c = _run_backward(run, to_outputs, to_last, gates, cs, weight)
-        return to_sums, to_h, to_c, matmul(to_sums.flatten(0, 1).T, hs[:-1].flatten(0, 1)) if needs[3] else None
+        if needs_torchs_backward(grad_outputs) or needs_torchs_backward(grad_last_c):
+            return torch.func.vjp(_by_torch, *inputs)[1]((grad_outputs, grad_last_c))
+        run, weight = functools.partial(_backward, _height(len(grad_last_c))), inputs[3]
+        grad_sums, grad_h, grad_c = _run_backward(run, grad_outputs, grad_last_c, gates, cs, weight)
+        return grad_sums, grad_h, grad_c, matmul(grad_sums.flatten(0, 1).T, hs[:-1].flatten(0, 1)) if needs[3] else None
 
 
 @functools.cache
@@ -113,14 +113,16 @@ def _run_forward(run: Run, sums: Tensor, h: Tensor, c: Tensor, weight: Tensor) -
     return gates, hs, cs
 
 
-def _run_backward(run: Run, to_outputs: Tensor, to_last: Tensor, gates: Tensor, cs: Tensor, weight: Tensor) -> Any:
+def _run_backward(
+    run: Run, grad_outputs: Tensor, grad_last_c: Tensor, gates: Tensor, cs: Tensor, weight: Tensor
+) -> Any:
     """The gradients of the sums, and of the first ``h`` and ``c``."""
     width = _GATES * lanes_of(weight.dtype)
     panels = _padded(weight, 1, width).unflatten(1, (-1, width)).transpose(0, 1).contiguous()
-    to_sums, to_h = torch.empty_like(gates), to_last.new_zeros(to_last.shape)
-    to_c = to_last.clone(memory_format=torch.contiguous_format)
-    run(to_outputs.contiguous(), panels, gates, cs, to_sums, to_h, to_c)
-    return to_sums, to_h, to_c
+    grad_sums, grad_h = torch.empty_like(gates), grad_last_c.new_zeros(grad_last_c.shape)
+    grad_c = grad_last_c.clone(memory_format=torch.contiguous_format)
+    run(grad_outputs.contiguous(), panels, gates, cs, grad_sums, grad_h, grad_c)
+    return grad_sums, grad_h, grad_c
 
 
 def _padded(x: Tensor, axis: int, unit: int) -> Tensor:
@@ -176,10 +178,17 @@ def _forward(height: int, sums: Array, panels: Array, gates: Array, hs: Array, c
 
 @kernel
 def _backward(
-    height: int, to_outputs: Array, panels: Array, gates: Array, cs: Array, to_sums: Array, to_h: Array, to_c: Array
+    height: int,
+    grad_outputs: Array,
+    panels: Array,
+    gates: Array,
+    cs: Array,
+    grad_sums: Array,
+    grad_h: Array,
+    grad_c: Array,
 ) -> None:
-    """``to_h`` and ``to_c`` carry the gradients back in time. A panel has four vectors of units."""
-    (times, batch, units), lanes = to_outputs.shape, gates.lanes
+    """``grad_h`` and ``grad_c`` carry the gradients back in time. A panel has four vectors of units."""
+    (times, batch, units), lanes = grad_outputs.shape, gates.lanes
     for start, stop in shared_runs(batch):
         for turn in loop(times):
             time = times - 1 - turn
@@ -187,25 +196,25 @@ def _backward(
                 for unit in loop(units, step=lanes):
                     count, columns = units - unit, [unit + units * gate for gate in range(_GATES)]
                     i, f, g, o = (gates[time, line, column].vector(count) for column in columns)
-                    for array, column in itertools.product((gates, to_sums), columns):
+                    for array, column in itertools.product((gates, grad_sums), columns):
                         array[time - 1, line, column].prefetch(0)
                     squashed = tanh(cs[time + 1, line, unit].vector(count))
-                    dh = to_outputs[time, line, unit].vector(count) + to_h[line, unit].vector(count)
-                    dc = multiply_add(dh * o, 1 - squashed * squashed, to_c[line, unit].vector(count))
-                    to_c[line, unit].store(dc * f, count)
+                    dh = grad_outputs[time, line, unit].vector(count) + grad_h[line, unit].vector(count)
+                    dc = multiply_add(dh * o, 1 - squashed * squashed, grad_c[line, unit].vector(count))
+                    grad_c[line, unit].store(dc * f, count)
                     before = cs[time, line, unit].vector(count)
-                    slopes = dc * g * i * (1 - i), dc * before * f * (1 - f), dc * i * (1 - g * g)
-                    for column, slope in zip(columns, (*slopes, dh * squashed * o * (1 - o)), strict=True):
-                        to_sums[time, line, column].store(slope, count)
+                    grads = dc * g * i * (1 - i), dc * before * f * (1 - f), dc * i * (1 - g * g)
+                    for column, grad in zip(columns, (*grads, dh * squashed * o * (1 - o)), strict=True):
+                        grad_sums[time, line, column].store(grad, count)
             for panel in _in_turn(panels, time):
                 columns = [(panel * _GATES + index) * lanes for index in range(_GATES)]
                 for top in loop(stop, start, height):
                     lines = [minimum(top + row, stop - 1) for row in range(height)]
                     tile = [[Variable(gates.repeat(0)) for _ in columns] for _ in lines]
-                    _add_product(tile, [to_sums[time, line] for line in lines], panels[panel])
+                    _add_product(tile, [grad_sums[time, line] for line in lines], panels[panel])
                     for line, totals in zip(lines, tile, strict=True):
                         for column, total in zip(columns, totals, strict=True):
-                            to_h[line, column].store(total, units - column)
+                            grad_h[line, column].store(total, units - column)
 
 
 def _example(like: Tensor, height: int) -> list[Tensor]:
@@ -226,8 +235,8 @@ def _test_forward(run: Run, height: int, like: Tensor, *_: Tensor) -> Pairs:
 def _test_backward(run: Run, height: int, like: Tensor, *_: Tensor) -> Pairs:
     inputs = _example(like, height)
     gates, hs, cs = _run_forward(functools.partial(_forward, height), *inputs)
-    slopes = dummy(like, *hs[1:].shape), dummy(like, *cs[0].shape)
+    grads = dummy(like, *hs[1:].shape), dummy(like, *cs[0].shape)
     exact = [x.double().requires_grad_() for x in inputs]
     with torch.enable_grad():
-        expected = torch.autograd.grad(_by_torch(*exact), exact[:3], [x.double() for x in slopes])
-    return zip(_run_backward(run, *slopes, gates, cs, inputs[3]), expected, strict=True)
+        expected = torch.autograd.grad(_by_torch(*exact), exact[:3], [x.double() for x in grads])
+    return zip(_run_backward(run, *grads, gates, cs, inputs[3]), expected, strict=True)

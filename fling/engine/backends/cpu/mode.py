@@ -87,7 +87,7 @@ class FastKernels(TorchFunctionMode):
         fresh = func in image_layers.BOUNDS and args and args[0] is normalized and torch.is_grad_enabled()
         if fresh and (bounds := image_layers.BOUNDS[func](*args[1:], **kwargs)):
             func(args[0].detach(), *args[1:], **kwargs)
-            return image_layers.take_in_clamp(args[0], *bounds)
+            return image_layers.fuse_clamp(args[0], *bounds)
         if func is torch.conv2d:
             self._convolved = True
             return conv2d(*args, **kwargs)
@@ -106,7 +106,7 @@ class FastKernels(TorchFunctionMode):
             return group_norm(*args, **kwargs)
         if func in image_layers.LAYERS and args and is_pixels_first(args[0]):
             y = image_layers.LAYERS[func](func, *args, **kwargs)
-            self._just_normalized = y if image_layers.can_take_in_clamp(y) else None
+            self._just_normalized = y if image_layers.can_fuse_clamp(y) else None
             return y
         if image_layers.is_norm_of_one_sample(func, args, kwargs):
             return image_layers.contiguous_both_ways(func, *args, **kwargs)

@@ -119,8 +119,8 @@ def _unpool(window: Window, g: Array, winners: Array, dx: Array) -> None:
             sources.append((g[cell].strided(1), winners[cell].strided(1), own))
         for channel, count in strips(dx.shape[3], dx.lanes):
             shares = [
-                where(winner[channel].vector(count).differs(own), 0, slope[channel].vector(count))
-                for slope, winner, own in sources
+                where(winner[channel].vector(count).differs(own), 0, grad[channel].vector(count))
+                for grad, winner, own in sources
             ]
             dx[image, *pixel].strided(1)[channel].store(sum(shares[1:], shares[0]), count)
 

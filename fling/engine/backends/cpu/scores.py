@@ -101,8 +101,8 @@ def _test_cross_entropy(run: Run, _: None, logits: Tensor, targets: Tensor, *oth
     run(logits, targets, ignored, 0.5, loss, dx, strays)
     logs, counted = logits.double().log_softmax(2), (targets != ignored).double()
     shares, hot = (counted / counted.sum(1, keepdim=True))[..., None], targets[..., None] == torch.arange(5)
-    slopes = 0.5 * shares * (logs.exp() - hot.double())
-    return (loss, -(shares * logs * hot).sum((1, 2))), (dx, slopes), (strays, torch.zeros(2))
+    grads = 0.5 * shares * (logs.exp() - hot.double())
+    return (loss, -(shares * logs * hot).sum((1, 2))), (dx, grads), (strays, torch.zeros(2))
 
 
 @self_test(_accuracy)

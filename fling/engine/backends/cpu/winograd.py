@@ -89,19 +89,19 @@ class Winograd:
     ) -> tuple[Tensor | None, Tensor | None]:
         self._require(grad.shape == (*x.shape[:3], filters.shape[1]) and grad.is_contiguous(), x, filters)
         overlapping = len(self._inputs) > 1
-        to_x = (torch.zeros_like if overlapping else torch.empty_like)(x) if needs[0] else None
-        to_filters = None
+        grad_x = (torch.zeros_like if overlapping else torch.empty_like)(x) if needs[0] else None
+        grad_filters = None
         for inputs, outputs in self._bands(x):
             points = _spread(self._scheme.outputs, grad.flatten(0, 1), outputs)
             if needs[1]:
-                to_filters = _multiply(points.mT, _spread(self._scheme.inputs, x.flatten(0, 1), inputs), to_filters)
-            if to_x is not None:
-                _collect(self._scheme.inputs, _multiply(points, filters), to_x.flatten(0, 1), inputs, add=overlapping)
-        if to_filters is None:
-            return to_x, None
-        to_weight, taps = new_weight(x, filters.shape[1], filters.shape[2], (3, 3))
-        _collect(self._scheme.weights, to_filters, taps, self._taps)
-        return to_x, to_weight
+                grad_filters = _multiply(points.mT, _spread(self._scheme.inputs, x.flatten(0, 1), inputs), grad_filters)
+            if grad_x is not None:
+                _collect(self._scheme.inputs, _multiply(points, filters), grad_x.flatten(0, 1), inputs, add=overlapping)
+        if grad_filters is None:
+            return grad_x, None
+        grad_weight, taps = new_weight(x, filters.shape[1], filters.shape[2], (3, 3))
+        _collect(self._scheme.weights, grad_filters, taps, self._taps)
+        return grad_x, grad_weight
 
     def _require(self, condition: bool, x: Tensor, filters: Tensor) -> None:
         fitting = x.shape[:2] == self._image and filters.shape[::2] == (len(self._scheme.inputs) ** 2, x.shape[3])

@@ -165,7 +165,7 @@ def _add_row_of_taps(sums: list[list[Variable]], lines: list[Array], taps: Array
 
 @kernel
 def _filter_gradient(constants: tuple[Layer, bool], g: Array, winners: Array, x: Array, dw: Array, db: Array) -> None:
-    """Each lane picks the column of its cell's winner, and has a slope of zero in the row that did not win."""
+    """Each lane picks the column of its cell's winner, and has a gradient of zero in the row that did not win."""
     (layer, by_rows), (down, across) = constants, constants[0].kernel
     span = math.ceil(across / math.ceil(across / ((REGISTERS - 7) // down)))  # the columns of taps in registers
     sheets, firsts = _Sheets(x, layer), _first_corners(winners, layer)
@@ -176,18 +176,18 @@ def _filter_gradient(constants: tuple[Layer, bool], g: Array, winners: Array, x:
         for sample in loop(x.shape[1]):
             sheets.deal(x[client, sample], by_rows, x.strides[1])
             for output in loop(layer.outputs):
-                slopes, won = (each[client, sample, output].strided(1) for each in (g, winners))
+                grads, won = (each[client, sample, output].strided(1) for each in (g, winners))
                 for cell, count in _cells(layer, x.lanes):
-                    slope = where(won[cell].vector(count) < 0, g.repeat(0), slopes[cell].vector(count))
-                    totals[output].store(totals[output].vector() + slope)
+                    grad = where(won[cell].vector(count) < 0, g.repeat(0), grads[cell].vector(count))
+                    totals[output].store(totals[output].vector() + grad)
                 for channel in loop(layer.inputs):
                     for first in range(0, across, span):
                         columns, home = range(first, min(first + span, across)), sums[output, channel]
                         tile = {tap: Variable(home[tap].vector()) for tap in itertools.product(range(down), columns)}
                         for cell, count in _cells(layer, x.lanes):
                             offset = won[cell].vector(count) - firsts[cell].vector()
-                            lower, slope = offset > 1, slopes[cell].vector(count)
-                            rows = where(lower | (offset < 0), g.repeat(0), slope), where(lower, slope, g.repeat(0))
+                            lower, grad = offset > 1, grads[cell].vector(count)
+                            rows = where(lower | (offset < 0), g.repeat(0), grad), where(lower, grad, g.repeat(0))
                             later = where(lower, offset - layer.result[1], offset) > 0
                             for i in range(down + 1):
                                 line = (sheets.at(channel, i, cell)[j].vector() for j in (*columns, columns.stop))

@@ -171,7 +171,7 @@ def _forward(layer: Layer, x: Array, weight: Array, bias: Array | None, y: Array
 
 @kernel
 def _backward(layer: Layer, g: Array, x: Array, weight: Array, dx: Array | None, dw: Array | None, db: Array) -> None:
-    """The slopes are copied between zeros, which stand for the rows above and below the result."""
+    """The gradients are copied between zeros, which stand for the rows above and below the result."""
     lanes, pixels, shape = x.lanes, math.prod(layer.result), _sheets_shape(layer, x.lanes)
     margin = round_up((layer.kernel[0] - 1) // layer.stride[0] * layer.result[1], lanes) if dx else 0
     pitch = _pitch(margin + shape[-1] if dx else pixels, lanes)
@@ -179,7 +179,7 @@ def _backward(layer: Layer, g: Array, x: Array, weight: Array, dx: Array | None,
     together = max(1, min(_SUMMED_VECTORS * lanes // pixels, room)) if dw else 1
     padded = x.scratch(together, layer.outputs, pitch)
     padded.clear()
-    slopes = padded[0, 0, margin].strided(*padded.strides)
+    grads = padded[0, 0, margin].strided(*padded.strides)
     spare, filters = x.scratch(*shape), _FilterSums(layer, x, together) if dw else None
     for turn in shared_loop(g.shape[0] * layer.groups):
         client, inputs, outputs = turn // layer.groups, *(turn % layer.groups * n for n in layer[:2])
@@ -191,32 +191,32 @@ def _backward(layer: Layer, g: Array, x: Array, weight: Array, dx: Array | None,
                 for output in loop(layer.outputs):
                     source, total = g[client, start + index, outputs + output].strided(1), Variable(x.repeat(0))
                     for pixel, rest in strips(pixels, lanes):
-                        slopes[index, output, pixel].store(slope := source[pixel].vector(rest))
-                        total.set(total + slope)
+                        grads[index, output, pixel].store(grad := source[pixel].vector(rest))
+                        total.set(total + grad)
                     if filters:
                         filters.biases[output].store(filters.biases[output].vector() + total)
                 if dx:
-                    _spread(layer, slopes[index], _from(outputs, weight[client]), spare)
+                    _spread(layer, grads[index], _from(outputs, weight[client]), spare)
                     _collect(layer, spare, _from(inputs, dx[client, start + index]))
                 if filters:
                     _deal(layer, _from(inputs, x[client, start + index]), filters.sheets[index])
             if filters:
-                filters.add(slopes, count)
+                filters.add(grads, count)
         if filters and dw:
             filters.write(_from(outputs, dw[client]), _from(outputs, db[client]))
 
 
-def _spread(layer: Layer, slopes: Array, weight: Array, sheets: Array) -> None:
+def _spread(layer: Layer, grads: Array, weight: Array, sheets: Array) -> None:
     """The gradient of those rows of the sheets that hold the image."""
-    step, columns, lanes = layer.stride[0], layer.result[1], slopes.lanes
+    step, columns, lanes = layer.stride[0], layer.result[1], grads.lanes
     top, bottom = layer.padding[0] // step, (layer.padding[0] + layer.image[0] - 1) // step + 1
     for phase in loop(step):
         for rows, first, size in _tiles(layer.kernel[1] * layer.inputs, (bottom - top) * columns, lanes):
             places, start = [(row // layer.inputs, row % layer.inputs) for row in rows], top * columns + first
-            sums = [[Variable(slopes.repeat(0)) for _ in range(size)] for _ in rows]
+            sums = [[Variable(grads.repeat(0)) for _ in range(size)] for _ in rows]
             for i in loop(layer.kernel[0], phase, step):
                 factors = [weight[0, channel, i, j].strided(weight.strides[0]) for j, channel in places]
-                runs = slopes[0, start - i // step * columns].strided(slopes.strides[0])
+                runs = grads[0, start - i // step * columns].strided(grads.strides[0])
                 _add_products(sums, factors, runs, layer.outputs)
             for place, line in zip(places, sums, strict=True):
                 for index, total in enumerate(line):
@@ -224,7 +224,7 @@ def _spread(layer: Layer, slopes: Array, weight: Array, sheets: Array) -> None:
 
 
 class _FilterSums:
-    """The gradients of one group's filters and biases. Each entry is a dot product of slopes and a run of a sheet."""
+    """The gradients of one group's filters and biases: dot products of the result's gradient and runs of a sheet."""
 
     def __init__(self, layer: Layer, like: Array, together: int) -> None:
         self._layer, self._taps = layer, layer.inputs * math.prod(layer.kernel)
@@ -244,18 +244,18 @@ class _FilterSums:
         down, across = self._layer.kernel
         return tap // (down * across), tap % down, tap // down % across
 
-    def add(self, slopes: Array, count: Number) -> None:
+    def add(self, grads: Array, count: Number) -> None:
         """The share of the first ``count`` images."""
-        layer, (height, width), lanes = self._layer, self._tile, slopes.lanes
+        layer, (height, width), lanes = self._layer, self._tile, grads.lanes
         for a in loop(self._counts[0]):
             outputs = [minimum(a * height + row, layer.outputs - 1) for row in range(height)]
             for b in loop(self._counts[1]):
                 places = [self._place(minimum(b * width + column, self._taps - 1)) for column in range(width)]
-                sums = {place: Variable(slopes.repeat(0)) for place in itertools.product(range(height), range(width))}
+                sums = {place: Variable(grads.repeat(0)) for place in itertools.product(range(height), range(width))}
                 for index in loop(count):
                     runs = [_tap(layer, self.sheets[index], i, j)[channel] for channel, i, j in places]
                     for pixel, rest in strips(math.prod(layer.result), lanes):
-                        left = functools.cache(lambda row: slopes[index, outputs[row], pixel].vector())  # noqa: B023
+                        left = functools.cache(lambda row: grads[index, outputs[row], pixel].vector())  # noqa: B023
                         right = functools.cache(lambda column: runs[column][pixel].vector(rest))  # noqa: B023
                         for row, column in sorted(sums, key=lambda place: place[height < width]):
                             sums[row, column].set(multiply_add(left(row), right(column), sums[row, column]))

@@ -162,13 +162,13 @@ def _visit_winners(
     ]
     for entries in cells:
         for (value, winner), own_sums, own_filters, bias in zip(entries, sums, filters, biases, strict=True):
-            slope, start = values.image.repeat(value), starts[winner].scalar()
-            patch, to_patch = (each.strided(1)[start].strided(lanes) for each in sources)
-            bias.set(bias + slope)
+            grad, start = values.image.repeat(value), starts[winner].scalar()
+            patch, grad_patch = (each.strided(1)[start].strided(lanes) for each in sources)
+            bias.set(bias + grad)
             for index, (total, piece) in enumerate(zip(own_sums, own_filters, strict=True)):
-                total.set(multiply_add(slope, patch[index].vector(), total))
+                total.set(multiply_add(grad, patch[index].vector(), total))
                 if both:
-                    to_patch[index].store(multiply_add(slope, piece, to_patch[index].vector()))
+                    grad_patch[index].store(multiply_add(grad, piece, grad_patch[index].vector()))
     for output, own_sums, bias in zip(outputs, sums, biases, strict=True):
         for at, total in zip(offsets, own_sums, strict=True):
             gradients.filters[output, at].store(total)

@@ -113,7 +113,7 @@ def _norm_backward(
     weight: Array | None,
     *operands: Array,
 ) -> None:
-    """The slopes wait in ``dx`` until the sums over all planes that share a mean are known."""
+    """The gradients wait in ``dx`` until the sums over all planes that share a mean are known."""
     formula, norm = constants
     values = _Values(formula, operands)
     for client, group in norm.groups(dx):
@@ -126,20 +126,20 @@ def _norm_backward(
             for sample, channel in planes():
                 source, target = (each[client, sample, channel].strided(1) for each in (x, dx))
                 dot, total = Variable(x.repeat(0)), Variable(x.repeat(0))
-                for pixel, rest, slope in values.of(client, sample, channel):
-                    target[pixel].store(slope, rest)
-                    dot.set(dot + only_first(slope * (source[pixel].vector(rest) - mean), rest))
-                    total.set(total + only_first(slope, rest))
+                for pixel, rest, grad in values.of(client, sample, channel):
+                    target[pixel].store(grad, rest)
+                    dot.set(dot + only_first(grad * (source[pixel].vector(rest) - mean), rest))
+                    total.set(total + only_first(grad, rest))
                 for index, share in enumerate((dot.total() * inverse, total.total())):
                     sums[index, client, channel].store(sums[index, client, channel].scalar() + share)
                     weighted[index].set(weighted[index] + share * (weight[client, channel].scalar() if weight else 1))
             of_value, shift = weighted[0] * inverse * inverse / count, weighted[1] * inverse / count
             for sample, channel in planes():
                 source, target = (each[client, sample, channel].strided(1) for each in (x, dx))
-                of_slope = inverse * (weight[client, channel].scalar() if weight else 1)
+                of_grad = inverse * (weight[client, channel].scalar() if weight else 1)
                 for pixel, rest in strips(math.prod(norm.sides), x.lanes):
                     taken = multiply_add(source[pixel].vector(rest) - mean, of_value, shift)
-                    target[pixel].store(target[pixel].vector(rest) * of_slope - taken, rest)
+                    target[pixel].store(target[pixel].vector(rest) * of_grad - taken, rest)
 
 
 def _example(formula: Formula, like: Tensor, size: tuple[int, ...]) -> tuple[list[Tensor], Tensor]:
@@ -169,18 +169,18 @@ def _test_forward(run: Run, constants: tuple[Formula, Pool | None], like: Tensor
 
 @self_test(_norm_backward, _TOLERANCE)
 def _test_norm_backward(run: Run, constants: tuple[Formula, Norm], like: Tensor, *args: Any) -> Pairs:
-    """All results are compared as one, since a small sum of large slopes has their rounding error."""
+    """All results are compared as one, since a small sum of large gradients has their rounding error."""
     (formula, norm), size = constants, (2, 3, 2 * (constants[1].size or 1))
     (operands, g), x = _example(formula, like, size), dummy(like, 9, *size, *norm.sides)[-1]
     weight, (mean, variance) = None if args[4] is None else dummy(like, 2, size[2]) + 4, norm.by_torch(x)
     inverse, dx, sums = (variance + 0.5).rsqrt(), torch.zeros_like(x), x.new_zeros(2, 2, size[2])
     run(dx, sums, x, mean.to(x.dtype), inverse.to(x.dtype), weight, *operands)
     scale = norm.for_each_plane(inverse)
-    normed, slopes = (
+    normed, grads = (
         (x - norm.for_each_plane(mean)) * scale,
         g if weight is None else g * weight[:, None, :, None, None],
     )
-    along, level = (norm.for_each_plane(norm.by_torch(each)[0]) for each in (slopes * normed, slopes))
-    expected = (slopes - level - normed * along) * scale, torch.stack([g * normed, g]).mean((2, 4, 5))
+    along, level = (norm.for_each_plane(norm.by_torch(each)[0]) for each in (grads * normed, grads))
+    expected = (grads - level - normed * along) * scale, torch.stack([g * normed, g]).mean((2, 4, 5))
     ours = dx, sums / (size[1] * math.prod(norm.sides))
     return [(torch.cat([each.flatten() for each in ours]), torch.cat([each.flatten() for each in expected]))]

@@ -60,9 +60,9 @@ class Pool(NamedTuple):
                 lines.append((holds, g[start].vectors(columns), winners and winners[start].vectors(columns)))
             for left in range(0, width, lanes):
                 pixels, shares = range(left, min(left + lanes, width)), []
-                for (holds, slopes, won), back in itertools.product(lines, range(math.ceil(kernel[1] / stride[1]))):
+                for (holds, grads, won), back in itertools.product(lines, range(math.ceil(kernel[1] / stride[1]))):
                     places = [self._column_of(pixel, back) for pixel in pixels]
-                    share = gathered(slopes, places)
+                    share = gathered(grads, places)
                     if winners and won:
                         own = winners.constants(pixels) + row * width
                         share = where(gathered(won, places).differs(own), 0, share)
