@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+import sqlite3
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fling.component.group import ParameterServerGroup
@@ -17,7 +18,7 @@ from fling.runtime.guard import KeptConfig
 from fling.runtime.rounds import SynchronousRound
 from fling.runtime.trackers import trackers_for
 from fling.utils.console import quoted
-from fling.utils.errors import ConfigError
+from fling.utils.errors import ConfigError, DivergedError, FlingError, full_disk, shortage
 from fling.utils.logger import client_table
 from fling.utils.monitor import pooled
 from fling.utils.overriding import overrides
@@ -53,7 +54,7 @@ class Simulation(Driver):
     def run(self) -> Run:
         """Play the remaining rounds, and close. Ctrl-C, SIGTERM and SIGHUP save the finished rounds first."""
         with self.stops.caught(), contextlib.closing(self), contextlib.ExitStack() as ending:
-            with self.reporting_failure():
+            with self._reporting_failure():
                 for callback in self.callbacks:
                     callback.on_start(self)
                     ending.callback(self._end, callback)
@@ -170,6 +171,28 @@ class Simulation(Driver):
             for callback in self.callbacks:
                 if callback.on_round_end(self, figures):
                     self.stopped_by = self.stopped_by or callback
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        """Record a divergence, and say how a run that was cut short goes on."""
+        how = f'`fling resume {quoted(self.folder.path)}` continues it'
+        try:
+            yield
+        except DivergedError as error:
+            self.logger.add_row({'status': 'diverged', 'step': self.round, 'message': str(error)})
+            raise
+        except KeyboardInterrupt as error:
+            self._undo_and_save(error)
+            self.logger.logging(f'Interrupted in round {self.round}; {how}.')
+            raise
+        except Exception as error:
+            if words := full_disk(error) or (isinstance(error, sqlite3.OperationalError) and str(error)):
+                raise FlingError(f'cannot write the run ({words}); once there is room, {how}') from None
+            cause = f'not recorded under {self._privacy_key}' if self.private else f'{type(error).__name__}: {error}'
+            self.logger.add_row({'status': 'failed', 'step': self.round, 'message': cause})
+            if lack := shortage(error):
+                raise lack from None
+            raise
 
     def _end(self, callback: Callback) -> None:
         callback.on_end(self, self.figures)

@@ -86,9 +86,10 @@ def _finish_together(works: Sequence[work.Work[work.Result]]) -> list[work.Resul
 
 
 def advance(unfinished: work.Work[Any], outcome: Any) -> Job:
-    """The next job of a client that runs out of its turn.
+    """The next job of a client whose work is interleaved with that of others.
 
-    If its round hooks have changed what other clients can see, its work is finished, so that they can undo that.
+    If its round hooks have changed what those can see, this raises a ``Demotion``. The client first finishes its work,
+    so that its later hooks can undo the change.
     """
     watch = supervisor()
     watch.unchecked = False

@@ -166,7 +166,7 @@ def _check_finite(client: BaseClient, metrics: Any) -> None:
 
 
 def _evaluate(clients: Sequence[BaseClient], split: str, plan: Plan) -> list[Row]:
-    """Any other split is a test with its data in the test data's place, so it must be the last."""
+    """A split other than ``test`` replaces the clients' test data with its own, so it must come last."""
     if split != 'test':
         for client in clients:
             client.test_dataset = client.val_dataset if split == 'val' else _polled_data(client)

@@ -1,9 +1,11 @@
-"""What rounds and pipelines are made of: having clients work, scoring the global model, and logging."""
+"""What rounds and pipelines are made of: having clients work or undoing that, scoring the global model, and logging."""
 
+import contextlib
 import copy
 import functools
 import shutil
-from collections.abc import Mapping, Sequence
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +24,7 @@ from fling.runtime.clock import Clock
 from fling.runtime.global_test import score_global
 from fling.runtime.session import Session
 from fling.runtime.supervision import is_audited
+from fling.utils.errors import full_disk
 from fling.utils.logger import client_table
 from fling.utils.monitor import Row, summarize
 from fling.utils.overriding import overrides
@@ -56,6 +59,8 @@ class Driver(Session):
         self.latest: dict[str, dict[str, float]] = {}
         self.figures: dict[str, float] = {}
         self._disk_announced = self.private  # when it is logged would tell that somebody took part
+        self._can_undo = False
+        self._log_sizes: dict[str, int] | None = None
 
     @functools.cached_property
     def clock(self) -> Clock:
@@ -143,6 +148,32 @@ class Driver(Session):
         if self.accounts:
             self.accounts.enter(self.memo, rows.get(action or '', ()))
         return rows
+
+    @contextlib.contextmanager
+    def undoable(self, logs: bool = False) -> Iterator[None]:
+        """Around work that changes only clients, and if ``logs`` also the logs. A signal may cut it short.
+
+        If it fails or is interrupted, it is undone and the run is saved as it was before.
+        """
+        self._log_sizes = self.folder.log_sizes(synced=False) if logs else None
+        self._can_undo = True
+        try:
+            with self.stops.allowed():
+                yield
+        except GeneratorExit:  # a signal came just as the block ended, and `Simulation.run` saves the run
+            raise
+        except BaseException as error:
+            self._undo_and_save(error)
+            raise
+        self._can_undo = False
+
+    def _undo_and_save(self, error: BaseException) -> None:
+        can_undo, self._can_undo = self._can_undo, False
+        if can_undo and not full_disk(error) and not isinstance(error, sqlite3.Error):
+            self.store.drop_round()
+            if self._log_sizes is not None:
+                self.folder.cut_logs(self._log_sizes)
+            self.checkpoint(after_failure=True)
 
     def survey(self, method: str, broadcast: Broadcast) -> Weights:
         """The mean, by samples, of the ``Weights`` that a method of each client returns, if they are not empty."""

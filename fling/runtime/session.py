@@ -1,12 +1,11 @@
-"""A run's life around its rounds: starting or continuing, checkpoints, and how it ends."""
+"""A run's life around its rounds: starting or continuing it, checkpoints, and closing it."""
 
 import contextlib
 import functools
 import gc
 import json
-import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,8 +39,7 @@ from fling.runtime.private_files import KeyFile, TimelessLogger
 from fling.runtime.provenance import Provenance
 from fling.runtime.stops import Stops
 from fling.runtime.store import FILE, Store
-from fling.utils.console import quoted
-from fling.utils.errors import ConfigError, DataError, DivergedError, FlingError, full_disk, need, shortage
+from fling.utils.errors import ConfigError, DataError, need, shortage
 from fling.utils.folders import BEST, CONFIG, read_record
 from fling.utils.logger import Logger
 from fling.utils.registry_utils import GROUP_REGISTRY, is_builtin
@@ -76,8 +74,6 @@ class Session:
         """The pipeline's own state, which checkpoints keep."""
         self.stops = Stops()
         self._best_written: int | None = None
-        self._can_undo = False
-        self._log_sizes: dict[str, int] | None = None
         self._exit = contextlib.ExitStack()
         self._exit.enter_context(keeping_memory())
         try:
@@ -280,51 +276,3 @@ class Session:
     def checkpoint_if_due(self) -> None:
         if self.round % _PRIVATE_CHECKPOINTS == 0 if self.private else time.monotonic() >= self._next_checkpoint:
             self.checkpoint()
-
-    @contextlib.contextmanager
-    def undoable(self, logs: bool = False) -> Iterator[None]:
-        """Around work that changes only clients, and if ``logs`` also the logs. A signal may cut it short.
-
-        If it fails or is interrupted, it is undone and the run is saved as it was before.
-        """
-        self._log_sizes = self.folder.log_sizes(synced=False) if logs else None
-        self._can_undo = True
-        try:
-            with self.stops.allowed():
-                yield
-        except GeneratorExit:  # a signal came just as the block ended, and `reporting_failure` saves the run
-            raise
-        except BaseException as error:
-            self._undo_and_save(error)
-            raise
-        self._can_undo = False
-
-    def _undo_and_save(self, error: BaseException) -> None:
-        can_undo, self._can_undo = self._can_undo, False
-        if can_undo and not full_disk(error) and not isinstance(error, sqlite3.Error):
-            self.store.drop_round()
-            if self._log_sizes is not None:
-                self.folder.cut_logs(self._log_sizes)
-            self.checkpoint(after_failure=True)
-
-    @contextlib.contextmanager
-    def reporting_failure(self) -> Iterator[None]:
-        """Record a divergence, and say how a run that was cut short goes on."""
-        how = f'`fling resume {quoted(self.folder.path)}` continues it'
-        try:
-            yield
-        except DivergedError as error:
-            self.logger.add_row({'status': 'diverged', 'step': self.round, 'message': str(error)})
-            raise
-        except KeyboardInterrupt as error:
-            self._undo_and_save(error)
-            self.logger.logging(f'Interrupted in round {self.round}; {how}.')
-            raise
-        except Exception as error:
-            if words := full_disk(error) or (isinstance(error, sqlite3.OperationalError) and str(error)):
-                raise FlingError(f'cannot write the run ({words}); once there is room, {how}') from None
-            cause = f'not recorded under {self._privacy_key}' if self.private else f'{type(error).__name__}: {error}'
-            self.logger.add_row({'status': 'failed', 'step': self.round, 'message': cause})
-            if lack := shortage(error):
-                raise lack from None
-            raise
