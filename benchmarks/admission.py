@@ -13,7 +13,7 @@ from peer.export import fling_config
 from peer.workloads import WORKLOADS
 
 from fling.engine import audit
-from fling.engine.cohort import cache, lockstep
+from fling.engine.cohort import cache, stack_audit
 from fling.engine.python.shared import SharedState
 from fling.pipeline import Simulation
 from fling.runtime import supervision
@@ -22,8 +22,8 @@ PARTS = {
     'recording': [(cache, 'record')],
     'cache key': [(cache, 'entry_of'), (cache.CacheKey, 'groups'), (supervision, 'shared_state')],
     'shared state': [(SharedState, 'change')],
-    'audit': [(x, name) for x in (audit.Audit, lockstep.StackAudit) for name in ('__init__', 'start', 'finish')]
-    + [(lockstep.StackAudit, 'note')],
+    'audit': [(x, name) for x in (audit.Audit, stack_audit.StackAudit) for name in ('__init__', 'start', 'finish')]
+    + [(stack_audit.StackAudit, 'note')],
 }
 
 

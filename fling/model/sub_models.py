@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fling.model.unit_tracing import UnitTracer, running_layers, tensors_in
+from fling.model.unit_tracing import UnitTracer, running_layers
 from fling.utils.copying import copy_model
 from fling.utils.errors import ConfigError, first_line
-from fling.utils.weights import Weights
+from fling.utils.weights import Weights, tensors_in
 
 Forward = Callable[[nn.Module, Any], Any]
 Place = dict[int, int | Tensor]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fling.utils.errors import ConfigError
+from fling.utils.weights import tensors_in
 
 _CONVOLUTION = re.compile(r'conv(_transpose)?\dd')
 _NORM = re.compile(r'(batch|instance|group)_norm|prelu')
@@ -56,14 +57,6 @@ class _Opaque:
     """The model's input, or a tensor in which these groups' units can no longer be told apart, for that reason."""
 
     lost: dict[int, str]
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(part)
 
 
 @contextlib.contextmanager
@@ -126,7 +119,7 @@ class UnitTracer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, '__name__', '').strip('_')
         result = function(*args, **kwargs)
-        given, made = list(tensors_in((args, kwargs))), list(tensors_in(args[0] if name == 'setitem' else result))
+        given, made = tensors_in((args, kwargs)), tensors_in(args[0] if name == 'setitem' else result)
         if given and made and not name.startswith('new_'):
             tag = self._rule(name, given, made[0], lambda x: function(x, *args[1:], **kwargs), args, kwargs)
             for tensor in made if tag is not None else ():

@@ -44,6 +44,13 @@ def nbytes_of(value: Any) -> int:
     return nbytes_of_tensor(value) if isinstance(value, Tensor) else 8 * isinstance(value, int | float)
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Those in nested tuples, lists and dicts, such as a call's arguments or results."""
+    if isinstance(tree, tuple | list | dict):
+        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in tensors_in(part)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
 def first_non_finite(tensors: Mapping[str, Tensor], initial: Mapping[str, Tensor] | None = None) -> str | None:
     """The name of a tensor that holds NaN or infinity. A sum is a cheap first look, with one wait for the device.
 

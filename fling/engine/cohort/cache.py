@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from fling.engine.cohort.optimizers import optimizer_of
-from fling.engine.cohort.prefix import Prefix, may_have_prefix, pays, prefix_of
+from fling.engine.cohort.prefix import Prefix, pays, prefix_of
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.recording import Recording, record
-from fling.engine.cohort.schedule import Batches, batches_of, one_client
+from fling.engine.cohort.schedule import Batches, batches_of, one_client, repeats_its_samples
 from fling.engine.job import Job
 from fling.engine.plan import Unsupported, supervisor
 from fling.engine.process import thread_state, torch_settings
@@ -123,7 +123,7 @@ class ProgramCache:
         entry = self._entry_for(batches, confirm=True)
         self._recording, self.first = entry.recording, self._program(entry)
         self._programs = {_shapes(batches): self.first}
-        self.prefix = self._prefix(entry) if may_have_prefix(job) else None
+        self.prefix = self._prefix(entry, job)
         """The first program in two parts, if that pays."""
         self._sample_shapes = _shapes(batches, 2)
         self.in_place: frozenset[Path] = self._recording.in_place
@@ -150,9 +150,12 @@ class ProgramCache:
         job, purpose = self.jobs[0], (tuple(batches), _shapes(batches), self._split)
         return entry_of(job, purpose, self._values, lambda: record(job, one_client(batches, 0), confirm))
 
-    def _prefix(self, entry: Entry) -> Prefix | None:
-        entry.prefix = entry.prefix or (prefix_of(entry.recording.graph, self.first, self.jobs[0], self._split),)
-        return next((prefix for prefix in entry.prefix if prefix and pays(prefix, self.jobs[0])), None)
+    def _prefix(self, entry: Entry, job: Job) -> Prefix | None:
+        usual = job.loader.device.type == 'cpu' and job.second_loader is None and not job.autocast
+        if not (usual and repeats_its_samples(job.loader)):
+            return None
+        entry.prefix = entry.prefix or (prefix_of(entry.recording.graph, self.first, job, self._split),)
+        return next((prefix for prefix in entry.prefix if prefix and pays(prefix, job)), None)
 
     def _program(self, entry: Entry) -> Program:
         graph = admitted(entry.recording, self.jobs[0]).graph

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 
 from fling.engine import deferred
-from fling.engine.audit import Audit
 from fling.engine.backends import cuda
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.linear import LowRank, SampleBasis, StepHistory
 from fling.engine.cohort.optimizers import SGD, Adam, Form, Optimizer, best_form
 from fling.engine.cohort.prefix import Tables
-from fling.engine.cohort.program import ClientRng, Program
-from fling.engine.cohort.schedule import Batches, StackedSamples, one_client, streamed
+from fling.engine.cohort.program import ClientRng, Program, Routine
+from fling.engine.cohort.schedule import Batches, StackedSamples, streamed
+from fling.engine.cohort.stack_audit import StackAudit
 from fling.engine.job import Job, OptimizerState, Outcome
 from fling.engine.plan import Unsupported
-from fling.engine.step import Gradients
 from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves, spread
-from fling.task.statistics import Collected, MeanOf, Statistic, as_array
+from fling.task.statistics import Collected, MeanOf, as_array
 from fling.utils.monitor import VariableMonitor, mean_score
 from fling.utils.streams import derive
 from fling.utils.torch_internals import foreach_copy_, storage_id
@@ -128,61 +127,14 @@ class _Metrics:
         return results
 
 
-class StackAudit:
-    """Audits a stack's first and last client: their first steps, and one step with each further batch size."""
-
-    def __init__(self, clients: Sequence[Client]) -> None:
-        self._clients, self._audits = clients, {row: Audit(clients[row].job) for row in (0, len(clients) - 1)}
-        self._programs: set[Program] = set()
-
-    def start(self, program: Program, rows: slice, batches: Batches, state: Mapping[Path, Any]) -> None:
-        """Before a step of the clients in ``rows``."""
-        self._first, self._weights = rows.start, {}
-        for row, audit in self._audits.items():
-            if rows.start <= row < rows.stop and (audit.steps < Audit.STEPS or program not in self._programs):
-                self._programs.add(program)
-                (weights, context), data = self._state_of(row, state), one_client(batches, row - rows.start)
-                audit.start(weights, context, data['batch'], data['second'], self._clients[row].rng.state.clone())
-                self._weights[row] = weights
-
-    def note(self, program: Program, values: Mapping[Path, Any]) -> None:
-        """Before the optimizer's step. ``values`` are the program's inputs and outputs."""
-        self._results = {}
-        for row, weights in self._weights.items():
-            own = {path: _row(x, row - self._first) for path, x in values.items() if isinstance(x, Tensor)}
-            metrics = {name: Statistic(kind, (own[a].clone(), own[b].clone())) for name, kind, a, b in program.metrics}
-            gradients: Gradients = {name: own['gradient', name].clone() for name in program.gradients}
-            own |= {('weights', name): x for name, x in weights.items()}
-            for name, terms in program.terms.items():
-                parts = [factor * own[left].T @ own[right] for factor, left, right in terms.products]
-                parts += [factor * own[path] for factor, path in terms.others]
-                gradients[name] = sum(parts, terms.own * weights[name])
-            self._results[row] = gradients, metrics
-
-    def finish(self, state: Mapping[Path, Any]) -> None:
-        for row, results in self._results.items():
-            self._audits[row].finish(*results, *self._state_of(row, state))
-
-    def _state_of(self, row: int, state: Mapping[Path, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """A client's weights and context. Its teachers are those of its job, which no step changes."""
-        own = {path: _row(x, row) for path, x in state.items() if path[0] in ('weights', 'context')}
-        job = self._clients[row].job
-        plain = {path: own[path].contiguous() for path in leaves_of(job.context, ('context',), teachers=False)}
-        return {name: own['weights', name] for name in job.weights}, replace_leaves(job.context, ('context',), plain)
-
-
-def _row(held: Tensor | LowRank, row: int) -> Tensor:
-    return held.one(row) if isinstance(held, LowRank) else held[row % len(held)]
-
-
 class Lockstep:
     """Steps a stack of clients. They come largest first, so those that still have a batch are always the first few."""
 
     def __init__(self, clients: Sequence[Client], programs: ProgramCache) -> None:
         self.clients, self.programs, self.size = clients, programs, len(clients)
-        self.job = clients[0].job
+        self.job, jobs = clients[0].job, [client.job for client in clients]
         self.optimizer = programs.optimizer
-        self.columns = job_columns([client.job for client in clients])
+        self.columns = job_columns(jobs)
         self.state: dict[Path, Any] = {}
         """Tensors with a first axis of 1 or of all clients, and ``LowRank`` weights."""
         self._owned: set[Path] = set()
@@ -191,7 +143,9 @@ class Lockstep:
         self._samples: StackedSamples | None = None
         self._unread: dict[int, bool] = {}
         """For each batch size so far, whether its steps only look the samples up, and so need no batch of inputs."""
-        self._audit = StackAudit(clients) if not clients[0].steps and self.job.is_audit_due() else None
+        is_audited = not clients[0].steps and self.job.is_audit_due()
+        self._audit = StackAudit(jobs, [client.rng for client in clients]) if is_audited else None
+        self._run = cuda.run if self.job.loader.device.type == 'cuda' else Routine.__call__
         trained = self.job.trainable if self.job.train else ()
         self._moved = (*programs.first.gradients, *programs.first.terms) if trained else ()
         self._earlier = {id(client): self._steps_before(client.job) for client in clients if client.job.optimizer_state}
@@ -200,8 +154,7 @@ class Lockstep:
                 self._add_trained(path[1], column)
             else:
                 self.state[path] = column[0].detach()[None] if len(column) == 1 else _stacked(column, self.size)
-        loaders = [client.job.loader for client in clients]
-        self._tables = programs.prefix and Tables(programs.prefix, loaders, self.state)
+        self._tables = programs.prefix and Tables(programs.prefix, [job.loader for job in jobs], self.state)
 
     def _steps_before(self, job: Job) -> int:
         """Those of the optimizer before this job. For SGD it matters only whether there was one."""
@@ -272,7 +225,7 @@ class Lockstep:
             values = batches | looked_up | self.state
             if len(clients) < self.size:
                 values.update({path: x[rows] for path, x in self.state.items() if x.shape[0] > 1})
-            outputs = cuda.run(program, values, [client.rng for client in clients])
+            outputs = self._run(program, values, [client.rng for client in clients])
             for path, tensor in outputs.items():
                 if path[0] == 'unreached' and not tensor.is_meta and tensor.any():
                     raise Unsupported(f'the gradient hook moves {path[1]}, which the loss does not depend on')

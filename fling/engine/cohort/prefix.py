@@ -19,12 +19,13 @@ from fling.engine.cohort.graph import Graph, Value, values_in
 from fling.engine.cohort.program import Program
 from fling.engine.cohort.rules import aten
 from fling.engine.cohort.samplewise import runs_of
-from fling.engine.cohort.schedule import orders, repeats_its_samples, streamed
+from fling.engine.cohort.schedule import orders, streamed
 from fling.engine.cohort.work import flops_of
 from fling.engine.job import Job
 from fling.engine.modules import frozen_tensors
 from fling.engine.plan import Unsupported
 from fling.engine.trees import Path
+from fling.utils.mapped import raw_bytes
 
 _X = 'batch', 'x'
 _HEAVY = aten.convolution.default, aten.mm.default, aten.addmm.default
@@ -62,7 +63,7 @@ class Prefix:
         for client in range(len(values[_X])):
             own, digest = {path: values[path][client % len(values[path])][None] for path in self.keys}, hashlib.sha256()
             for x in own.values():
-                digest.update(x.contiguous().view(-1).view(torch.uint8).numpy().data)
+                digest.update(raw_bytes(x).numpy().data)
             rows.append(self._kept.get(digest.digest()) or self._by_sample({**values, **own}))
             if (len(self._kept) + 1) * self._batch_bytes <= _MAX_KEPT_BYTES:
                 self._kept[digest.digest()] = rows[-1]
@@ -71,11 +72,6 @@ class Prefix:
     def _by_sample(self, values: Mapping[Path, Tensor]) -> dict[Path, Tensor]:
         found, size = self.program(values, ()).items(), self.shape[0]
         return {path: x.reshape(len(x), -1, size, self.results[path][1]).transpose(1, 2) for path, x in found}
-
-
-def may_have_prefix(job: Job) -> bool:
-    usual = job.loader.device.type == 'cpu' and job.second_loader is None and not job.autocast
-    return usual and repeats_its_samples(job.loader)
 
 
 def prefix_of(recorded: Graph, whole: Program, job: Job, split: bool) -> Prefix | None:

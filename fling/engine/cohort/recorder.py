@@ -26,6 +26,7 @@ from fling.engine.plan import Unsupported
 from fling.engine.trees import Path
 from fling.utils.streams import global_generator
 from fling.utils.torch_internals import TorchDispatchMode, op_schema, storage_id, without_function_modes
+from fling.utils.weights import tensors_in
 
 _REAL_TYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -105,10 +106,6 @@ def _functional_twin(op: Any) -> Any:
         if [(argument.name, str(argument.type)) for argument in op_schema(twin).arguments] == kinds:
             return twin if is_stacked(twin) else None
     return None
-
-
-def _tensors_in(things: Any) -> list[Tensor]:
-    return [leaf for leaf in flat_results(things) if isinstance(leaf, Tensor)]
 
 
 class Recorder(TorchDispatchMode):
@@ -214,17 +211,17 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"the step calls {op}, which is not one of ATen's operators and may do anything")
         schema, packet = schema_of(op), op.overloadpacket
         given = [*args, *map(kwargs.get, schema.names[len(args) :], schema.defaults[len(args) :])]
-        tensors = _tensors_in(given)
+        tensors = tensors_in(given)
         self.operands += map(id, tensors)
-        if is_random(op) and (positional := _tensors_in(args)):
+        if is_random(op) and (positional := tensors_in(args)):
             self.draws_in_memory_order |= op is not aten.bernoulli_.float or not positional[0].is_contiguous()
         if packet in _READS_SHAPE_ONLY and not schema.written:
             return self._run_unrecorded(op, args, kwargs, [])
         for tensor in tensors:
             self._admit_operand(tensor)
-        written = _tensors_in([given[index] for index in schema.written])
+        written = tensors_in([given[index] for index in schema.written])
         if op is aten.native_batch_norm.default and given[5]:
-            written = _tensors_in(given[3:5])  # its schema does not say so
+            written = tensors_in(given[3:5])  # its schema does not say so
         if not all(map(self.owns, written)):
             self.refuse('the step writes to a tensor that is neither in the state dict nor in the context')
         if not is_random(op) and not any(storage_id(tensor) in self._memories for tensor in tensors):
@@ -268,7 +265,7 @@ class Recorder(TorchDispatchMode):
     def _run_unrecorded(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         result = op(*args, **kwargs)
         borrowed = set() if op is aten.lift_fresh.default else set(map(storage_id, tensors))
-        for tensor in _tensors_in(result):
+        for tensor in tensors_in(result):
             self.admit(tensor)
             if storage_id(tensor) not in borrowed:
                 self._made_here.add(storage_id(tensor))
@@ -311,7 +308,7 @@ class Recorder(TorchDispatchMode):
             results = flat_results(result)
             if not all(leaf is None or isinstance(leaf, Tensor) for leaf in results):
                 self.refuse(f'the step calls {op}, which returns something other than tensors')
-            for tensor in _tensors_in(results):
+            for tensor in tensors_in(results):
                 self.admit(tensor)
             outs = tuple(None if tensor is None else self._bind(tensor, self._value_like(tensor)) for tensor in results)
             statistics = tuple(map(self._value_like, written))
