@@ -18,6 +18,7 @@ EXTRAS['dev'] = [
     'hypothesis',
     'playwright',
     'expecttest',
+    'triton; sys_platform == "linux"',  # for the pretend GPUs, also beside torch's CPU build
     'openpyxl',
     'ruff',
     'mypy',

@@ -9,7 +9,7 @@ from support import curves, same_bits, saved_weights, tiny
 
 from fling.component.client import BaseClient
 from fling.engine.backends import cuda
-from fling.engine.backends.cuda import capture, graphs
+from fling.engine.backends.cuda import capture, draws, graphs
 from fling.engine.cohort import program, rules
 from fling.pipeline import generic_model_pipeline
 from fling.utils.registry_utils import CLIENT_REGISTRY, MODEL_REGISTRY
@@ -81,8 +81,14 @@ def notes(done):
     return done.record.get('engine_notes', [])
 
 
+def unmerged_draws(monkeypatch):
+    monkeypatch.setattr(draws, '_formula_of', lambda node: None)
+
+
 @pytest.mark.parametrize('precision', ['float64', 'bfloat16', 'float16'])
-def test_stacked_steps_have_the_same_bits_in_a_graph(tmp_path, replays, precision):
+def test_stacked_steps_have_the_same_bits_in_a_graph(tmp_path, monkeypatch, replays, precision):
+    if precision == 'float16':
+        unmerged_draws(monkeypatch)
     plain = without_graphs(tmp_path, precision=precision)
     assert not replays
     graphed = run(tmp_path, precision=precision)
@@ -115,11 +121,13 @@ def no_replay(monkeypatch):
 
 
 def draws_that_stand_still(monkeypatch):
+    unmerged_draws(monkeypatch)
     call = capture.Capture.__call__
     monkeypatch.setattr(capture.Capture, '__call__', lambda self, x, rngs: call(self, x, list(map(copy.copy, rngs))))
 
 
 def one_stream_for_all(monkeypatch):
+    unmerged_draws(monkeypatch)
     turns = capture._GraphRng.turns
     monkeypatch.setattr(capture._GraphRng, 'turns', staticmethod(lambda rngs: turns([rngs[0]] * len(rngs))))
 
@@ -130,6 +138,7 @@ def a_rule_that_waits(monkeypatch):
 
 
 def a_generator_that_is_set_in_the_capture(monkeypatch):
+    unmerged_draws(monkeypatch)
     monkeypatch.setattr(capture._GraphRng, 'turns', staticmethod(program.ClientRng.turns))
 
 

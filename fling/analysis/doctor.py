@@ -83,10 +83,12 @@ def describe(device: str) -> list[str]:
         backend = f'the plain engine alone, as this torch lacks {", ".join(missing)}'
     elif device == 'mps':
         backend = 'the plain engine alone'
+    elif on_cuda and cuda.turned_off():
+        backend = f'CUDA {torch.version.cuda}, without graphs or merged draws ({cuda.SWITCH}=0)'
     elif on_cuda:
-        backend = f'CUDA {torch.version.cuda}, ' + (
-            f'without graphs ({cuda.SWITCH}=0)' if cuda.turned_off() else 'with graphs'
-        )
+        lacking = cuda.why_no_triton(torch.device(device))
+        draws = f'but no merged draws, as {lacking}' if lacking else 'and merged draws'
+        backend = f'CUDA {torch.version.cuda}, with graphs {draws}'
     elif jit.supports(torch.float32, torch.device(device)):
         backend = f"fling's CPU kernels, for {jit.CAPABILITY}"
     elif device == 'cpu' and (lacking := jit.unavailable()):
@@ -126,9 +128,15 @@ def _learning(config: Config, **learn: Any) -> Config:
 
 
 def _stays_fast(trials: Trials, config: Config) -> None:
-    """The run's audit compares its steps with the plain engine's. Falling back is safe, but here it is a failure."""
+    """The run's audit compares its steps with the plain engine's. Falling back is safe, but here it is a failure.
+
+    The lack of Triton is none, and ``describe`` tells of it.
+    """
     trials.result(config)
-    if fallbacks := trials.fallbacks(config):
+    fallbacks, device = trials.fallbacks(config), torch.device(config['learn']['device'])
+    if fallbacks and device.type == 'cuda' and (lacking := cuda.why_no_triton(device)):
+        fallbacks = [text for text in fallbacks if lacking not in text]
+    if fallbacks:
         raise Breach('; '.join(fallbacks))
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fling.engine.backends.cuda.capture import Capture
+from fling.engine.backends.cuda.draws import merged
 from fling.engine.backends.cuda.operators import why_not_capturable
 from fling.engine.cohort.program import ClientRng, Routine
 from fling.engine.plan import supervisor
@@ -18,7 +19,7 @@ from fling.engine.trees import Path
 from fling.utils.errors import first_line
 
 SWITCH = 'FLING_CUDA_GRAPHS'
-"""The environment variable that turns graphs off if it is 0."""
+"""The environment variable that turns graphs and merged draws off if it is 0."""
 _PLAIN_CALLS = 2
 """A capture costs several calls, so it waits until a form has come more often than this."""
 _COMPARED_CALLS = 2
@@ -55,6 +56,7 @@ def run(routine: Routine, inputs: Mapping[Path, Tensor], rngs: Sequence[ClientRn
     """What ``routine(inputs, rngs)`` gives and does, on any device."""
     if routine.device.type != 'cuda' or turned_off():
         return routine(inputs, rngs)
+    routine, inputs = merged(routine, inputs, rngs)
     if routine not in _ROUTINES:
         _ROUTINES[routine] = _Calls(why_not_capturable(routine.graph))
     calls = _ROUTINES[routine]
