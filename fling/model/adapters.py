@@ -67,10 +67,10 @@ def set_mode(model: nn.Module, mode: str) -> None:
             layer.register_forward_hook(add_change)
 
 
-def require_factors(model: nn.Module, linear: bool = True) -> None:
-    """Refuse adapters that are anything but one product B A, by default also those on other than linear layers."""
+def require_factors(model: nn.Module) -> None:
+    """Refuse adapters that are anything but one product B A on a linear layer."""
     for name, layer in lora_layers(model).items():
-        _only_adapter(name, layer, linear)
+        _only_adapter(name, layer, linear=True)
 
 
 def _only_adapter(name: str, layer: Any, linear: bool) -> tuple[Any, Any]:
