@@ -60,7 +60,7 @@ def of_values(output, y):
         'mae': sk.mean_absolute_error(y[y != -100], output[y != -100]),
         'mse': mse,
         'rmse': math.sqrt(mse),
-        'r2': np.mean([sk.r2_score(a[a != -100], b[a != -100]) for a, b in columns]),
+        'r2': np.mean([sk.r2_score(a[a != -100].numpy(), b[a != -100].numpy()) for a, b in columns]),
         'loss': mse,
     }
 
