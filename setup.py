@@ -23,7 +23,7 @@ EXTRAS['dev'] = [
     'ruff',
     'mypy',
     'import-linter',
-    'griffelib>=2',
+    'griffelib>=2.5',
 ]
 
 setup(
