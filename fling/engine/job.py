@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fling.dataset.batches import Loader
-from fling.engine.deferred import LazyMetrics
 from fling.engine.plan import supervisor
 from fling.engine.trees import leaves_of
 from fling.utils import torch_internals
+from fling.utils.monitor import LazyMetrics
 from fling.utils.streams import seeded
 from fling.utils.weights import Weights
 

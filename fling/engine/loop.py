@@ -15,7 +15,6 @@ from fling.engine import plain
 from fling.engine.audit import Audit
 from fling.engine.backends import cpu
 from fling.engine.backends.cpu.layouts import laid_out
-from fling.engine.deferred import DeviceMonitor
 from fling.engine.frozen import Frozen
 from fling.engine.fused_optimizers import fused_optimizer
 from fling.engine.job import Batch, Context, Job, Outcome, as_batch
@@ -25,6 +24,7 @@ from fling.engine.plan import Demotion, Unsupported, supervisor
 from fling.engine.step import PureStep, apply
 from fling.model import features_and_logits
 from fling.model.classifier import Classifier
+from fling.utils.devices import DeviceMonitor
 from fling.utils.streams import generators_kept
 from fling.utils.weights import Weights, is_large
 

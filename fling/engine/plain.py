@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fling.engine.deferred import DeviceMonitor, mean_of
 from fling.engine.job import Job, Outcome, as_batch
 from fling.engine.modules import instantiate, weights_of
 from fling.engine.optimizers import load_state, saved_state, set_rate
 from fling.engine.step import step_on
+from fling.utils.devices import DeviceMonitor
+from fling.utils.monitor import pool_lazy
 from fling.utils.optimizer import get_optimizer
 from fling.utils.streams import seeded
 
@@ -50,7 +51,7 @@ def run_epochs(
             if job.after_epoch:
                 so_far = Outcome(weights_of(model).clone(), job.context, steps, monitor.variable_mean, samples)
                 job.report_epoch(epoch, so_far)
-    read = functools.partial(mean_of, [(monitor.variable_mean, 1) for monitor in monitors])
+    read = functools.partial(pool_lazy, [(monitor.variable_mean, 1) for monitor in monitors])
     weights = weights_of(model) if job.train else job.weights
     state = None if job.optimizer_state is None else saved_state(optimizer, trained)
     return Outcome(weights, job.context, steps, read, samples * len(monitors), state)

@@ -17,7 +17,6 @@ from fling.component.client.stored import copy_of
 from fling.component.client.uploads import collect, diverged, release_shared
 from fling.dataset import subset
 from fling.dataset.base import reads_in_blocks
-from fling.engine.deferred import SyncQueue
 from fling.engine.heap import collecting_rarely
 from fling.engine.modules import weights_of
 from fling.engine.plan import Plan
@@ -26,6 +25,7 @@ from fling.runtime.actions import start_work
 from fling.runtime.clients import Assignment, Loaded
 from fling.runtime.guard import read_only
 from fling.runtime.supervision import has_own_code, supervised
+from fling.utils.devices import SyncQueue
 from fling.utils.monitor import Row, renamed
 from fling.utils.pickling import Codec
 from fling.utils.streams import generators_kept, numpy_stream

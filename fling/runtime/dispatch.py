@@ -12,7 +12,6 @@ from torch import nn
 from fling.component.broadcast import Broadcast
 from fling.component.client import BaseClient
 from fling.component.client.state import state_of
-from fling.engine.deferred import SyncQueue
 from fling.engine.plan import Demotion, Plan, cut
 from fling.engine.process import Runtime, device_of
 from fling.launcher import Launcher
@@ -20,6 +19,7 @@ from fling.runtime.chunks import Call, Reply, run_chunk
 from fling.runtime.clients import Assignment
 from fling.runtime.planning import choose_plan, choose_test_plan
 from fling.runtime.supervision import demoted, is_audited, localised, shared_state
+from fling.utils.devices import SyncQueue
 from fling.utils.monitor import Row
 
 Result = TypeVar('Result')

@@ -11,6 +11,8 @@ import numpy as np
 
 from fling.utils.direction import higher_is_better
 
+LazyMetrics = Callable[[], dict[str, float]]
+"""A function that returns metrics by name, and may wait for a GPU to do so. It keeps no model or batch alive."""
 _FINISHES = {'': float, 'sqrt': math.sqrt, 'exp': lambda mean: math.inf if mean > 709 else math.exp(mean)}
 
 
@@ -109,6 +111,11 @@ def pool(parts: Iterable[tuple[Mapping[str, Any] | None, float]]) -> dict[str, f
     for scores, samples in parts:
         monitor.append(scores or {}, samples)
     return monitor.variable_mean()
+
+
+def pool_lazy(lazy: Sequence[tuple[LazyMetrics, float]]) -> dict[str, float]:
+    """As ``pool``, for metrics that have yet to be read."""
+    return dict(lazy[0][0]()) if len(lazy) == 1 and lazy[0][1] else pool([(read(), weight) for read, weight in lazy])
 
 
 def renamed(scores: Mapping[str, Any] | None, rename: Callable[[str], str]) -> dict[str, float]:

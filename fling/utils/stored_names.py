@@ -23,6 +23,7 @@ PLACES = {
     'Teacher': 'fling.engine.frozen:Frozen',
     'Upload': 'fling.aggregation.uploads:Upload',
     'VariableMonitor': 'fling.utils.monitor:VariableMonitor',
+    'DeviceMonitor': 'fling.utils.devices:DeviceMonitor',
     'flipped labels': 'fling.component.faults.labels:_flipped',
     'Attacker': 'fling.component.faults.base:Attacker',
     'Poison': 'fling.component.faults.wiring:Poison',

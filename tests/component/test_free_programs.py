@@ -12,10 +12,10 @@ from fling.component.client import BaseClient, ClientTemplate
 from fling.component.group import ParameterServerGroup
 from fling.dataset import get_dataset, subset
 from fling.engine.backends.cpu import mode
-from fling.engine.deferred import DeviceMonitor
 from fling.engine.optimizers import local_optimizer
 from fling.pipeline import Simulation, generic_model_pipeline, personalized_model_pipeline, resume
 from fling.utils import compile_config, get_launcher, get_weights
+from fling.utils.devices import DeviceMonitor
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.registry_utils import CLIENT_REGISTRY, DATASET_REGISTRY, GROUP_REGISTRY
 

@@ -19,7 +19,7 @@ from fling import jit
 from fling.dataset.base import ArraySource
 from fling.dataset.batches import Loader
 from fling.dataset.shard import Shard
-from fling.engine import deferred, loop, plain
+from fling.engine import loop, plain
 from fling.engine.backends.cpu import narrow
 from fling.engine.cohort import engine
 from fling.engine.cohort.cache import ProgramCache
@@ -28,6 +28,7 @@ from fling.engine.frozen import Frozen
 from fling.engine.job import Job
 from fling.engine.modules import weights_of
 from fling.engine.plan import Supervisor, Unsupported
+from fling.utils import devices
 from fling.utils.weights import Row, Weights
 
 UNEQUAL = (9, 14, 8, 3, 14, 11)
@@ -791,7 +792,7 @@ class OnlyMeta(TorchDispatchMode):
 @pytest.mark.parametrize('name', ['residual', 'attention', 'wide', 'pictures'])
 def test_everything_stays_on_the_device(name, monkeypatch):
     reads = []
-    monkeypatch.setattr(deferred, 'to_host', lambda x: reads.append(x.device.type) or np.zeros(len(x)))
+    monkeypatch.setattr(devices, 'to_host', lambda x: reads.append(x.device.type) or np.zeros(len(x)))
     if name == 'pictures':
         jobs = picture_jobs(Pictures(), device='meta')
     else:
@@ -810,7 +811,7 @@ def test_everything_stays_on_the_device(name, monkeypatch):
 @pytest.mark.parametrize('name', ['residual', 'attention'])
 def test_the_loop_engine_reads_the_device_only_when_asked_for_metrics(name, monkeypatch):
     events, (build, shape) = [], MODELS[name]
-    monkeypatch.setattr(deferred, 'to_host', lambda x: events.append('read') or np.full(len(x), 3.0))
+    monkeypatch.setattr(devices, 'to_host', lambda x: events.append('read') or np.full(len(x), 3.0))
     (job,) = make_jobs(build(), shape, (8,), Proximal, HOOKS[Proximal], device='meta', optimizer=MOMENTUM, epochs=2)
     objective = job.objective
     job.objective = lambda *args: events.append('step') or objective(*args)

@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from fling.aggregation.uploads import PartialAggregate
 from fling.config import resolve
-from fling.engine import deferred
 from fling.pipeline import Simulation, generic_model_pipeline
 from fling.runtime import dispatch
-from fling.utils import pickling
+from fling.utils import devices, pickling
 from fling.utils.errors import DivergedError
 
 aten = torch.ops.aten
@@ -92,7 +91,7 @@ def test_a_hook_that_reads_a_metric_waits(tmp_path, monkeypatch):
 
 
 def test_results_are_read_early_rather_than_fill_the_device(tmp_path, monkeypatch):
-    monkeypatch.setattr(deferred, '_QUEUE_BYTES', 1)
+    monkeypatch.setattr(devices, '_QUEUE_BYTES', 1)
     assert waits_before_the_last_client(tmp_path, monkeypatch)
 
 
@@ -109,5 +108,5 @@ def test_putting_off_the_reads_changes_no_result(tmp_path, monkeypatch, algorith
         return str(error.value), curves(finished), {name: x.tolist() for name, x in saved_weights(finished).items()}
 
     at_once = outcomes()
-    monkeypatch.setattr(dispatch, 'SyncQueue', lambda device: deferred.SyncQueue('cuda'))
+    monkeypatch.setattr(dispatch, 'SyncQueue', lambda device: devices.SyncQueue('cuda'))
     assert outcomes() == at_once

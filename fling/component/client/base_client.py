@@ -10,10 +10,9 @@ import fling.component.client.work as work
 from fling.component.client.client_template import ClientTemplate, finish_training, synced
 from fling.component.client.state import ClientState, state_of
 from fling.component.phase import Phase, Phases
-from fling.engine.deferred import LazyMetrics
 from fling.engine.job import Batch, Context, Outcome, Step
 from fling.engine.step import step_on
-from fling.utils.monitor import VariableMonitor, joined
+from fling.utils.monitor import LazyMetrics, VariableMonitor, joined
 from fling.utils.overriding import overrides
 from fling.utils.registry_utils import CLIENT_REGISTRY
 from fling.utils.weights import Weights

@@ -9,7 +9,7 @@ from fling.aggregation.uploads import PartialAggregate, Sender, Term, Upload, Up
 from fling.component.client.client_template import ClientTemplate, own_randomness
 from fling.component.client.state import state_of, tensors_named
 from fling.component.client.stored import record_of, take_record
-from fling.engine.deferred import SyncQueue
+from fling.utils.devices import SyncQueue
 from fling.utils.errors import DivergedError
 from fling.utils.overriding import overrides
 from fling.utils.weights import Row, Weights, first_non_finite

@@ -17,14 +17,13 @@ from fling.component.faults.wiring import attacked_phase, check_not_poisoned
 from fling.component.model_spec import ModelSpec
 from fling.component.phase import Phase, Phases
 from fling.engine import loop
-from fling.engine.deferred import LazyMetrics, mean_of
 from fling.engine.job import Batch, Job, Outcome, Step
 from fling.engine.modules import instantiate, live_tensors
 from fling.engine.plan import supervisor
 from fling.engine.process import autocast_dtype
 from fling.engine.trees import leaves_of
 from fling.utils.errors import FlingError, suggest
-from fling.utils.monitor import VariableMonitor, renamed
+from fling.utils.monitor import LazyMetrics, VariableMonitor, pool_lazy, renamed
 from fling.utils.streams import derive
 from fling.utils.weights import Weights
 
@@ -98,7 +97,7 @@ def perform(
             f'{type(client).__name__} trains a Phase with weights of its own and never looks at the result. Write '
             '`outcome = yield Phase(...)` and keep `outcome.weights`, or leave `weights` out to train the client itself'
         )
-    return {STEPS: float(steps_taken(client))}.copy if private else functools.partial(mean_of, logged)
+    return {STEPS: float(steps_taken(client))}.copy if private else functools.partial(pool_lazy, logged)
 
 
 def _optimizer_key(phase: Phase, job: Job) -> str:

@@ -29,10 +29,10 @@ from fling.component.server.client_scoring import appoint_stand_in
 from fling.component.server.phases import Schedule, Until, run_phase
 from fling.dataset import Shard, need_public, training_set
 from fling.dataset.public import public_rows
-from fling.engine.deferred import SyncQueue
 from fling.engine.job import Outcome
 from fling.engine.process import device_of
 from fling.utils.copying import copy_model
+from fling.utils.devices import SyncQueue
 from fling.utils.errors import ConfigError, DivergedError, FlingError
 from fling.utils.options import BaseOptions, build_named
 from fling.utils.overriding import overrides

@@ -13,10 +13,10 @@ from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.lockstep import Client, Lockstep
 from fling.engine.cohort.optimizers import best_form
 from fling.engine.cohort.schedule import repeats_its_samples
-from fling.engine.deferred import LazyMetrics, mean_of
 from fling.engine.job import Job, Outcome
 from fling.engine.plan import OutOfTurn, Unsupported, supervisor
 from fling.engine.trees import Columns, Path, form_of, job_columns, leaves_of
+from fling.utils.monitor import LazyMetrics, pool_lazy
 from fling.utils.torch_internals import storage_id
 
 Result = Outcome | Unsupported
@@ -59,7 +59,7 @@ def _epoch_by_epoch(clients: list[Client]) -> list[Result]:
             job.report_epoch(client.epoch, result)
             supervisor().check()
             client.job = dataclasses.replace(job, weights=result.weights, context=result.context)
-            read, samples = functools.partial(mean_of, epochs[place]), result.samples * client.epoch
+            read, samples = functools.partial(pool_lazy, epochs[place]), result.samples * client.epoch
             results[place] = dataclasses.replace(result, read=read, samples=samples)
         unfinished = [place for place in waiting if clients[place].epoch < clients[place].job.passes]
         waiting = [place for place in unfinished if isinstance(results[place], Outcome)]

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fling.engine import deferred
 from fling.engine.backends import cuda
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.linear import LowRank, SampleBasis, StepHistory
@@ -24,6 +23,7 @@ from fling.engine.job import Job, OptimizerState, Outcome
 from fling.engine.plan import Unsupported
 from fling.engine.trees import Path, job_columns, leaves_of, replace_leaves, spread
 from fling.task.statistics import Collected, MeanOf, as_array
+from fling.utils import devices
 from fling.utils.monitor import VariableMonitor, mean_score
 from fling.utils.streams import derive
 from fling.utils.torch_internals import foreach_copy_, storage_id
@@ -108,7 +108,7 @@ class _Metrics:
         if not self._steps:
             return []
         widest = self._values[0].new_empty(0, dtype=torch.float64)
-        values, counts = deferred.to_host(torch.cat([widest, *self._values, *self._counts])).reshape(2, -1)
+        values, counts = devices.to_host(torch.cat([widest, *self._values, *self._counts])).reshape(2, -1)
         starts, lengths, sizes, samples = np.array(self._steps).T
         places = np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(len(values))
         sizes = sizes.repeat(lengths)
