@@ -25,7 +25,14 @@ def fused_optimizer(parameters: Iterable[Tensor], name: str = 'sgd', **keywords:
     return optimizer
 
 
+def _only_adds(group: Group) -> bool:
+    """Such a step needs no fused kernel, and so takes tensors in any layout."""
+    return group.get('momentum') == 0 and not (group['weight_decay'] or group['maximize'])
+
+
 def _sgd(group: Group, weights: list[Tensor], gradients: list[Tensor], states: States) -> None:
+    if _only_adds(group):
+        return torch_internals.foreach_add_(weights, gradients, alpha=-group['lr'])
     options = {key: group[key] for key in ('lr', 'weight_decay', 'momentum', 'dampening', 'nesterov', 'maximize')}
     velocities = [state['momentum_buffer'] for state in states]
     torch_internals.fused_sgd_(*map(_as_contiguous, (weights, gradients, velocities)), **options, is_first_step=False)
@@ -95,6 +102,8 @@ def _operands(group: Group, state: Any, keys: tuple[str, ...]) -> tuple[list[Ten
         return None
     weights = [x for x in group['params'] if x.grad is not None]
     gradients = [x.grad for x in weights]
+    if _only_adds(group) and {*map(type, weights), *map(type, gradients)} == {nn.Parameter, Tensor}:
+        return weights, gradients, []
     states = [state.get(x, {}) for x in weights] if group.get('momentum') != 0 else []
     columns = gradients, *([each.get(key) for each in states] for key in keys if states)
     return (weights, gradients, states) if weights and all(map(_lie_alike, weights, *columns)) else None

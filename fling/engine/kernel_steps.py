@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fling.engine.backends import cpu
 from fling.engine.backends.cpu.taping import Tapes
 from fling.engine.cohort.cache import CacheKey, admitted, entry_of, first_batches
-from fling.engine.cohort.recording import Recording, record
+from fling.engine.cohort.recording import TRIAL_SAMPLES, Recording, record_for_admission
 from fling.engine.cohort.schedule import Batches, batches_of, one_client
 from fling.engine.frozen import Frozen
 from fling.engine.job import Job
@@ -25,7 +25,6 @@ from fling.engine.trees import Path, leaves_of, replace_leaves, teachers_of
 from fling.task.statistics import Statistic, statistic_of
 from fling.utils.torch_internals import own_buffers, own_parameters
 
-_TRIAL_SAMPLES = 2
 _PATIENCE = 8
 """The steps with one shape of batch before they get a tape. It doubles with each tape, which bounds wasted ones."""
 _MAX_ACTIVATION_BYTES = 2**28
@@ -39,7 +38,7 @@ class KernelSteps:
     def __init__(self, job: Job) -> None:
         if job.alone:
             raise Unsupported(job.alone)
-        entry = entry_of(job, 'kernels', CacheKey(), lambda: _record(job, first_batches(job), _TRIAL_SAMPLES))
+        entry = entry_of(job, 'kernels', CacheKey(), lambda: _record(job, first_batches(job), TRIAL_SAMPLES))
         recording = _fit_for_kernels(entry.recording, job)
         entry.program = entry.program or (_largest_batch(recording), collections.Counter[Hashable]())
         self._job, (self._largest_batch, self._steps_taken) = job, entry.program
@@ -115,9 +114,7 @@ class KernelSteps:
 
 
 def _record(job: Job, batches: Batches, samples: int | None = None) -> Recording:
-    recording = record(job, one_client(batches, 0, samples), confirm=False)
-    recording.graph.constants.clear()
-    return recording
+    return record_for_admission(job, one_client(batches, 0, samples))
 
 
 def _fit_for_kernels(recording: Recording, job: Job) -> Recording:

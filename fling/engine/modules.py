@@ -1,14 +1,17 @@
 """Between modules and their weights."""
 
+import contextlib
 import copy
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from fling.engine.sameness import Comparison
+from fling.engine.blueprint import Blueprint, NotSimple, Parts, built_like
+from fling.engine.sameness import Comparison, same_bits
 from fling.utils.copying import copy_model
 from fling.utils.mapped import move_to_file
 from fling.utils.origin import is_defined_in
@@ -20,6 +23,7 @@ _OWN_NAMES = 'fling_own_state_names'  # marks on a module, which checkpoints may
 _FROZEN = 'fling_frozen_names'
 _BASE = 'fling_shared_base'
 _PRETRAINED = ('peft', 'timm', 'transformers')
+_BLUEPRINTS = weakref.WeakKeyDictionary[nn.Module, Blueprint | None]()
 
 
 def all_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -116,15 +120,29 @@ def instantiate(
 
     Its hooks and closures refer to itself.
     """
-    frozen, tensors = vars(template).get(_FROZEN, ()), all_tensors(template).items()
-    values = ((x, x.detach() if name in frozen else clone(weights[name].detach())) for name, x in tensors)
-    model = copy_model(template, values)
+    frozen, simple = vars(template).get(_FROZEN, ()), _parts_of(template)
+    tensors = simple.tensors if simple else all_tensors(template)
+    values = (x.detach() if name in frozen else clone(weights[name].detach()) for name, x in tensors.items())
+    pairs = zip(tensors.values(), values, strict=True)
+    model = built_like(simple, pairs) if simple else copy_model(template, pairs)
     set_extra_states(model, weights)
     if not frozen and any(x.is_cuda for x in itertools.islice(weights.values(), 1)):
         for layer in model.modules():
             if isinstance(layer, nn.RNNBase):  # or cuDNN would copy its weights into one block at each call
                 layer.flatten_parameters()
     return model
+
+
+def _parts_of(template: nn.Module) -> Parts | None:
+    """If it is simple. Its blueprint is drawn again if it has changed."""
+    blueprint = _BLUEPRINTS.get(template)
+    parts = blueprint.parts_of(template) if blueprint else None
+    if not parts and (blueprint or template not in _BLUEPRINTS):
+        _BLUEPRINTS[template] = None
+        with contextlib.suppress(NotSimple):
+            _BLUEPRINTS[template] = blueprint = Blueprint(template, all_tensors(template))
+            parts = blueprint.parts_of(template)
+    return parts
 
 
 def is_sealed(model: nn.Module) -> bool:
@@ -152,4 +170,15 @@ def _is_our_code(*code: Any) -> bool:
 
 def same_structure(model: nn.Module, template: nn.Module) -> bool:
     """Whether ``model`` is sure to compute what a copy of ``template`` would, with the same weights and mode."""
-    return model is template or Comparison(live_tensors(model).values()).same(model, template)
+    if model is template or parts_of_copy(model, template):
+        return True
+    return Comparison(live_tensors(model).values()).same(model, template)
+
+
+def parts_of_copy(model: nn.Module, template: nn.Module) -> Parts | None:
+    """The model's parts, if a blueprint shows that it has the template's structure. Without them it still may."""
+    if not ((simple := _parts_of(template)) and (parts := simple.blueprint.parts_of(model))):
+        return None
+    frozen = vars(template).get(_FROZEN, ())
+    pairs = [(x, simple.tensors[name]) for name, x in parts.tensors.items() if name in frozen] if frozen else ()
+    return parts if all(itertools.starmap(same_bits, pairs)) else None

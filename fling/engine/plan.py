@@ -120,6 +120,8 @@ class Supervisor:
     notes: dict[str, None] = field(default_factory=dict)
     audited: set[Hashable] = field(default_factory=set)
     """The kinds of job that have been audited."""
+    admitted: dict[Hashable, Any] = field(default_factory=dict)
+    """What has come of admitting each form of call of the model."""
     secret: Any = None
     """Under ``learn.privacy``, what the clients' noise comes from."""
 

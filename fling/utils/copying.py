@@ -36,7 +36,13 @@ def copy_model(model: Model, values: Iterable[tuple[Tensor, Tensor]] = ()) -> Mo
     return _Copier(model, values).run()
 
 
-def _closures_of(kind: type) -> dict[str, FunctionType]:
+def holding(value: Tensor, like: Tensor) -> Tensor:
+    """``value`` as a tensor of the other's class, which takes a gradient if that does."""
+    plain = type(like) is Tensor and not like.requires_grad
+    return value if plain else recipes.as_kind(value, type(like), like.requires_grad)
+
+
+def closures_of(kind: type) -> dict[str, FunctionType]:
     """The methods of a class that use variables of a function in which it was defined."""
     local = (base for base in reversed(kind.__mro__) if '<locals>' in base.__qualname__)
     methods = {name: x for base in local for name, x in vars(base).items() if type(x) is FunctionType}
@@ -50,9 +56,7 @@ class _Copier:
         self._kept: list[Any] = []  # an id in the memo must not pass to another object
         self._given: list[Tensor] = []
         for tensor, value in values:
-            kind = type(tensor)
-            plain = kind is Tensor and not tensor.requires_grad
-            self._memo[id(tensor)] = value if plain else recipes.as_kind(value, kind, tensor.requires_grad)
+            self._memo[id(tensor)] = holding(value, tensor)
             self._given.append(tensor)
 
     def run(self) -> Any:
@@ -130,7 +134,7 @@ class _Copier:
             return self._install_tensors(module, self._by_own_rules(module))
         if isinstance(state := object.__getstate__(module), tuple):  # It has slots.
             _set_attributes(twin, (None, self.copy(state[1])))
-        if methods := {name: x for name, x in _closures_of(kind).items() if self._reaches_model(x)}:
+        if methods := {name: x for name, x in closures_of(kind).items() if self._reaches_model(x)}:
             recipes.set_methods(twin, self.copy(methods))
         if isinstance(module, fx.GraphModule):
             twin.graph = twin.graph  # writes ``forward`` into the class that each of these modules has to itself

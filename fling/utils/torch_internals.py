@@ -291,6 +291,9 @@ def forward_ad_level() -> int:
     return torch.autograd.forward_ad._current_level
 
 
+_STATE = operator.itemgetter(1)
+
+
 def ambient_hooks() -> tuple[tuple[str, Hashable], ...]:
     """What watches or changes the calls of this thread: a description and a state for each kind that is on.
 
@@ -299,8 +302,8 @@ def ambient_hooks() -> tuple[tuple[str, Hashable], ...]:
     if _MISSING:
         return (('hooks that cannot be listed', object()),)
     states = (
-        ('a global module hook', tuple(hook for table in _MODULE_HOOKS for hook in table.items())),
-        ('a global optimizer hook', tuple(hook for table in _OPTIMIZER_HOOKS for hook in table.items())),
+        ('a global module hook', any(_MODULE_HOOKS) and _hooks_in(_MODULE_HOOKS)),
+        ('a global optimizer hook', any(_OPTIMIZER_HOOKS) and _hooks_in(_OPTIMIZER_HOOKS)),
         ('a torch function mode', tuple(function_modes())),
         ('a torch dispatch mode', tuple(dispatch_modes())),
         ('hooks for saved tensors', saved_tensor_hooks()),
@@ -309,7 +312,11 @@ def ambient_hooks() -> tuple[tuple[str, Hashable], ...]:
         ('the profiler', is_profiling()),
         ('torch.jit.trace', torch.jit.is_tracing()),
     )
-    return tuple(each for each in states if each[1])
+    return tuple(filter(_STATE, states))
+
+
+def _hooks_in(tables: Sequence[Mapping[int, Any]]) -> Hashable:
+    return tuple(hook for table in tables for hook in table.items())
 
 
 # Global settings.

@@ -429,7 +429,11 @@ def noised(gradient):
     return gradient + 0.01 * torch.randn_like(gradient)
 
 
-@pytest.mark.parametrize('edit', [None, top_tenth, in_memory_order, noised])
+def scaled_by_one_draw(gradient):
+    return gradient * torch.distributions.Beta(2.0, 2.0, validate_args=False).sample()
+
+
+@pytest.mark.parametrize('edit', [None, top_tenth, in_memory_order, noised, scaled_by_one_draw])
 def test_user_code_sees_torchs_layouts(tmp_path, edit):
     class Editing(BaseClient):
         def gradient(self, step):
@@ -438,7 +442,9 @@ def test_user_code_sees_torchs_layouts(tmp_path, edit):
     options = dict(model=wide, client=Editing, shape=(3, 8, 8), clients=2, precision='float32', local_eps=3)
     fast, plain = (run_fling(tmp_path, engine=engine, **options) for engine in ('loop', 'plain'))
     assert_same(fast, plain.weights, 1e-6)
-    assert fast.record['engine'] == 'loop' and ("torch's own kernels" in fast.log) == bool(edit)
+    assert fast.record['engine'] == 'loop' and ("torch's own kernels" in fast.log) == (
+        edit not in (None, scaled_by_one_draw)
+    )
 
 
 @pytest.mark.parametrize('engine', ['plain', 'loop', 'cohort'])

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -270,6 +271,9 @@ def sparse_attribute(model, x, y, step):
     model.last_input = x.to_sparse()
 
 
+TEMPLATES = []
+
+
 def three_steps(take_step, fast):
     """Without a run around them, which is quicker."""
     with torch.random.fork_rng():
@@ -304,6 +308,22 @@ def test_a_number_is_recorded_once_it_repeats(monkeypatch, scales, recordings):
     made = counted(monkeypatch, Passes, '__init__')
     three_steps(lambda model, x, y, step: model(x, scales[step]), True)
     assert len(made) == recordings
+
+
+def test_a_model_that_reads_its_template_by_a_global_follows_it(monkeypatch):
+    def take_step(model, x, y, step):
+        with mock.patch.object(TEMPLATES[0].drop, 'p', 0.5) if step == 1 else contextlib.nullcontext():
+            usual(model, x, y, step)
+
+    def start(self, start=Odd.__init__):
+        start(self)
+        TEMPLATES[:] = [self]
+
+    monkeypatch.setattr(Odd, '__init__', start)
+    monkeypatch.setattr(Odd, 'forward', lambda self, x: Net.forward(self, x, TEMPLATES[0].drop.p))
+    replays = counted(monkeypatch, Passes, '__call__')
+    torch.testing.assert_close(three_steps(take_step, True), three_steps(take_step, False), rtol=1e-9, atol=1e-11)
+    assert len(replays) >= 2
 
 
 def test_a_step_cannot_hide_a_failure(monkeypatch):

@@ -108,6 +108,11 @@ def _functional_twin(op: Any) -> Any:
     return None
 
 
+def _has_layouts(tensor: Tensor) -> bool:
+    """Whether its entries could lie otherwise in memory. Those of a number, or of a whole vector, cannot."""
+    return bool(unmodelled(tensor)) or sum(size > 1 for size in tensor.shape) > 1 or not fills_memory(tensor)
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -213,7 +218,7 @@ class Recorder(TorchDispatchMode):
         given = [*args, *map(kwargs.get, schema.names[len(args) :], schema.defaults[len(args) :])]
         tensors = tensors_in(given)
         self.operands += map(id, tensors)
-        if is_random(op) and (positional := tensors_in(args)):
+        if is_random(op) and any(map(_has_layouts, positional := tensors_in(args))):
             self.draws_in_memory_order |= op is not aten.bernoulli_.float or not positional[0].is_contiguous()
         if packet in _READS_SHAPE_ONLY and not schema.written:
             return self._run_unrecorded(op, args, kwargs, [])

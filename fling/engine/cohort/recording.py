@@ -30,6 +30,9 @@ from fling.utils import torch_internals
 from fling.utils.streams import seeded
 from fling.utils.torch_internals import storage_id
 
+TRIAL_SAMPLES = 2
+"""A step whose Python runs each time is admitted for all sizes of batch by a recording of so many samples."""
+
 
 @dataclasses.dataclass
 class Recording:
@@ -121,6 +124,13 @@ def record(job: Job, batches: dict[str, Any], confirm: bool = True, note: NoteMe
     if first.refusal:
         first.graph = Graph()
     return first
+
+
+def record_for_admission(job: Job, batches: dict[str, Any], note: NoteMetrics = _note_statistics) -> Recording:
+    """For a step that is not replayed from its graph, which therefore need not hold on to its constants."""
+    recording = record(job, batches, False, note)
+    recording.graph.constants.clear()
+    return recording
 
 
 class _Trial:

@@ -25,7 +25,7 @@ from fling.engine.python.snapshot import ATOMS, MISSING, Snapshot, is_atom
 from fling.utils.overriding import default_attribute
 
 _MAX_ITEMS = 10**6
-_MODULE_TABLES = frozenset(vars(nn.Module()))
+MODULE_TABLES = frozenset(vars(nn.Module()))
 _READ_NO_ATTRIBUTES = (object, abc.ABC, nn.Module, dict, types.SimpleNamespace)
 _BARE_CONTAINERS = frozenset({*known.CONTAINERS, collections.OrderedDict, SharedBase})
 _METHOD_WRAPPERS = (staticmethod, classmethod, types.MethodType)
@@ -54,6 +54,7 @@ class Reach:
         self.inputs: set[int] = set()
         """Tensors whose values somebody else keeps track of."""
         self._unknown = unknown
+        self._labels: dict[int, str] = {}
         self._waiting: dict[Any, list[tuple[str, Any]]] = collections.defaultdict(list)  # by name, or by code
         self._members: dict[int, list[tuple[str, Any]]] = {}
         self._modules: list[tuple[str, types.ModuleType]] = []
@@ -73,8 +74,11 @@ class Reach:
         try:
             while self._queue:
                 label, thing = self._queue.popleft()
-                if id(thing) not in self.seen and thing is not MISSING and not is_atom(thing):
-                    self.seen[id(thing)] = thing
+                if id(thing) in self.seen:
+                    if self._labels.get(id(thing)) != label:
+                        self.snapshot.reached_again.add(id(thing))
+                elif thing is not MISSING and not is_atom(thing):
+                    self.seen[id(thing)], self._labels[id(thing)] = thing, label
                     self._take(label, thing)
         finally:
             self._busy = False
@@ -266,7 +270,7 @@ class Reach:
         for name, member in vars(thing).items():
             if type(member) not in ATOMS:
                 members.append((f'{label}.{name}', member))
-                if by_library or (is_module and (name in _MODULE_TABLES or name.endswith(('forward', '_impl')))):
+                if by_library or (is_module and (name in MODULE_TABLES or name.endswith(('forward', '_impl')))):
                     self.add(*members[-1])
                 else:
                     self.offer(name, *members[-1])

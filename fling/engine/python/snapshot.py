@@ -12,7 +12,7 @@ import operator
 import re
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -58,6 +58,8 @@ class Copy(ABC):
     """One object's state. ``label`` is how the code names the object."""
 
     label: str
+    subject: Any = None
+    """The container or tensor, if it is of one."""
     size = 0
     restorable = True
     views: tuple[Collection[Any], ...] = ()
@@ -78,7 +80,7 @@ class Items(Copy):
     """Of a dict, list, set or deque. The items themselves have copies of their own."""
 
     def __init__(self, label: str, container: Any) -> None:
-        self.label, self.container = label, container
+        self.label, self.container, self.subject = label, container, container
         self.size, self.before = len(container), self.now()
         self.views = (container.keys(), container.values()) if isinstance(container, dict) else (container,)
 
@@ -224,7 +226,7 @@ class Flags(Copy):
     """What a tensor has apart from its values."""
 
     def __init__(self, label: str, tensor: Tensor) -> None:
-        self.label, self._tensor = label, tensor
+        self.label, self._tensor, self.subject = label, tensor, tensor
         self._before = self._now()
 
     def _now(self) -> tuple[Any, ...]:
@@ -269,14 +271,37 @@ class Values(Copy):
             self._tensor.data = self._copy.clone()
 
 
+class Holdings:
+    """Whether many containers still hold the very same objects. One pass takes a tenth of asking a copy of each."""
+
+    def __init__(self) -> None:
+        self._empty: list[Collection[Any]] = []
+        self._views: list[Collection[Any]] = []
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
+
+    def add(self, views: Collection[Collection[Any]]) -> None:
+        """``views`` are containers, or live views of them."""
+        filled = list(filter(None, views))
+        self._empty += itertools.filterfalse(None, views)
+        self._views += filled
+        self._lengths += map(len, filled)
+        self._items += itertools.chain.from_iterable(filled)
+
+    def are_as_before(self) -> bool:
+        if any(self._empty) or list(map(len, self._views)) != self._lengths:
+            return False
+        return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._items))
+
+
 class Snapshot:
     """The copies of many objects."""
 
     def __init__(self) -> None:
+        self.reached_again: set[int] = set()
+        """The ``id`` of each object to which there is more than one way."""
         self._viewed: list[Copy] = []
-        self._views: list[Collection[Any]] = []  # one pass over all of these takes a tenth of asking each copy
-        self._lengths: list[int] = []
-        self._items: list[Any] = []
+        self._holdings = Holdings()
         self._small: list[Copy] = []
         self._large: list[Copy] = []
 
@@ -285,14 +310,19 @@ class Snapshot:
         if copy.size > _QUICK_SIZE or not copy.views:
             return (self._large if copy.size > _QUICK_SIZE else self._small).append(copy)
         self._viewed.append(copy)
-        self._views += copy.views
-        self._lengths += map(len, copy.views)
-        self._items += itertools.chain.from_iterable(copy.views)
+        self._holdings.add(copy.views)
+
+    def apart_from(self, things: Set[int]) -> 'Snapshot':
+        """Without the copies of the containers and tensors with these ids. Nothing may have changed."""
+        rest = Snapshot()
+        for copy in (*self._viewed, *self._small, *self._large):
+            if id(copy.subject) not in things:
+                rest.add(copy)
+        return rest
 
     def changes(self, large: bool = True) -> list[Copy]:
         """The copies that no longer match their objects. Without ``large``, only those that are quick to compare."""
-        items = itertools.chain.from_iterable(self._views)
-        as_before = list(map(len, self._views)) == self._lengths and all(map(operator.is_, items, self._items))
+        as_before = self._holdings.are_as_before()
         suspects = itertools.chain(() if as_before else self._viewed, self._small, self._large if large else ())
         return [copy for copy in suspects if copy.changed()]
 

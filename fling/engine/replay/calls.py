@@ -6,9 +6,10 @@ one on a CPU runs on the loop engine's kernels. Any other is left to torch.
 
 import contextlib
 import dataclasses
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,28 +19,31 @@ from fling.dataset.batches import Loader
 from fling.engine.audit import Audit
 from fling.engine.backends import cpu
 from fling.engine.cohort.cache import CacheKey, Entry, admitted, entry_of
-from fling.engine.cohort.recording import Recording, record
+from fling.engine.cohort.recording import TRIAL_SAMPLES, Recording, record, record_for_admission
 from fling.engine.interception import Failures, call_alone, current_handler, intercepted
 from fling.engine.job import Job
-from fling.engine.modules import instantiate, is_sealed, weights_of
+from fling.engine.modules import instantiate, is_sealed, same_structure, weights_of
 from fling.engine.plain import prepared
 from fling.engine.plan import NotReplayable, Unsupported, supervisor
 from fling.engine.process import in_autocast
+from fling.engine.python.reach import MODULE_TABLES
+from fling.engine.python.snapshot import Snapshot
 from fling.engine.replay.copies import Copied
 from fling.engine.replay.objective import call_as_step, call_for_audit, rebuilt, results_of
 from fling.engine.replay.passes import NO_GAIN, Passes, note_results
 from fling.engine.step import PureStep
 from fling.engine.trees import Path
 from fling.model.classifier import Classifier
+from fling.utils.errors import first_line
 from fling.utils.recipes import is_dense
 from fling.utils.streams import generators_kept
 from fling.utils.torch_internals import ambient_hooks
 
 _PLAIN_ARGUMENTS = (type(None), bool, int, float, str)
+_FORM, _STRIDE = operator.attrgetter('shape', 'dtype', 'device', 'requires_grad'), Tensor.stride
 _MAX_MODULES = 16
 _MAX_FORMS = 8
 """Each form of call costs a recording, so a client whose inputs all differ in shape gets no more than this."""
-_TRIAL_SAMPLES = 2
 _MAX_FILTERS = 2**17
 """With more weights in its convolutions, a model is faster on the kernels than in a replay."""
 _MAX_GPU_WEIGHT_BYTES, _MAX_GPU_INPUT_ENTRIES = 2**26, 2**19
@@ -47,6 +51,12 @@ _MAX_GPU_WEIGHT_BYTES, _MAX_GPU_INPUT_ENTRIES = 2**26, 2**19
 
 Arguments = dict[int | str, Any]
 """By their place or keyword."""
+
+
+class _Admitted(NamedTuple):
+    entry: Entry
+    guards: Snapshot
+    """What must stay as it is for further calls of a copy that is unchanged."""
 
 
 @contextlib.contextmanager
@@ -81,7 +91,7 @@ class _Calls(ABC):
         self._else_kernels, self._otherwise = else_kernels, current_handler(type(template))
         self._children = _child_names(template)
         self._copies: dict[int, Copied] = {}
-        self._forms: dict[Hashable, Entry | None] = {}
+        self._forms: set[Hashable] = set()
         self._seen_once: set[Hashable] = set()
 
     @abstractmethod
@@ -110,7 +120,7 @@ class _Calls(ABC):
         try:
             return self._compute(entry, copied, args, kwargs)
         except (RuntimeError, IndexError, AssertionError, Unsupported) as error:  # the step's own comes up again
-            self.give_up(f'one raised {str(error).partition(". ")[0]}')
+            self.give_up(f'one raised {first_line(error)}')
 
     def _is_usual(self, arguments: Arguments) -> bool:
         if ambient_hooks() or in_autocast() or torch.is_inference_mode_enabled() or jit.is_turned_off():
@@ -129,23 +139,34 @@ class _Calls(ABC):
 
     def _admission(self, copied: Copied, arguments: Arguments) -> Entry | None:
         given = [(key, (self._shape_of(x), x.dtype) if type(x) is Tensor else repr(x)) for key, x in arguments.items()]
-        held = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in copied.tensors.values()]
-        form = torch.is_grad_enabled(), torch.get_default_dtype(), copied.modes, *given, *held
-        found = self._forms.get(form, ())
-        if found == () and form not in self._seen_once and any(type(x) in (int, float) for x in arguments.values()):
-            self._seen_once.add(form)  # A number that follows a schedule would cost a recording at each step.
-            return None
-        if found == () or (found and found.recording.guards.changes()):
-            if found == () and len(self._forms) >= _MAX_FORMS:
+        tensors = copied.tensors.values()
+        form = torch.is_grad_enabled(), torch.get_default_dtype(), *given, *map(_FORM, tensors), *map(_STRIDE, tensors)
+        found = copied.admitted.get(form)
+        if not found or found.guards.changes():
+            found = copied.admitted[form] = self._look_up(copied, arguments, (copied.modes, form))
+        return found and found.entry
+
+    def _look_up(self, copied: Copied, arguments: Arguments, form: Hashable) -> _Admitted | None:
+        """The clients of a chunk share what has been decided."""
+        if form not in self._forms:
+            if form not in self._seen_once and any(type(x) in (int, float) for x in arguments.values()):
+                self._seen_once.add(form)  # A number that follows a schedule would cost a recording at each step.
                 return None
+            if len(self._forms) >= _MAX_FORMS:
+                return None
+            self._forms.add(form)
+        decided, key = supervisor().admitted, (type(self), self._else_kernels, form)
+        if decided.get(key, True) and copied.admitted and not same_structure(copied.module, self._template):
+            return None  # The template has changed since the copy was compared with it.
+        if key not in decided or (decided[key] and decided[key].entry.recording.guards.changes()):
             try:
-                found = self._admit(copied, arguments, form)
+                entry = self._admit(copied, arguments, form)
+                decided[key] = _Admitted(entry, _without_template(entry.recording.guards, self._template))
             except (Unsupported, torch.OutOfMemoryError) as refusal:
-                found = None
+                decided[key] = None
                 if str(refusal) != NO_GAIN and not self._else_kernels:  # else there is nothing for the user to mend
                     supervisor().note(f"Some calls of the model are torch's own: {refusal}")
-            self._forms[form] = found
-        return found  # type: ignore[return-value]
+        return decided[key]
 
     def _admit(self, copied: Copied, arguments: Arguments, form: Hashable) -> Entry:
         job, purpose = self._job(copied, arguments), (type(self), form)
@@ -195,7 +216,7 @@ class _Calls(ABC):
             try:
                 gradients = step.take()
             except (RuntimeError, IndexError, AssertionError, Unsupported) as error:
-                self.give_up(f'one raised {str(error).partition(". ")[0]}')
+                self.give_up(f'one raised {first_line(error)}')
         audit.finish(gradients, step.metrics, weights_of(model), job.context)
 
 
@@ -225,10 +246,8 @@ class _OnKernels(_Calls):
 
     def _record(self, job: Job, tensors: Arguments) -> Recording:
         if len({x.shape[:1] or None for x in tensors.values()} - {None}) == 1:
-            tensors = {key: x[:_TRIAL_SAMPLES] if x.dim() else x for key, x in tensors.items()}
-        recording = record(job, {'batch': {'x': tensors}, 'second': None}, False, note_results)
-        recording.graph.constants.clear()
-        return recording
+            tensors = {key: x[:TRIAL_SAMPLES] if x.dim() else x for key, x in tensors.items()}
+        return record_for_admission(job, {'batch': {'x': tensors}, 'second': None}, note_results)
 
     def _prepare(self, entry: Entry) -> None:
         if entry.recording.depends_on_layout:
@@ -238,6 +257,14 @@ class _OnKernels(_Calls):
         with cpu.FastKernels():
             output = call_alone(copied.module, *args, **kwargs)
         return _in_torchs_layout(output)
+
+
+def _without_template(guards: Snapshot, template: nn.Module) -> Snapshot:
+    """A copy has layers and tensors of its own, so the template's matter only if its code has another way to them."""
+    parts = [*template.modules(), *template.parameters(), *template.buffers()]
+    tables = [vars(layer)[name] for layer in template.modules() for name in MODULE_TABLES & vars(layer).keys()]
+    own = {*map(id, parts), *map(id, map(vars, parts)), *(id(x) for x in tables if isinstance(x, dict | set))}
+    return guards.apart_from(own) if own.isdisjoint(guards.reached_again) else guards
 
 
 def _arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:

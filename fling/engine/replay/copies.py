@@ -1,15 +1,13 @@
 """Tells at each call whether a user's module still computes what the run's model does, apart from its weights."""
 
-import itertools
-import operator
 import types
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from torch import Tensor, nn
 
-from fling.engine.modules import all_tensors, same_structure
+from fling.engine.modules import all_tensors, parts_of_copy, same_structure
 from fling.engine.python import known, snapshot
 from fling.engine.python.snapshot import ATOMS, Copy, is_atom
 from fling.engine.trees import Path
@@ -22,24 +20,29 @@ class Copied:
     """A module as it is now. While ``is_unchanged``, its fields hold."""
 
     def __init__(self, module: nn.Module, template: nn.Module) -> None:
-        self.module, self.is_faithful = module, same_structure(module, template)
-        self.tensors: dict[Path, Tensor] = {('weights', name): x for name, x in all_tensors(module).items()}
-        self.is_faithful &= all(map(is_dense, self.tensors.values()))
+        parts = parts_of_copy(module, template)
+        named = parts.tensors if parts else all_tensors(module)
+        self.module, self.is_faithful = module, bool(parts) or same_structure(module, template)
+        self.tensors: dict[Path, Tensor] = {('weights', name): x for name, x in named.items()}
+        self.admitted: dict[Hashable, Any] = {}
+        """What has come of admitting each form of call, since it has been as it is."""
         self._layers = list(module.modules())
         self._classes = list(map(type, self._layers))
         self.modes = tuple([layer.training for layer in self._layers])
         self._views: list[Collection[Any]] = []
         self._constants: list[Copy] = []
-        self._add(module, set(map(id, self.tensors.values())))
-        self._lengths = list(map(len, self._views))
-        self._filled = [view for view in self._views if view]
-        self._items = list(itertools.chain.from_iterable(self._filled))
+        if parts:
+            tables = [*map(vars, parts.layers), *parts.containers]
+            self._views += tables + [x.values() for x in tables if x and isinstance(x, dict)]
+        else:
+            self.is_faithful &= all(map(is_dense, named.values()))
+            self._add(module, set(map(id, named.values())))
+        self._holdings = snapshot.Holdings()
+        self._holdings.add(self._views)
 
     def is_unchanged(self) -> bool:
-        if list(map(len, self._views)) != self._lengths or list(map(type, self._layers)) != self._classes:
-            return False
-        same = all(map(operator.is_, itertools.chain.from_iterable(self._filled), self._items))
-        return same and not any(each.changed() for each in self._constants)
+        same = list(map(type, self._layers)) == self._classes and self._holdings.are_as_before()
+        return same and not (self._constants and any(each.changed() for each in self._constants))
 
     def _add(self, thing: Any, seen: set[int]) -> None:
         if id(thing) in seen or isinstance(thing, type | types.BuiltinFunctionType):

@@ -38,11 +38,11 @@ def call_as_step(_: Any, model: nn.Module, batch: Batch, context: Context) -> tu
     finally:
         _set_modes(model, before)
     results = results_of(output)
-    slopes = {
+    grad_outputs = {
         key: torch.randn(x.shape, dtype=x.dtype, device=x.device) for key, x in results.items() if x.requires_grad
     }
-    metrics = {'kind': type(output), 'results': results, 'slopes': slopes}
-    return sum((results[key] * slope).sum() for key, slope in slopes.items()), metrics
+    metrics = {'kind': type(output), 'results': results, 'grad_outputs': grad_outputs}
+    return sum((results[key] * grad_output).sum() for key, grad_output in grad_outputs.items()), metrics
 
 
 def call_for_audit(*arguments: Any) -> tuple[Any, dict[Any, Any]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +19,7 @@ from fling.engine.plan import Unsupported
 from fling.engine.process import in_autocast
 from fling.engine.replay.objective import rebuilt
 from fling.engine.trees import Path
+from fling.utils.errors import first_line
 from fling.utils.streams import global_generator
 from fling.utils.torch_internals import ambient_hooks, foreach_copy_, storage_id
 
@@ -36,10 +37,12 @@ def note_results(recorder: Recorder, metrics: dict[Any, Any], inputs: dict[Path,
         written = recorder.value_of(tensor) != graph.inputs[path]
         if written != (path in graph.outputs):
             raise Unsupported('the model writes into its input' if written else f'the model assigns to {path[-1]}')
-    _check_backward_pass(graph, {recorder.value_of(x) for x in metrics['slopes'].values()})
-    for key, tensor in metrics['slopes'].items():
-        graph.inputs['slope', key] = value = recorder.value_of(tensor)
-        graph.nodes = [node for node in graph.nodes if node.outs != (value,)]
+    _check_backward_pass(graph, {recorder.value_of(x) for x in metrics['grad_outputs'].values()})
+    for key, tensor in metrics['grad_outputs'].items():
+        drawn = recorder.value_of(tensor)
+        seed = next(node for node in reversed(graph.nodes) if drawn in values_in(node.args))  # the loss's 1, times that
+        graph.inputs['grad_output', key] = seed.outs[0]  # type: ignore[assignment]
+        graph.nodes = [node for node in graph.nodes if node is not seed and node.outs != (drawn,)]
     for key, tensor in metrics['results'].items():
         if storage_id(tensor) in held or not (recorder.varies(tensor) and tensor.is_contiguous()):
             raise Unsupported("the model's output shares its memory with another tensor, or is not contiguous")
@@ -47,11 +50,11 @@ def note_results(recorder: Recorder, metrics: dict[Any, Any], inputs: dict[Path,
         held.add(storage_id(tensor))
 
 
-def _check_backward_pass(graph: Graph, slopes: set[Any]) -> None:
-    """A replay makes all draws and writes in its forward pass. What follows the slopes is the backward pass."""
+def _check_backward_pass(graph: Graph, grad_outputs: set[Any]) -> None:
+    """A replay makes all draws and writes in its forward pass. What follows those gradients is the backward pass."""
     written = {value for path, value in graph.outputs.items() if path[0] == 'weights'}
-    for node in itertools.dropwhile(lambda node: slopes.isdisjoint(node.outs), graph.nodes):
-        if slopes.isdisjoint(node.outs) and (is_random(node.op) or not written.isdisjoint(node.outs)):
+    for node in itertools.dropwhile(lambda node: grad_outputs.isdisjoint(node.outs), graph.nodes):
+        if grad_outputs.isdisjoint(node.outs) and (is_random(node.op) or not written.isdisjoint(node.outs)):
             raise Unsupported("the model's backward pass draws random numbers or writes to a buffer")
 
 
@@ -87,31 +90,36 @@ class Passes:
         program = Program(recorded, split=False)
         _check_gain(program, else_kernels)
         graph, self.device = program.graph, program.device
-        slopes = {path: value for path, value in graph.inputs.items() if path[0] == 'slope'}
-        if len(slopes) > 1:  # one may follow from another, which a single node would hide from autograd
+        grad_outputs = {path: value for path, value in graph.inputs.items() if path[0] == 'grad_output'}
+        if len(grad_outputs) > 1:  # one may follow from another, which a single node would hide from autograd
             raise Unsupported('the model has several outputs that take gradients')
         gradients = {path: value for path, value in graph.outputs.items() if path[0] == 'gradient'}
         forward = _needed(graph, {path: value for path, value in graph.outputs.items() if path not in gradients})
-        if not _read_by(forward.nodes, forward.outputs).isdisjoint(slopes.values()):
+        if not _read_by(forward.nodes, forward.outputs).isdisjoint(grad_outputs.values()):
             raise Unsupported("the model's backward pass cannot be taken apart from its forward pass")
         done = set(map(id, forward.nodes))
         rest = [node for node in graph.nodes if id(node) not in done]
         known = {value for node in forward.nodes for value in node.outs} | set(graph.inputs.values())
-        saved = {('saved', x.id): x for x in sorted(_read_by(rest, gradients) & known - set(slopes.values()))}
         self.results = [path for path in forward.outputs if path[0] == 'result']
         self.written = [path for path in forward.outputs if path[0] == 'weights']
-        self.saved, self.slope = list(saved), next(iter(slopes), None)
+        read = _read_by(rest, gradients) & known - set(grad_outputs.values())
+        kept = {path: x for path, x in graph.inputs.items() if x in read and path not in self.written}
+        saved = {('saved', x.id): x for x in sorted(read.difference(kept.values()))}
+        self.saved, self.kept, self.grad_output = list(saved), list(kept), next(iter(grad_outputs), None)
         self.forward = Routine(dataclasses.replace(forward, outputs=forward.outputs | saved))
-        self.backward = Routine(dataclasses.replace(graph, inputs=saved | slopes, nodes=rest, outputs=gradients))
+        self.backward = Routine(
+            dataclasses.replace(graph, inputs=saved | kept | grad_outputs, nodes=rest, outputs=gradients)
+        )
         self.reached = [('weights', name) for _, name in gradients]
         """The parameters that get a gradient. Given any other, autograd would call its hooks with ``None``."""
+        self._on_cpu = self.device.type == 'cpu'
         self._constants = set(map(storage_id, graph.constants.values()))
         self._reads = list(dict.fromkeys(self.written + self.forward.reads))
         self._tapes = Tapes(_PATIENCE, range(len(self.written))), Tapes(_PATIENCE)
 
     def __call__(self, tensors: dict[Path, Tensor], give_up: GiveUp) -> Any:
         """The model's output, from its tensors and the call's. Buffers and torch's generator move on."""
-        if self.slope is None:
+        if self.grad_output is None:
             results = self.run_forward(tensors)[0]
         else:
             results = _Call.apply(self, tensors, give_up, *[tensors[path] for path in self.reached])
@@ -121,13 +129,13 @@ class Passes:
         """Without gradients. Returns the results, and what the backward pass needs."""
         inputs, count = [tensors[path] for path in self._reads], len(self.written)
         inputs[:count] = [x.data for x in inputs[:count]]  # torch's batch norm does not count its writes either
-        return self._tapes[0](self._forward, inputs) if self.device.type == 'cpu' else self._forward(*inputs)
+        results, saved = self._tapes[0](self._forward, inputs) if self._on_cpu else self._forward(*inputs)
+        return results, saved + [tensors[path] for path in self.kept]
 
-    def run_backward(self, saved: Sequence[Tensor], slope: Tensor) -> list[Tensor]:
+    def run_backward(self, saved: Sequence[Tensor], grad_output: Tensor) -> list[Tensor]:
         """The gradients of ``reached``."""
-        inputs = *saved, slope
-        gradients = self._tapes[1](self._backward, inputs) if self.device.type == 'cpu' else self._backward(*inputs)
-        return [x.data for x in gradients]  # not views, which ``detach_`` would refuse
+        inputs = *saved, grad_output.contiguous()
+        return self._tapes[1](self._backward, inputs) if self._on_cpu else self._backward(*inputs)
 
     def _forward(self, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         inputs = {path: x.unsqueeze(0) for path, x in zip(self._reads, tensors, strict=True)}
@@ -140,18 +148,23 @@ class Passes:
             _return_generator(rng)
         if written:
             foreach_copy_(written, [outputs[path] for path in self.written])
-        results = [outputs[path][0].clone(memory_format=torch.contiguous_format) for path in self.results]
-        return results, [outputs[path] for path in self.saved]
+        saved, others = [outputs[path] for path in self.saved], [outputs[path] for path in self.written]
+        return self._unstacked([outputs[path] for path in self.results], [*tensors, *saved, *others]), saved
 
     def _backward(self, *tensors: Tensor) -> list[Tensor]:
-        assert self.slope
-        inputs = dict(zip([*self.saved, self.slope], [*tensors[:-1], tensors[-1].unsqueeze(0)], strict=True))
-        held, gradients = self._constants.union(map(storage_id, tensors)), []
-        for stacked in cuda.run(self.backward, inputs, ()).values():
+        assert self.grad_output
+        stacked = [*tensors[: len(self.saved)], *(x.unsqueeze(0) for x in tensors[len(self.saved) :])]
+        inputs = dict(zip([*self.saved, *self.kept, self.grad_output], stacked, strict=True))
+        return self._unstacked(cuda.run(self.backward, inputs, ()).values(), tensors)
+
+    def _unstacked(self, outputs: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+        """Each is contiguous, in memory of its own, and no view, which ``detach_`` would refuse."""
+        held, results = self._constants.union(map(storage_id, others)), []
+        for stacked in outputs:
             own = storage_id(stacked) not in held and stacked.is_contiguous()
             held.add(storage_id(stacked))
-            gradients.append(stacked[0] if own else stacked[0].clone(memory_format=torch.contiguous_format))
-        return gradients
+            results.append(stacked[0].detach() if own else stacked[0].clone(memory_format=torch.contiguous_format))
+        return results
 
 
 @called_by_tapes
@@ -170,19 +183,19 @@ class _Call(torch.autograd.Function):
         results, saved = passes.run_forward(tensors)
         ctx.save_for_backward(*saved)
         ctx.call = passes, tensors, give_up, [x.data_ptr() for x in tensors.values()]
-        assert passes.slope
-        ctx.place = [path[2] for path in passes.results].index(passes.slope[1])
+        assert passes.grad_output
+        ctx.place = [path[2] for path in passes.results].index(passes.grad_output[1])
         ctx.mark_non_differentiable(*results[: ctx.place], *results[ctx.place + 1 :])
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         passes, tensors, give_up, addresses = ctx.call
         if torch.is_grad_enabled() or in_autocast() or ambient_hooks():
             give_up('the step takes a second derivative, or watches its backward pass')
         if addresses != [x.data_ptr() for x in tensors.values()]:
             give_up("the step replaces a tensor's data between the forward and the backward pass")
         try:
-            return None, None, None, *passes.run_backward(ctx.saved_tensors, slopes[ctx.place])
+            return None, None, None, *passes.run_backward(ctx.saved_tensors, grad_outputs[ctx.place])
         except RuntimeError as error:  # If torch's own backward pass has it too, it comes up again.
-            return give_up(f'its backward pass raised {str(error).partition(". ")[0]}')
+            return give_up(f'its backward pass raised {first_line(error)}')

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from fling.engine.plan import Unsupported
 from fling.jit import compiler
 from fling.utils.torch_internals import TorchDispatchMode, op_function, op_schema
+from fling.utils.weights import tensors_in
 
 aten = torch.ops.aten
 Function = TypeVar('Function', bound=Callable[..., Any])
@@ -83,6 +84,8 @@ class _Writer(TorchDispatchMode):
         self._lines: list[str] = []
         self._last_line: dict[str, int] = {}
         """For each variable, the last line that names it."""
+        self._only_memory: dict[str, int] = {}
+        """The allocations whose own shape nothing has used, and the line of each."""
         self._globals: dict[str, Any] = {'empty': torch.empty_strided, 'cpu': torch.device('cpu')}
 
     @contextlib.contextmanager
@@ -106,8 +109,8 @@ class _Writer(TorchDispatchMode):
         if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in ALLOCATIONS:
             result = op(*args, **kwargs)
             if op.overloadpacket in ALLOCATIONS:
-                layout = f'{tuple(result.shape)}, {result.stride()}, dtype={self._constant(result.dtype)}'
-                self._assign(result, f'empty({layout}, device=cpu)')
+                self._assign(result, self._allocation(result))
+                self._only_memory[self._variables[result.untyped_storage()].name] = len(self._lines) - 1
             elif not {x.untyped_storage() for x in tensors_in(result)} <= {args[0].untyped_storage()}:
                 raise Unsupported(f'{op} made a copy')
             return result
@@ -137,6 +140,9 @@ class _Writer(TorchDispatchMode):
                 words.append(self._source(x or 0))
         self._lines.append(f'{self._constant(run)}(({", ".join(words)},))')
 
+    def _allocation(self, like: Tensor) -> str:
+        return f'empty({tuple(like.shape)}, {like.stride()}, dtype={self._constant(like.dtype)}, device=cpu)'
+
     def _assign(self, result: Tensor, source: str) -> None:
         self._lines.append(f'{self.bind(result)} = {source}')
 
@@ -165,23 +171,37 @@ class _Writer(TorchDispatchMode):
         self._last_line[variable.name] = len(self._lines)
         return variable
 
-    def _source(self, x: Any) -> str:
+    def _tensor(self, x: Tensor) -> str:
+        name, _, shape, strides, offset, is_input = self._variable(x)
+        if (x.shape, x.stride(), x.storage_offset()) == (shape, strides, offset):
+            self._only_memory.pop(name, None)
+            return name
+        start = f'{name}.storage_offset() + ' * is_input + str(x.storage_offset())
+        return f'{name}.as_strided({tuple(x.shape)}, {x.stride()}, {start})'
+
+    def _result(self, x: Tensor) -> str:
+        """It is no view to autograd. If it fills an allocation, that is made in its shape."""
+        name = self._variable(x).name
+        if name in self._only_memory and x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes():
+            self._lines[self._only_memory[name]] = f'{name} = {self._allocation(x)}'
+            self._variables[x.untyped_storage()] = _described(name, x, False)
+        source = self._tensor(x)
+        return source if source == name else f'{source}.detach()'
+
+    def _source(self, x: Any, is_result: bool = False) -> str:
         if isinstance(x, Tensor):
-            name, _, shape, strides, offset, is_input = self._variable(x)
-            if (x.shape, x.stride(), x.storage_offset()) == (shape, strides, offset):
-                return name
-            start = f'{name}.storage_offset() + ' * is_input + str(x.storage_offset())
-            return f'{name}.as_strided({tuple(x.shape)}, {x.stride()}, {start})'
+            return self._result(x) if is_result else self._tensor(x)
         if type(x) in (tuple, list):
-            items = ''.join([f'{self._source(item)}, ' for item in x])
+            items = ''.join([f'{self._source(item, is_result)}, ' for item in x])
             return f'({items})' if type(x) is tuple else f'[{items}]'
         if type(x) is dict:
-            return '{' + ', '.join([f'{self._constant(key)}: {self._source(item)}' for key, item in x.items()]) + '}'
+            pairs = [f'{self._constant(key)}: {self._source(item, is_result)}' for key, item in x.items()]
+            return '{' + ', '.join(pairs) + '}'
         return repr(x) if x is None or type(x) in (bool, int) else self._constant(x)
 
     def finish(self, inputs: list[str], result: Any) -> Callable[..., Any]:
         """Each variable is deleted after its last line, so that the next gets memory that is still in the cache."""
-        returned = f'return {self._source(result)}'
+        returned = f'return {self._source(result, True)}'
         for name, line in self._last_line.items():
             if line < len(self._lines):
                 self._lines[line] += f'; _ = {name} = None'
@@ -207,9 +227,3 @@ def _depends_on_values(op: Any, args: Sequence[Any]) -> bool:
     if op is aten.index.Tensor:
         return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, tuple | list | dict):
-        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in tensors_in(part)]
-    return [tree] if isinstance(tree, Tensor) else []

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fling.engine.backends.cpu.tape import tensors_in, write_tape
+from fling.engine.backends.cpu.tape import write_tape
 from fling.engine.plan import Unsupported, supervisor
 from fling.engine.sameness import same_bits
+from fling.utils.weights import tensors_in
 
 Function = Callable[..., Any]
 Prepare = Callable[[], Function]
