@@ -17,7 +17,7 @@ _ALSO = frozenset(
     native_layer_norm native_layer_norm_backward _prelu_kernel _prelu_kernel_backward glu glu_backward
     binary_cross_entropy binary_cross_entropy_backward mse_loss mse_loss_backward huber_loss smooth_l1_loss
     _foreach_add.List _foreach_add_.List _foreach_sub.List _foreach_norm.Scalar
-    native_dropout bernoulli_.float normal_ uniform_ rand rand_like randn randn_like
+    native_dropout bernoulli_.float normal_ uniform_ rand rand_like randint randint.low randn randn_like
     """.split()  # noqa: SIM905
 )
 """Beside the pointwise operators and those with a stacking rule of their own."""
