@@ -53,16 +53,18 @@ def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return plain_call(module)(*args, **kwargs)
 
 
-def _suits(x: Any, weight: Any = None) -> bool:
+def _suits(x: Any, *others: Any) -> bool:
     if type(x) is not Tensor or not is_dense(x) or not jit.supports(x.dtype, x.device):
         return False
-    return max(x.numel(), weight.numel() if isinstance(weight, Tensor) else 0) >= _MIN_ENTRIES and not ambient_hooks()
+    return (
+        max(each.numel() for each in (x, *others) if isinstance(each, Tensor)) >= _MIN_ENTRIES and not ambient_hooks()
+    )
 
 
 class _FastFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         usual = func in _FUNCTIONS and args and not torch.compiler.is_compiling()
-        if usual and {*types} <= {Tensor} and _suits(*args[:2]):
+        if usual and {*types} <= {Tensor} and _suits(*args[:3]):
             return _fast(func, args, kwargs or {})
         return func(*args, **kwargs or {})
 
@@ -96,7 +98,10 @@ def _audit(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
             y = compute(*(x.requires_grad_() for x in inputs), *args[count:], **kwargs)
             slope = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
             gradients = torch.autograd.grad(y, inputs, slope)
-            return [y.detach(), *(gradients if function is F.linear else [torch.cat([x.flatten() for x in gradients])])]
+            return [
+                y.detach(),
+                *(gradients if function in (F.linear, torch.addmm) else [torch.cat([x.flatten() for x in gradients])]),
+            ]
 
     for ours, theirs in zip(results(_FUNCTIONS[function]), results(function), strict=True):
         if (size := theirs.norm()).isfinite() and not theirs.sub_(ours).norm() <= _TOLERANCE * size:

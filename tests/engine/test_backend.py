@@ -5,7 +5,6 @@ import math
 import os
 import random
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 from support import python
 
 from fling import jit
-from fling.engine.backends.cpu import FastKernels, batch_norm, depthwise, layouts, lstm, masks, narrow, pooling, scores
+from fling.engine.backends.cpu import batch_norm, depthwise, layouts, masks, narrow, pooling, scores
 from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.convolution import Direct, conv2d
@@ -25,6 +24,7 @@ from fling.engine.backends.cpu.planes import fused, moments
 from fling.engine.backends.cpu.planes.formula import Formula, Operand
 from fling.engine.backends.cpu.pooling import Window
 from fling.engine.backends.cpu.products import Sums, products, with_contiguous_rows
+from fling.engine.backends.cpu.recurrent.layers import gru
 from fling.engine.backends.cpu.winograd import Winograd
 from fling.jit import compiler
 from fling.jit.compiler import checking_bounds, kernel, lanes_of
@@ -52,8 +52,8 @@ def winograd(side, backward=False):
 
 
 def recur():
-    with FastKernels(), mock.patch.object(lstm, '_MIN_WORK', 0):
-        torch.nn.LSTM(3, 8)(ones(2, 4, 3))[0].sum().backward()
+    weights = [ones(24, 3), ones(24, 8).requires_grad_()]
+    gru(ones(2, 4, 3), ones(1, 4, 8), weights, False, 1, 0.0, True, False, False)[0].sum().backward()
 
 
 def normalize():
@@ -84,7 +84,7 @@ USES = {
     'activations._map': lambda: gelu(ones(2**16)),
     'attention._softmax': lambda: attention(*[ones(4, 4, 32, 64)] * 3),
     'attention._softmax_backward': lambda: attention(*[ones(4, 4, 32, 64).requires_grad_()] * 3).sum().backward(),
-    **dict.fromkeys(['lstm._forward', 'lstm._backward'], recur),
+    **dict.fromkeys(['kernels._forward', 'kernels._backward'], recur),
     'layouts._shuffle': lambda: layouts.laid_out(torch.channels_last, ones(64, 64, 3, 3)),
     'shifted._forward': lambda: narrow.convolve(LAYER, X, WEIGHT, None),
     'moments._moments': lambda: moments.moments(NORM, X, None, None, None, None, 0, 1e-5),

@@ -13,14 +13,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fling.engine.backends.cpu import FastKernels, batch_norm, fast_builtin_models, lstm, suits
+from fling.engine.backends.cpu import FastKernels, batch_norm, fast_builtin_models, suits
 from fling.engine.backends.cpu.convolution import conv2d
 from fling.engine.backends.cpu.layouts import laid_out
 from fling.engine.backends.cpu.matmul import matmul
+from fling.engine.backends.cpu.recurrent import layers as recurrent
 from fling.jit.compiler import checking_bounds
 from fling.model import get_model
 
-pytestmark = pytest.mark.skipif(not suits([torch.empty(64, 64, 3, 3)]), reason='there are no kernels here')
+pytestmark = [
+    pytest.mark.skipif(not suits([torch.empty(64, 64, 3, 3)]), reason='there are no kernels here'),
+    pytest.mark.filterwarnings("ignore:Using padding='same' with even"),
+]
 
 GEOMETRIES = {
     'stem': ((8, 3, 12, 12), (32, 3, 7, 7), {'stride': 2, 'padding': 3}),
@@ -51,6 +55,10 @@ GEOMETRIES = {
     'two filters for each channel': ((4, 16, 3, 3), (32, 1, 3, 3), {'groups': 16}),
     'dilation': ((8, 64, 2, 2), (35, 64, 3, 3), {'padding': 2, 'dilation': 2}),
     'same': ((8, 64, 2, 2), (35, 64, 3, 3), {'padding': 'same'}),
+    'same, with an even kernel': ((8, 64, 3, 3), (35, 64, 2, 3), {'padding': 'same'}),
+    'uneven dilation': ((4, 3, 7, 9), (32, 3, 3, 2), {'padding': (4, 1), 'dilation': (2, 3), 'stride': (2, 1)}),
+    'dilation beyond the map': ((4, 32, 1, 1), (32, 32, 2, 2), {'padding': 2, 'dilation': 3}),
+    'depthwise, dilated': ((3, 16, 6, 5), (16, 1, 3, 3), {'padding': 'same', 'dilation': 2, 'groups': 16}),
     'no batch axis': ((64, 2, 2), (35, 64, 3, 3), {'padding': 1}),
 }
 
@@ -138,30 +146,86 @@ def test_a_batch_of_gradients():
     ],
 )
 @pytest.mark.parametrize('twice', [False, True])
-def test_lstm(monkeypatch, batch, units, options, twice):
+@pytest.mark.parametrize('kind', [nn.LSTM, nn.GRU])
+def test_recurrent_layers(monkeypatch, kind, batch, units, options, twice):
     def results():
         torch.manual_seed(0)
-        y, (h, c) = layer(x, state)
-        wanted, loss = [x, *state, *layer.parameters()], y.sin().sum() + h.cos().sum() + c.square().sum()
+        y, *last = tree_leaves(layer(x, state if kind is nn.LSTM else state[0]))
+        wanted, loss = [x, *state, *layer.parameters()], y.sin().sum() + last[0].cos().sum() + last[-1].square().sum()
         gradients = torch.autograd.grad(loss, wanted, create_graph=twice)
         second = torch.autograd.grad(gradients[0].square().sum(), wanted) if twice else ()
-        return y, h, c, *gradients, *second, torch.rand(1)
+        return y, *last, *gradients, *second, torch.rand(1)
 
-    monkeypatch.setattr(lstm, '_MIN_WORK', 0)
-    layer = nn.LSTM(9, units, **options)
-    depth = layer.num_layers * (1 + layer.bidirectional)
-    x, *state = draw((batch, 6, 9) if layer.batch_first else (6, batch, 9), *[(depth, batch, units)] * 2)
+    monkeypatch.setattr(recurrent, '_MIN_LSTM_WORK', 0)
+    layer = kind(9, units, **options)
+    states = [(layer.num_layers * (1 + layer.bidirectional), batch, units)] * (1 + (kind is nn.LSTM))
+    x, *state = draw((batch, 6, 9) if layer.batch_first else (6, batch, 9), *states)
     x, state = (3 * x).requires_grad_(), tuple(each.requires_grad_() for each in state)
     expected = results()
     with checking_bounds(), FastKernels():
         found = results()
-    assert 'Recurrence' in found[2].grad_fn.next_functions[0][0].name()
+    assert 'Recurrence' in found[1].grad_fn.next_functions[0][0].next_functions[0][0].name()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert found[0].stride() == expected[0].stride()
 
 
+def test_a_gru_without_gradients_or_on_a_packed_sequence():
+    layer, (x,) = nn.GRU(9, 20, batch_first=True), draw((3, 6, 9))
+    inputs = x, x[0], nn.utils.rnn.pack_padded_sequence(x, [6, 4, 1], batch_first=True)
+    with torch.no_grad():
+        expected = [layer(each)[1] for each in inputs]
+        with FastKernels():
+            torch.testing.assert_close([layer(each)[1] for each in inputs], expected)
+
+
+LAYERS_OF_OTHER_RANKS = {
+    'sequences': lambda: [nn.Conv1d(5, 32, 9), nn.BatchNorm1d(32), nn.ReLU(True), nn.MaxPool1d(2), nn.Dropout(0.2)],
+    'causal': lambda: [nn.Conv1d(5, 33, 3, 1, 8, 4), nn.ReLU(True), nn.AvgPool1d(3, 2, 1, True, False)],
+    'separable': lambda: [nn.Conv1d(5, 16, 1), nn.Conv1d(16, 16, 5, padding='same', groups=16), nn.GroupNorm(2, 16)],
+    'global pool': lambda: [nn.Conv1d(5, 32, (4,), (2,)), nn.BatchNorm1d(32, affine=False), nn.MaxPool1d(9)],
+    'dilated pool': lambda: [nn.Conv1d(5, 32, 2), nn.MaxPool1d(2, 3, 1, 2, ceil_mode=True), nn.InstanceNorm1d(32)],
+    'few channels': lambda: [nn.Conv1d(5, 4, 3), nn.BatchNorm1d(4), nn.MaxPool1d(2)],
+    'volumes': lambda: [nn.Unflatten(2, (2, 2, 5)), nn.Conv3d(5, 8, 3, 1, 1), nn.BatchNorm3d(8), nn.ReLU(True)],
+    'groups': lambda: [nn.Unflatten(2, (4, 5)), nn.Conv2d(5, 10, 3, groups=5), nn.BatchNorm2d(10), nn.Dropout(0.2)],
+}
+
+
+@pytest.mark.parametrize('name', LAYERS_OF_OTHER_RANKS)
+@pytest.mark.parametrize('batch', [1, 4])
+def test_sequences_volumes_and_channels_last_norms(name, batch):
+    def results(model, x):
+        torch.manual_seed(0)
+        y = model(x.requires_grad_())
+        loss = (y * draw(y.shape)[0]).sum() + y.square().sum()
+        gradients = torch.autograd.grad(loss, [x, *model.parameters()])
+        with torch.no_grad():
+            return y, torch.cat([each.flatten() for each in gradients]), model.eval()(x), torch.rand(1)
+
+    model, (x,) = nn.Sequential(*LAYERS_OF_OTHER_RANKS[name]()), draw((batch, 5, 20))
+    expected = results(copy.deepcopy(model).double(), x.double())
+    with FastKernels():
+        found = results(model, x)
+    for ours, exact in zip(found, expected, strict=True):
+        assert_near(ours, exact.double())
+    assert found[0].is_contiguous() or name != 'few channels'
+    assert found[0].stride(1) == 1 or name not in ('sequences', 'causal', 'volumes') or batch == 1
+
+
+def test_a_product_with_transposed_weights_as_in_gpt2():
+    def results(dtype):
+        inputs = [each.to(dtype).requires_grad_() for each in draw((300,), (64, 256), (256, 300))]
+        y = torch.addmm(*inputs)
+        return y, *torch.autograd.grad(y.square().sum(), inputs)
+
+    with FastKernels():
+        found = results(torch.float32)
+    assert 'Linear' in found[0].grad_fn.name() and all(each.is_contiguous() for each in found)
+    for ours, exact in zip(found, results(torch.float64), strict=True):
+        assert_near(ours, exact)
+
+
 def test_an_lstm_keeps_nan_to_its_sequence_and_gives_the_same_bits_on_more_threads(monkeypatch):
-    monkeypatch.setattr(lstm, '_MIN_WORK', 0)
+    monkeypatch.setattr(recurrent, '_MIN_LSTM_WORK', 0)
     layer, (x,) = nn.LSTM(9, 128), draw((12, 11, 9))
     x[4, 2], x[:, 3] = torch.nan, 1e30
     with FastKernels():

@@ -16,7 +16,8 @@ import torch
 from fling.config.dicts import merge
 from fling.engine import kernel_steps, loop
 from fling.engine.backends import cpu
-from fling.engine.backends.cpu import lstm, taping
+from fling.engine.backends.cpu import taping
+from fling.engine.backends.cpu.recurrent import layers as recurrent
 from fling.engine.backends.cpu.tape import write_tape
 from fling.engine.cohort import prefix
 from fling.engine.cohort.lockstep import Lockstep
@@ -107,7 +108,7 @@ def _run(path, engine=None, noise=0.0):
 def _taping_early():
     with (
         mock.patch.object(cpu, 'suits', lambda *_: True),
-        mock.patch.object(lstm, '_MIN_WORK', 0),
+        mock.patch.object(recurrent, '_MIN_LSTM_WORK', 0),
         mock.patch.multiple(kernel_steps, _PATIENCE=0),
         mock.patch.object(taping, '_COMPARED_CALLS', 1),
     ):

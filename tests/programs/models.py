@@ -53,6 +53,12 @@ WIDE_END = P('h = self.c(h.tanh().flatten(1)[:, ::7][:, :40])', 'self.c = nn.Lin
 ON_WIDE_IMAGES = [
     P('h = F.relu6(self.clamped(h), inplace=True)', 'self.clamped = nn.BatchNorm2d(32)'),
     P('h = self.lstm(h.flatten(2).mT)[0].mT.reshape(h.shape)', 'self.lstm = nn.LSTM(32, 32, batch_first=True)'),
+    P('h = self.gru(h.flatten(2).mT)[0].mT.reshape(h.shape)', 'self.gru = nn.GRU(32, 16, 1, True, True, 0, True)'),
+    P(
+        'h = F.avg_pool1d(self.n$(self.m$(h.flatten(2))).tanh(), 3, 1, 1).reshape(h.shape)',
+        "self.m$, self.n$ = nn.Conv1d(32, 32, 3, padding='same', dilation=2), nn.BatchNorm1d(32)",
+    ),
+    P('h = self.n$(self.m$(h[:, :, None]))[:, :, 0]', 'self.m$, self.n$ = nn.Conv3d(32, 32, 1), nn.BatchNorm3d(32)'),
     P('h = self.m$(h)', 'self.m$ = nn.BatchNorm2d(32)'),
     P('h = self.m$(h)', 'self.m$ = nn.GroupNorm(4, 32)'),
     P('h = h + self.m$(F.silu(h))', 'self.m$ = nn.Conv2d(32, 32, 3, padding=1, bias=False)'),

@@ -1,8 +1,8 @@
-"""``F.conv2d`` for the CPU. The way to compute it follows from the shapes alone."""
+"""Convolutions for the CPU. The way to compute one follows from the shapes alone."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,6 +56,11 @@ class _Joins(NamedTuple):
     taps: np.ndarray
 
 
+def _spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """From a kernel's first tap to its last."""
+    return [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
+
+
 @dataclass(frozen=True)
 class Direct:
     """A convolution as sums of matrix products: one for each pair of pixels that a tap of the kernel joins.
@@ -67,15 +72,17 @@ class Direct:
     kernel: Pair
     stride: Pair
     padding: Pair
+    dilation: Pair = (1, 1)
     gap: int = 0
     """Unused pixels between the rows of the input."""
 
     @functools.cached_property
     def _joins(self) -> _Joins:
-        axes = zip(self.image, self.kernel, self.stride, self.padding, strict=True)
-        height, width = ((side + 2 * padding - size) // stride + 1 for side, size, stride, padding in axes)
+        axes = zip(self.image, _spans(self.kernel, self.dilation), self.stride, self.padding, strict=True)
+        height, width = ((side + 2 * padding - span) // stride + 1 for side, span, stride, padding in axes)
         row, column, down, right = np.indices((height, width, *self.kernel)).reshape(4, -1)
-        y, x = row * self.stride[0] + down - self.padding[0], column * self.stride[1] + right - self.padding[1]
+        y = row * self.stride[0] + down * self.dilation[0] - self.padding[0]
+        x = column * self.stride[1] + right * self.dilation[1] - self.padding[1]
         inside = (y >= 0) & (y < self.image[0]) & (x >= 0) & (x < self.image[1])
         flat = row * width + column, y * (self.image[1] + self.gap) + x, down * self.kernel[1] + right
         return _Joins((height, width), *(each[inside] for each in flat))
@@ -174,6 +181,8 @@ class ByRows:
     takes no gradient.
     """
 
+    dilation = 1, 1
+
     def __init__(self, image: Pair, kernel: Pair, stride: Pair, padding: Pair) -> None:
         self.stride, self.padding, self._width = stride, padding, kernel[1]
         starts = image[0], image[1] + 2 * padding[1] - kernel[1] + 1
@@ -211,21 +220,54 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """As ``F.conv2d``, with a result that is pixels-first or channels-last."""
-    autocast = torch.is_autocast_enabled('cpu')
-    if not _ordinary(input, weight, bias, autocast):
-        return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    x, method = input.to(torch.get_autocast_dtype('cpu')) if autocast else input, None
-    usual = x.dtype is torch.float32 and jit.supports(x.dtype, x.device) and type(groups) is int
-    if usual and (sizes := pairs(stride, padding, dilation)) and sizes[2] == (1, 1):
-        method = _choose(x.shape, weight.shape, sizes[0], sizes[1], groups, x.requires_grad)
-    if x.requires_grad and x.is_contiguous():  # It then gets a contiguous gradient, which its owner may ``view``.
-        x = x.view(-1).view(x.shape)
-    if method is not None:
-        return _Convolution.apply(x, weight, bias, method)
-    y = F.conv2d(x.to(memory_format=torch.channels_last), weight, bias, stride, padding, dilation, groups)
-    if y.grad_fn and weight.requires_grad and weight.is_contiguous():  # So does the weight.
+    options = stride, padding, dilation, groups
+    if method := method_for(input, weight, bias, *options):
+        return _Convolution.apply(_with_contiguous_gradient(input), weight, bias, method)
+    return _channels_last(F.conv2d, torch.channels_last, input, weight, bias, *options)
+
+
+def conv3d(input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    """As ``F.conv3d``, with a result that is channels-last."""
+    return _channels_last(F.conv3d, torch.channels_last_3d, input, weight, bias, *args, **kwargs)
+
+
+def method_for(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Method | None:
+    """For the arguments of ``F.conv2d``. With ``None``, torch is to compute it, or to refuse it."""
+    usual = _ordinary(x, weight, bias, 4) and jit.supports(x.dtype, x.device) and type(groups) is int
+    sizes = pairs(stride, 0 if padding in ('same', 'valid') else padding, dilation)
+    if not (usual and sizes) or torch.is_autocast_enabled('cpu'):
+        return None
+    if padding == 'same':
+        down, across = _spans(weight.shape[2:], sizes[2])
+        if sizes[0] != (1, 1) or not down * across % 2:
+            return None
+        sizes[1] = down // 2, across // 2
+    return _choose(x.shape, weight.shape, *sizes, groups, x.requires_grad)
+
+
+def _channels_last(
+    convolve: Callable[..., Tensor],
+    layout: torch.memory_format,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if not _ordinary(x, weight, bias, 4 if layout == torch.channels_last else 5):
+        return convolve(x, weight, bias, *args, **kwargs)
+    x = _with_contiguous_gradient(x.to(torch.get_autocast_dtype('cpu')) if torch.is_autocast_enabled('cpu') else x)
+    y = convolve(x.to(memory_format=layout), weight, bias, *args, **kwargs)
+    if y.grad_fn and weight.requires_grad and weight.is_contiguous():
         y.grad_fn.register_hook(_with_contiguous_weight)
     return y
+
+
+def _with_contiguous_gradient(x: Tensor) -> Tensor:
+    """If it is contiguous itself, its owner may ``view`` its gradient. The same goes for a weight."""
+    return x.view(-1).view(x.shape) if x.requires_grad and x.is_contiguous() else x
 
 
 def _with_contiguous_weight(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
@@ -233,38 +275,51 @@ def _with_contiguous_weight(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ..
     return grad_x, None if grad_weight is None else grad_weight.contiguous(), *others
 
 
-def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: bool) -> bool:
+def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, axes: int) -> bool:
     """Whether this is a batch of images and float32 weights in memory, outside ``vmap`` and its kin."""
-    if type(x) is not Tensor or not x.is_cpu or x.dim() != 4 or weight.dim() != 4 or weight.dtype != torch.float32:
+    if type(x) is not Tensor or not x.is_cpu or not x.dim() == weight.dim() == axes or weight.dtype != torch.float32:
         return False
     fitting = bias is None or (bias.is_cpu and bias.dtype == weight.dtype and bias.shape == weight.shape[:1])
-    typed = x.dtype == torch.float32 or (autocast and x.dtype == torch.bfloat16)
+    typed = x.dtype == torch.float32 or (torch.is_autocast_enabled('cpu') and x.dtype == torch.bfloat16)
     return weight.is_cpu and fitting and typed and not in_functorch_transform()
 
 
 @functools.lru_cache(maxsize=1024)
 def _choose(
-    images: torch.Size, filters: torch.Size, stride: Pair, padding: Pair, groups: int, takes_gradient: bool
+    images: torch.Size,
+    filters: torch.Size,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+    takes_gradient: bool,
 ) -> Method | None:
     """``None`` leaves it to torch, and that includes shapes that do not fit."""
     (batch, channels, height, width), (outputs, inputs, rows, columns) = images, filters
-    axes = zip((height, width), (rows, columns), stride, padding, strict=True)
-    if channels != inputs * groups or not all(s > 0 and 0 <= p < k <= n + 2 * p for n, k, s, p in axes):
+    axes = zip((height, width), _spans((rows, columns), dilation), stride, padding, dilation, strict=True)
+    if channels != inputs * groups or not all(s > 0 < d <= n and 0 <= p < k <= n + 2 * p for n, k, s, p, d in axes):
         return None
     if batch < _MIN_BATCH or not 0 < height * width <= _MAX_PIXELS:
         return None
     small = height * width * rows * columns <= _MAX_JOINS * math.prod(stride)
     geometry = (height, width), (rows, columns), stride, padding
     if groups != 1:
-        return _method(Depthwise, *geometry) if small and groups == channels == outputs >= _MIN_BESIDE else None
+        return (
+            _method(Depthwise, *geometry, dilation) if small and groups == channels == outputs >= _MIN_BESIDE else None
+        )
     if not inputs or outputs < (_MIN_BESIDE if rows == columns == 1 else _MIN_CHANNELS):
         return None
-    tiled = suits_winograd(filters, stride) and padding == (1, 1) and (min(height, width) > 2 or height == width == 2)
+    tiled = (
+        suits_winograd(filters, stride)
+        and padding == dilation == (1, 1)
+        and (min(height, width) > 2 or height == width == 2)
+    )
     tiles = batch * math.ceil(height / TILE) * math.ceil(width / TILE)
     if tiled and tiles >= _MIN_WINOGRAD_TILES and inputs * outputs <= _MAX_WINOGRAD_FILTERS:
         return _method(Winograd, (height, width))
-    by_rows = inputs <= _MAX_ROW_CHANNELS and columns > 1 and not takes_gradient
-    return _method(ByRows if by_rows else Direct, *geometry) if small else None
+    if small and inputs <= _MAX_ROW_CHANNELS and columns > 1 and dilation == (1, 1) and not takes_gradient:
+        return _method(ByRows, *geometry)
+    return _method(Direct, *geometry, dilation) if small else None
 
 
 def suits_winograd(filters: Sequence[int], stride: Sequence[int]) -> bool:
@@ -293,7 +348,7 @@ class _Convolution(torch.autograd.Function):
         grad_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         if needs_torchs_backward(grad):
             groups = x.shape[1] // weight.shape[1]
-            options = method.stride, method.padding, (1, 1), False, (0, 0), groups, (*needs, False)
+            options = method.stride, method.padding, method.dilation, False, (0, 0), groups, (*needs, False)
             return *torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options)[:2], grad_bias, None
         pixels, filters = method.inputs(x), method.filters(weight)  # anew, as torch would see a write to ``.data``
         grad_x, grad_weight = method.backward(pixels_of(grad), pixels, filters, needs)

@@ -11,9 +11,10 @@ from torch import Tensor
 from fling import jit
 from fling.engine.backends.cpu import batch_norm, norms, pooling
 from fling.engine.backends.cpu.layouts import CHANNELS_LAST, PIXELS_FIRST, is_pixels_first, pixels_of
-from fling.utils.torch_internals import needs_torchs_backward
+from fling.utils.torch_internals import in_functorch_transform, needs_torchs_backward
 
 aten = torch.ops.aten
+View = Callable[[Tensor], Tensor]
 
 BOUNDS: dict[Any, Callable[..., Any]] = {
     F.relu: lambda inplace: inplace and (0, math.nan),
@@ -24,20 +25,24 @@ BOUNDS: dict[Any, Callable[..., Any]] = {
 """From the other arguments of such a call: its bounds, if it clamps in place."""
 
 
-class _Permute(torch.autograd.Function):
+class _Viewed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, order: tuple[int, ...]) -> Tensor:
-        ctx.inverse = [order.index(axis) for axis in range(len(order))]
-        return x.permute(order).detach()
+    def forward(ctx: Any, x: Tensor, there: View, back: View) -> Tensor:
+        ctx.back = back
+        return there(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.permute(ctx.inverse), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(grad), None, None
+
+
+def viewed(y: Tensor, there: View, back: View) -> Tensor:
+    """``there(y)``, which autograd does not see as a view: an in-place ReLU on one would have it copied twice."""
+    return _Viewed.apply(y, there, back) if y.requires_grad else there(y)
 
 
 def _result(y: Tensor, order: tuple[int, ...]) -> Tensor:
-    """``y.permute(order)``, but not as a view: an in-place ReLU on one would have autograd copy it twice."""
-    return _Permute.apply(y, order) if y.requires_grad else y.permute(order)
+    return viewed(y, lambda x: x.permute(order), lambda grad: grad.permute([*map(order.index, range(len(order)))]))
 
 
 def cat(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -58,9 +63,8 @@ def _by_map(layer: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) 
     return _result(y.permute(CHANNELS_LAST).reshape(*y.shape[2:], *x.shape[:2]), PIXELS_FIRST)
 
 
-def _batch_norm(
-    layer: Callable[..., Tensor],
-    x: Tensor,
+def try_batch_norm(
+    input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     weight: Tensor | None = None,
@@ -68,25 +72,35 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
-    vectors = running_mean, running_var, weight, bias
+) -> Tensor | None:
+    """As ``F.batch_norm``, if the channels are last in memory and the kernels can take the call. Otherwise ``None``."""
+    x, vectors = input, (running_mean, running_var, weight, bias)
     usual = all(isinstance(each, Tensor) and each.is_contiguous() for each in vectors) and norms.suits(x, *vectors)
-    if usual and training and eps > 0 and x.numel() > x.shape[1]:
+    if not (usual and eps > 0 and x.permute(_memory_order(x)).is_contiguous()) or in_functorch_transform():
+        return None
+    if training and x.numel() > x.shape[1]:
         return _BatchNorm.apply(x, weight, bias, (running_mean, running_var), momentum, eps)
-    if usual and not training and eps > 0 and not torch.is_grad_enabled():
-        y = batch_norm.normalize(_rows(x), weight, bias, running_mean, running_var, eps)  # type: ignore[arg-type]
-        return y.as_strided(x.shape, x.stride()).detach()
-    return _by_channel(layer, x, *vectors, training, momentum, eps)
+    if training or torch.is_grad_enabled():
+        return None
+    y = batch_norm.normalize(_rows(x, x), weight, bias, running_mean, running_var, eps)  # type: ignore[arg-type]
+    return y.as_strided(x.shape, x.stride()).detach()
 
 
-def _rows(images: Tensor) -> Tensor:
-    return pixels_of(images).flatten(0, 2)
+def _memory_order(x: Tensor) -> list[int]:
+    """The other axes from the outermost on, and then the channels."""
+    return [*sorted((0, *range(2, x.dim())), key=x.stride, reverse=True), 1]
+
+
+def _rows(images: Tensor, like: Tensor) -> Tensor:
+    """``[positions, C]``, with the positions in the order that ``like`` has in memory."""
+    ordered = pixels_of(images) if is_pixels_first(like) else images.permute(_memory_order(like)).contiguous()
+    return ordered.view(-1, like.shape[1])
 
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, running: Any, momentum: float, eps: float) -> Tensor:
-        y, mean, inverse = batch_norm.batch_norm(_rows(x), weight, bias, running, momentum, eps)
+        y, mean, inverse = batch_norm.batch_norm(_rows(x, x), weight, bias, running, momentum, eps)
         ctx.save_for_backward(x, weight, mean, inverse)
         ctx.eps, ctx.affine, ctx.clamp = eps, (weight, bias), None
         return y.as_strided(x.shape, x.stride()).detach()
@@ -98,9 +112,14 @@ class _BatchNorm(torch.autograd.Function):
             if clamp:
                 y = (x.detach().movedim(1, -1) - mean) * (inverse * clamp.affine[0]) + clamp.affine[1]
                 grad = grad.masked_fill(((y <= clamp.low) | (y >= clamp.high)).movedim(-1, 1), 0)
-            saved = x, weight, None, None, mean, inverse
-            return *aten.native_batch_norm_backward(grad, *saved, True, ctx.eps, [True] * 3), None, None, None
-        dx, dw, db = batch_norm.batch_norm_backward(_rows(grad), _rows(x), weight, mean, inverse, clamp)
+            saved = x.contiguous(), weight, None, None, mean, inverse
+            return (
+                *aten.native_batch_norm_backward(grad.contiguous(), *saved, True, ctx.eps, [True] * 3),
+                None,
+                None,
+                None,
+            )
+        dx, dw, db = batch_norm.batch_norm_backward(_rows(grad, x), _rows(x, x), weight, mean, inverse, clamp)
         return dx.as_strided(x.shape, x.stride()), dw, db, None, None, None
 
 
@@ -164,7 +183,7 @@ def contiguous_both_ways(layer: Callable[..., Tensor], input: Tensor, *args: Any
 
 
 LAYERS: dict[Any, Callable[..., Tensor]] = {
-    F.batch_norm: _batch_norm,
+    F.batch_norm: _by_channel,
     F.max_pool2d: _max_pool,
     F.avg_pool2d: _by_map,
     **dict.fromkeys((F.interpolate, F.conv_transpose2d), _channels_last),

@@ -98,6 +98,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(input, weight, bias)
 
 
+def addmm(*args: Any, **kwargs: Any) -> Tensor:
+    """As ``torch.addmm``. GPT-2's layers call it with a bias, and keep their weights transposed."""
+    if kwargs or not all(isinstance(x, Tensor) for x in args) or [x.dim() for x in args] != [1, 2, 2]:
+        return torch.addmm(*args, **kwargs)
+    return linear(args[1], args[2].T, args[0])
+
+
 def are_ordinary(x: Tensor, *others: Tensor | None) -> bool:
     """Whether an ``autograd.Function`` of ours may take the place of torch's operator for this input."""
     tensors = [each for each in (x, *others) if each is not None]
@@ -118,8 +125,8 @@ class _Linear(torch.autograd.Function):
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         multiply: Any = torch.mm if needs_torchs_backward(grad) else matmul
         grad = grad.reshape(-1, grad.shape[-1])
-        return (
-            multiply(grad, weight).view(x.shape) if needs[0] else None,
-            multiply(grad.mT, x.reshape(-1, x.shape[-1])) if needs[1] else None,
-            grad.sum(0) if needs[2] else None,
-        )
+        grad_x, grad_weight = multiply(grad, weight).view(x.shape) if needs[0] else None, None
+        if needs[1]:  # in the weight's own layout, as torch's is
+            rows = x.reshape(-1, x.shape[-1])
+            grad_weight = multiply(grad.mT, rows) if weight.stride(0) > 1 else multiply(rows.mT, grad).mT
+        return grad_x, grad_weight, grad.sum(0) if needs[2] else None

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fling import jit
-from fling.engine.backends.cpu import image_layers
+from fling.engine.backends.cpu import image_layers, sequences
 from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
-from fling.engine.backends.cpu.convolution import conv2d
+from fling.engine.backends.cpu.convolution import conv2d, conv3d
 from fling.engine.backends.cpu.group_norm import group_norm
 from fling.engine.backends.cpu.layouts import is_pixels_first
-from fling.engine.backends.cpu.lstm import lstm
 from fling.engine.backends.cpu.masks import dropout
-from fling.engine.backends.cpu.matmul import linear
+from fling.engine.backends.cpu.matmul import addmm, linear
+from fling.engine.backends.cpu.recurrent.layers import gru, lstm
 from fling.engine.interception import call_alone, intercepted
 from fling.engine.modules import is_sealed
 from fling.model.classifier import Classifier
@@ -35,10 +35,13 @@ _TOKENS = 16
 
 IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Tensor]] = {
     F.linear: linear,
+    torch.addmm: addmm,
     F.gelu: gelu,
     F.scaled_dot_product_attention: attention,
 }
 """Faster versions that no caller can tell from torch's, but by their rounding."""
+_CONVOLUTIONS: dict[Any, Any] = {torch.conv1d: sequences.conv1d, torch.conv2d: conv2d, torch.conv3d: conv3d}
+_RECURRENT: dict[Any, Any] = {torch.lstm: lstm, torch.gru: gru}
 _VIEW_OR_COPY = {
     *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel, Tensor.contiguous),
     *(torch.reshape, torch.flatten, torch.ravel),
@@ -55,18 +58,18 @@ def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
     usable = [
         weight for weight in weights if weight.dtype == torch.float32 and jit.supports(weight.dtype, weight.device)
     ]
-    convolves = any(weight.dim() == 4 and weight.numel() >= _MIN_CONVOLUTION_WEIGHTS for weight in usable)
+    convolves = any(weight.dim() > 2 and weight.numel() >= _MIN_CONVOLUTION_WEIGHTS for weight in usable)
     multiplies = batch_size * sum(x.numel() * _uses(x) for x in usable if x.dim() == 2) >= _MIN_MATRIX_WORK
     return (convolves or multiplies) and torch.backends.mkldnn.is_available() and not torch_internals.missing()
 
 
 def _uses(matrix: Tensor) -> int:
-    """A guess, for one sample. A matrix of ``[4n, n]`` is an LSTM's or a transformer's, and is used for each token."""
-    return _TOKENS if len(matrix) == 4 * matrix.shape[1] else 1
+    """A guess, for one sample. Matrices of ``[3n, n]`` and ``[4n, n]`` are used for each token of a sequence."""
+    return _TOKENS if len(matrix) in (3 * matrix.shape[1], 4 * matrix.shape[1]) else 1
 
 
 class FastKernels(TorchFunctionMode):
-    """Within it ``conv2d`` and ``linear`` are the faster ones, and so images are not contiguous.
+    """Within it convolutions and linear layers are the faster ones, and so images are not contiguous.
 
     It is for admitted steps and built-in models. What could tell the layouts from torch's raises a ``RuntimeError``.
     Reshaping may make a copy where torch's layout gives a view, which is as good while neither side is written to; if
@@ -88,11 +91,11 @@ class FastKernels(TorchFunctionMode):
         if fresh and (bounds := image_layers.BOUNDS[func](*args[1:], **kwargs)):
             func(args[0].detach(), *args[1:], **kwargs)
             return image_layers.fuse_clamp(args[0], *bounds)
-        if func is torch.conv2d:
+        if func in _CONVOLUTIONS:
             self._convolved = True
-            return conv2d(*args, **kwargs)
-        if func is torch.lstm:
-            return lstm(*args, **kwargs)
+            return _CONVOLUTIONS[func](*args, **kwargs)
+        if func in _RECURRENT:
+            return _RECURRENT[func](*args, **kwargs)
         if func in IN_TORCHS_LAYOUTS:
             return IN_TORCHS_LAYOUTS[func](*args, **kwargs)
         if func is F.multi_head_attention_forward:
@@ -104,10 +107,15 @@ class FastKernels(TorchFunctionMode):
             return image_layers.cat(*args, **kwargs)
         if func is F.group_norm and self._convolved:
             return group_norm(*args, **kwargs)
-        if func in image_layers.LAYERS and args and is_pixels_first(args[0]):
-            y = image_layers.LAYERS[func](func, *args, **kwargs)
+        in_our_layout = func in image_layers.LAYERS and args and is_pixels_first(args[0])
+        normalizes = func is F.batch_norm and (self._convolved or in_our_layout)
+        if normalizes and (y := image_layers.try_batch_norm(*args, **kwargs)) is not None:
             self._just_normalized = y if image_layers.can_fuse_clamp(y) else None
             return y
+        if in_our_layout:
+            return image_layers.LAYERS[func](func, *args, **kwargs)
+        if func in sequences.POOLS and self._convolved and args and sequences.are_pixels_first(args[0]):
+            return sequences.POOLS[func](*args, **kwargs)
         if image_layers.is_norm_of_one_sample(func, args, kwargs):
             return image_layers.contiguous_both_ways(func, *args, **kwargs)
         if func in _DEPEND_ON_LAYOUT or (func in _DRAW_IN_PLACE and self._convolved and not args[0].is_contiguous()):

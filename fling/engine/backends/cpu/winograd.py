@@ -59,7 +59,7 @@ _TWO = _Scheme(((1, 0), (1, 1), (0, 1)), ((0, 1), (1, 1), (1, 0)), ((1, -1, 0), 
 class Winograd:
     """The methods of ``Direct``, for maps of one size."""
 
-    stride = padding = (1, 1)
+    stride = padding = dilation = (1, 1)
     inputs = staticmethod(pixels_of)
 
     def __init__(self, image: Pair) -> None:
