@@ -18,3 +18,8 @@ def pytest_collection_modifyitems(items):
     """Long files first, so that all workers are busy to the end."""
     counts = Counter(item.path for item in items)
     items.sort(key=lambda item: (item.path.name not in _FEW_BUT_SLOW, -counts[item.path]))
+
+
+def pytest_runtest_teardown():
+    """A run that was left open keeps all objects frozen, and each later run would count them."""
+    gc.unfreeze()

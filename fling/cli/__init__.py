@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors='backslashreplace')
     options = build_parser().parse_args(argv)
     try:
-        if options.needs_torch:
+        if options.needs_torch and 'torch' not in sys.modules:
             gc.disable()  # Looking through torch's objects would take a tenth of the import, and 0.4 s at the exit.
             importlib.import_module('torch')
             gc.freeze()

@@ -21,7 +21,7 @@ _MIN_KERNEL_WORK = 2**17
 """Multiply-adds below which a kernel of our own is not worth compiling."""
 _MIN_WORK = 2**20
 """Multiply-adds below which oneDNN's set-up costs more than it saves."""
-_MIN_LAYER_WORK, _MIN_LOW_RANK_WORK = 2**22, 2**19
+_MIN_LAYER_WORK, _MIN_LOW_RANK_WORK = 2**21, 2**19
 """And below which the detour through Python does."""
 _MIN_ROWS = 16
 _MIN_THIN_WORK = 2**16

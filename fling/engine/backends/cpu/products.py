@@ -110,10 +110,11 @@ def products_by_head(left: Tensor, right: Tensor, out: Tensor, alpha: float = 1.
 
 
 def beats_onednn(left: Tensor, right: Tensor) -> bool:
-    """By a fifth with AVX2. With AVX-512 only if the left is transposed, as it is for a weight's gradient."""
+    """By a fifth with AVX2. With AVX-512 for a small batch, and for a weight's gradient, whose left is transposed."""
     tall = len(left) >= _MIN_COPYING_ROWS and jit.supports(left.dtype, left.device)
     if REGISTERS == 32:
-        return tall and left.stride(0) == 1 and len(right) <= _MAX_PANEL_DEPTH // 2
+        small = jit.supports(left.dtype, left.device) and _suits_dots(left[None], right[None])
+        return small or (tall and left.stride(0) == 1 and len(right) <= _MAX_PANEL_DEPTH // 2)
     whole_tiles = right.shape[1] % (2 * lanes_of(left.dtype)) == 0
     return tall and left.stride(1) == 1 and len(right) <= _MAX_PANEL_DEPTH and whole_tiles
 
