@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fling.engine.backends.cpu import masks
 from fling.engine.backends.cpu.tape import called_by_tapes
-from fling.engine.cohort import chains, fusion, images, rewrite  # noqa: F401 (images adds its rules)
+from fling.engine.cohort import chains, fusion, images, rewrite, sequences  # noqa: F401 (images adds its rules)
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, is_random, values_in
 from fling.engine.cohort.linear import product
 from fling.engine.cohort.memory import fills_memory
@@ -169,6 +169,7 @@ class Program(Routine):
         graph = dataclasses.replace(
             recorded, nodes=list(recorded.nodes), constants=dict(recorded.constants), outputs=dict(recorded.outputs)
         )
+        sequences.as_images(graph)
         rewrite.find_products(graph)
         rewrite.pool_before_relu(graph, after=aten.convolution.default)
         rewrite.widen_indices(graph)

@@ -30,9 +30,9 @@ _MAX_STRIP_BYTES = 2**19
 _MIN_ROW_VECTORS = 5
 _MIN_PIXELS = 16
 """A smaller result does not pay for arranging the filters."""
-_MAX_KERNEL = 7
+_MAX_KERNEL, _MAX_KERNEL_OF_ROW = 7, 16
 _MAX_STRIDE = 4
-MAX_WIDTH = 128
+MAX_WIDTH = 256
 """Of an image. The code for a row is unrolled."""
 _MAX_FOLD = 4
 _MAX_TRANSPOSED = 32
@@ -63,7 +63,8 @@ class Layer(NamedTuple):
             return None
         sizes = x.shape[2:], weight.shape[2:], (*padding, *padding)[:2], (*stride, *stride)[:2]
         layer = cls(weight.shape[1], weight.shape[0] // groups, *sizes, groups)
-        usual = all(0 <= pad < size <= _MAX_KERNEL for pad, size in zip(layer.padding, layer.kernel, strict=True))
+        longest = _MAX_KERNEL_OF_ROW if layer.padded[0] == 1 else _MAX_KERNEL
+        usual = all(0 <= pad < size <= longest for pad, size in zip(layer.padding, layer.kernel, strict=True))
         channels = max(layer.inputs, layer.outputs)
         small = channels <= _MAX_CHANNELS and channels * math.prod(layer.padded) <= limits.image
         small = small and 0 < math.prod(weight.shape) <= limits.weights and layer.image[1] <= MAX_WIDTH
