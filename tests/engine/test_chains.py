@@ -188,3 +188,33 @@ def test_a_norm_keeps_its_digits_far_from_zero(groups):
     found = replay(Program(record(convolved(block), clients[0]), split=False), clients)
     expected = plainly(convolved(block), [[x.double() for x in own] for own in clients])
     torch.testing.assert_close([x[0] for x in found], [x[0] for x in expected], rtol=0, atol=3e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ('block', 'fused_whole'),
+    [
+        (lambda x, w, b: F.max_pool1d(batch_norm(x, w, b).relu(), 2), True),
+        (lambda x, w, b: F.avg_pool1d(F.gelu(F.group_norm(x, 2, w, b)), 3, 2, 1), True),
+        (lambda x, w, b: (x * w[:, None] + b[None, :, None] * x[0, 0]).tanh().amax(2), False),
+        (lambda x, w, b: F.dropout(x.relu(), 0.3).unsqueeze(1).squeeze(1).mT * w + b, False),
+        (lambda x, w, b: F.conv_transpose1d(x, w[:, None, None] * b[:2], None, 2, 1, 1), False),
+    ],
+)
+def test_sequences_are_stacked_as_images(block, fused_whole):
+    step = with_gradients(lambda x, filters, w, b: block(F.conv1d(x, filters, padding=2), w, b))
+    program = assert_replays(step, random_clients((3, 2, 40), (6, 2, 9), (6,), (6,)))
+    operators = {node.op for node in program.graph.nodes}
+    assert operators >= (KERNELS if fused_whole else {narrow.convolve, narrow.convolve_backward})
+
+
+@pytest.mark.parametrize('seed', SEEDS)
+def test_sequences_of_any_geometry(seed):
+    rng = random.Random(seed)
+    size, groups, pool = rng.randint(1, 16), rng.choice((1, 1, 2)), rng.choice((1, 2, 4))
+    options = rng.choice((1, 1, 2, 3)), rng.randrange(size), rng.choice((1, 1, 1, 2)), groups
+    inputs, outputs = rng.choice((1, 3, 16)), groups * rng.choice((2, 7))
+    step = with_gradients(lambda x, filters, b: F.max_pool1d(F.conv1d(x, filters, b, *options), pool))
+    with checking_bounds():
+        assert_replays(
+            step, random_clients((2, inputs * groups, rng.randint(70, 256)), (outputs, inputs, size), (outputs,))
+        )

@@ -13,7 +13,7 @@ from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.cost import choose
 from fling.engine.cohort.work import flops_of
 from fling.engine.job import Job
-from fling.engine.modules import weights_of
+from fling.engine.modules import mark_frozen, weights_of
 from fling.engine.plan import Plan, cut
 from fling.utils.errors import ConfigError
 
@@ -50,7 +50,10 @@ def test_flops_by_hand():
         (lambda: job_for(nn.Conv2d(64, 64, 3), (64, 18, 18)), 'loop', '377.5 MFLOP'),
         (lambda: job_for(nn.Conv2d(64, 64, 3, 2), (64, 33, 33)), 'cohort', '377.5 MFLOP'),
         (lambda: job_for(nn.Conv2d(1, 8, 1), (1, 320, 320)), 'loop', 'memory'),
-        (lambda: job_for(nn.LSTM(4, 3, batch_first=True), (2, 4)), 'loop', 'recurrent'),
+        (lambda: job_for(nn.LSTM(4, 3, batch_first=True), (2, 4)), 'cohort', 'stacking pays'),
+        (lambda: job_for(nn.LSTM(4, 128, batch_first=True), (2, 4)), 'loop', 'recurrent'),
+        (lambda: job_for(nn.GRU(4, 80, batch_first=True), (2, 4)), 'loop', 'recurrent'),
+        (lambda: job_for(nn.Conv3d(8, 8, 3), (8, 12, 12, 12)), 'loop', '69.1 MFLOP'),
         (lambda: job_for(nn.Linear(4, 3), (4,), curious), 'loop', '.item()'),
     ],
 )
@@ -109,3 +112,14 @@ assert [outcome.steps for outcome in engine.run([job, job])] == [3, 3]
 assert not {{'torch._dynamo', 'sympy'}} & set(sys.modules)
 """
     subprocess.run([sys.executable, '-c', script], check=True)
+
+
+@pytest.mark.parametrize(('rows', 'frozen', 'engine'), [(12, True, 'cohort'), (12, False, 'loop'), (13, True, 'loop')])
+def test_clients_with_few_rows_share_the_products_of_a_frozen_base(rows, frozen, engine):
+    """The step has over 2 GFLOP, nearly all in the two wide layers."""
+    base = nn.Sequential(nn.Linear(1700, 1700), nn.Linear(1700, 1700)).requires_grad_(not frozen)
+    model = nn.Sequential(nn.Linear(4, 1700), base, nn.Linear(1700, 2))
+    mark_frozen(model)
+    job = job_for(model, (rows, 4))
+    job.trainable = tuple(name for name, x in model.named_parameters() if x.requires_grad)
+    assert choose(job, 'auto').engine == engine

@@ -32,6 +32,7 @@ _MIN_MATRIX_WORK = 2**23
 """Without a convolution of that many weights, or this many weights in matrices times the batch size, the detour through
 Python costs more than the kernels gain."""
 _TOKENS = 16
+"""A GRU's count four times, since torch takes its steps one operator at a time."""
 
 IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Tensor]] = {
     F.linear: linear,
@@ -40,8 +41,6 @@ IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Tensor]] = {
     F.scaled_dot_product_attention: attention,
 }
 """Faster versions that no caller can tell from torch's, but by their rounding."""
-_CONVOLUTIONS: dict[Any, Any] = {torch.conv1d: sequences.conv1d, torch.conv2d: conv2d, torch.conv3d: conv3d}
-_RECURRENT: dict[Any, Any] = {torch.lstm: lstm, torch.gru: gru}
 _VIEW_OR_COPY = {
     *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel, Tensor.contiguous),
     *(torch.reshape, torch.flatten, torch.ravel),
@@ -64,8 +63,8 @@ def suits(weights: Iterable[Tensor], batch_size: int = 1) -> bool:
 
 
 def _uses(matrix: Tensor) -> int:
-    """A guess, for one sample. Matrices of ``[3n, n]`` and ``[4n, n]`` are used for each token of a sequence."""
-    return _TOKENS if len(matrix) in (3 * matrix.shape[1], 4 * matrix.shape[1]) else 1
+    """A guess, for one sample: an LSTM or a transformer has matrices of ``[4n, n]``, and a GRU of ``[3n, n]``."""
+    return {4 * matrix.shape[1]: _TOKENS, 3 * matrix.shape[1]: 4 * _TOKENS}.get(len(matrix), 1)
 
 
 class FastKernels(TorchFunctionMode):
@@ -91,11 +90,13 @@ class FastKernels(TorchFunctionMode):
         if fresh and (bounds := image_layers.BOUNDS[func](*args[1:], **kwargs)):
             func(args[0].detach(), *args[1:], **kwargs)
             return image_layers.fuse_clamp(args[0], *bounds)
-        if func in _CONVOLUTIONS:
+        if convolve := {torch.conv1d: sequences.conv1d, torch.conv2d: conv2d, torch.conv3d: conv3d}.get(func):
             self._convolved = True
-            return _CONVOLUTIONS[func](*args, **kwargs)
-        if func in _RECURRENT:
-            return _RECURRENT[func](*args, **kwargs)
+            return convolve(*args, **kwargs)
+        if func is torch.lstm:
+            return lstm(*args, **kwargs)
+        if func is torch.gru:
+            return gru(*args, **kwargs)
         if func in IN_TORCHS_LAYOUTS:
             return IN_TORCHS_LAYOUTS[func](*args, **kwargs)
         if func is F.multi_head_attention_forward:
