@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fling.engine.backends import cpu
 from fling.engine.backends.cpu.taping import Tapes
 from fling.engine.cohort.cache import CacheKey, admitted, entry_of, first_batches
+from fling.engine.cohort.graph import Graph
 from fling.engine.cohort.recording import TRIAL_SAMPLES, Recording, record_for_admission
 from fling.engine.cohort.schedule import Batches, batches_of, one_client
 from fling.engine.frozen import Frozen
@@ -128,10 +129,15 @@ def _largest_batch(recording: Recording) -> float:
     graph = recording.graph
     if recording.rate is not None or any(path[0] == 'context' for path in graph.outputs):
         return 0
+    return room_for(graph) * graph.inputs['batch', 'y'].shape[0]
+
+
+def room_for(graph: Graph) -> float:
+    """How many times the activations of that recording a tape may have."""
     weights = {math.prod(value.shape) for path, value in graph.inputs.items() if path[0] == 'weights'}
     made = [x for node in graph.nodes if not getattr(node.op, 'is_view', False) for x in node.outs if x]
     size = sum(count * x.dtype.itemsize for x in made if (count := math.prod(x.shape)) not in weights)
-    return _MAX_ACTIVATION_BYTES * graph.inputs['batch', 'y'].shape[0] / max(size, 1)
+    return _MAX_ACTIVATION_BYTES / max(size, 1)
 
 
 def _places_in(model: nn.Module) -> dict[Path, tuple[Any, str]]:

@@ -65,7 +65,7 @@ def fast_calls(weights: Iterable[Tensor], batch_size: int) -> Iterator[None]:
             if template is not None:
                 from fling.engine.replay.calls import replaying  # A plain run must not depend on this import.
 
-                stack.enter_context(replaying(template, weights, heavy))
+                stack.enter_context(replaying(template, weights, heavy, batch_size))
         yield
 
 

@@ -16,10 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from fling import jit
 from fling.component.client import BaseClient
 from fling.engine import loop
-from fling.engine.backends.cpu import matmul, mode
+from fling.engine.backends.cpu import matmul
+from fling.engine.backends.cpu.tape import write_tapes
 from fling.engine.plan import Demotion, NotReplayable, Supervisor
-from fling.engine.replay import passes
+from fling.engine.replay import calls, passes
 from fling.engine.replay.passes import Passes
+from fling.engine.replay.taped import TapedCall
 from fling.pipeline import generic_model_pipeline
 from fling.utils.registry_utils import CLIENT_REGISTRY, MODEL_REGISTRY
 
@@ -114,10 +116,10 @@ STEPS = {
     data_written_before_backward: False,
     **dict.fromkeys([second_derivative, data_replaced_before_backward], True),
 }
-"""With whether a small model's replays end for the run."""
+"""With whether the run goes back to torch's own calls."""
 
 
-def run(folder, monkeypatch, take_step, engine, width=4, precision='float64'):
+def run(folder, monkeypatch, take_step, engine, width=4, precision='float64', batch_size=10):
     class Own(BaseClient):
         steps = 0
 
@@ -130,6 +132,7 @@ def run(folder, monkeypatch, take_step, engine, width=4, precision='float64'):
     monkeypatch.setitem(CLIENT_REGISTRY.own, 'own', Own)
     monkeypatch.setitem(MODEL_REGISTRY.own, 'own', Net)
     learn = dict(engine=engine, precision=precision, global_eps=1, local_eps=2, optimizer=dict(lr=0.02))
+    learn['batch_size'] = batch_size
     config = tiny(
         folder / engine, learn=learn, model=dict(name='own', width=width), client=dict(name='own', client_num=2)
     )
@@ -138,9 +141,9 @@ def run(folder, monkeypatch, take_step, engine, width=4, precision='float64'):
 
 
 def counted(monkeypatch, owner, name):
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(1) or function(*args))
-    return calls
+    made, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: made.append(1) or function(*args))
+    return made
 
 
 @pytest.mark.parametrize('take_step', STEPS)
@@ -157,11 +160,15 @@ def test_a_small_model_is_replayed(tmp_path, monkeypatch, take_step):
 
 @pytest.mark.parametrize('take_step', STEPS)
 def test_a_large_model_runs_on_the_kernels(tmp_path, monkeypatch, take_step):
-    expected, _ = run(tmp_path, monkeypatch, take_step, 'plain', 32, 'float32')
-    convolutions = counted(monkeypatch, mode, 'conv2d')
-    found, record = run(tmp_path, monkeypatch, take_step, 'auto', 32, 'float32')
+    """The full batches from tapes, and the short ones by the model's Python."""
+    monkeypatch.setattr(calls, '_MAX_FILTERS', 0)
+    expected, _ = run(tmp_path, monkeypatch, take_step, 'plain', 32, 'float32', 12)
+    eager, taped = counted(monkeypatch, calls._OnKernels, '_compute'), counted(monkeypatch, TapedCall, '__call__')
+    found, record = run(tmp_path, monkeypatch, take_step, 'auto', 32, 'float32', 12)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
-    assert record['engine'] == 'loop' and len(convolutions) >= 4
+    assert record['engine'] == 'loop' and len(taped) >= 2
+    assert eager or STEPS[take_step] or take_step is a_hook_from_the_second_step
+    assert ("torch's own" in record['engine_reason']) == STEPS[take_step] and not record.get('engine_notes')
 
 
 @pytest.mark.parametrize('take_step', [usual, teachers])
@@ -274,11 +281,11 @@ def sparse_attribute(model, x, y, step):
 TEMPLATES = []
 
 
-def three_steps(take_step, fast):
+def three_steps(take_step, fast, build=Odd):
     """Without a run around them, which is quicker."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        template = Odd().double()
+        template = build().double()
         model = copy.deepcopy(template)
         optimizer = torch.optim.SGD(model.parameters(), 0.02)
         calls = loop.fast_calls(model.parameters(), 6) if fast else contextlib.nullcontext()
@@ -290,6 +297,15 @@ def three_steps(take_step, fast):
     return model.state_dict()
 
 
+@pytest.fixture
+def taped(monkeypatch):
+    """Even a small model's calls are taped. Gives those that have been."""
+    monkeypatch.setattr(loop.cpu, 'suits', lambda *_: True)
+    monkeypatch.setattr(calls, '_MAX_FILTERS', 0)
+    return counted(monkeypatch, TapedCall, '__call__')
+
+
+@pytest.mark.parametrize('from_tapes', [False, True])
 @pytest.mark.parametrize(
     'take_step',
     [
@@ -297,10 +313,52 @@ def three_steps(take_step, fast):
         *(teacher_frozen_after_a_call, class_of_a_layer_replaced, sparse_attribute),
     ],
 )
-def test_unusual_steps(monkeypatch, take_step):
-    replays = counted(monkeypatch, Passes, '__call__')
+def test_unusual_steps(monkeypatch, request, take_step, from_tapes):
+    replays = request.getfixturevalue('taped') if from_tapes else counted(monkeypatch, Passes, '__call__')
     torch.testing.assert_close(three_steps(take_step, True), three_steps(take_step, False), rtol=1e-9, atol=1e-11)
     assert len(replays) >= 2
+
+
+OUTPUTS = {
+    'logits before their features': (lambda net, x, y: (net.fc(x), x), True),
+    'a chain of three': (lambda net, x, y: (x, (z := net.fc(x)), z.softmax(1) + net.shift), True),
+    'a detached head': (lambda net, x, y: (x.tanh(), net.fc(x.detach()), y.detach().argmax(1).double()), True),
+    'maps in another layout': (lambda net, x, y: (y, net.fc(F.avg_pool2d(y, 2).flatten(1))), True),
+    'two heads': (lambda net, x, y: (net.fc(x), x.tanh()), False),
+    'a skip past the features': (lambda net, x, y: (x, net.fc(x) + y.mean()), False),
+    'a weight on both sides': (lambda net, x, y: (x, net.fc(x) * net.second.bias.sum()), False),
+    'two parts of one': (lambda net, x, y: tuple(torch.var_mean(x, 1)), False),
+}
+"""From the features and the maps before them. With whether each output can be a node of its own."""
+
+
+@pytest.mark.parametrize('outputs', OUTPUTS)
+def test_several_outputs_depend_on_each_other_as_in_torch(taped, outputs):
+    class Several(Net):
+        def forward(self, x, finish=OUTPUTS[outputs][0]):
+            maps = self.second(self.norm(self.first(x)).tanh())
+            return finish(self, F.avg_pool2d(maps, 2).flatten(1), maps)
+
+    def take_step(model, x, y, step):
+        results = [each for each in model(x) if each.requires_grad]
+        results[0].register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        loss = results[step % 2].square().mean() + (sum(each.sum() for each in results) / 100 if step else 0)
+        grads = torch.autograd.grad(loss, results, retain_graph=True, allow_unused=True)
+        (loss * (1 + sum(each.norm() for each in grads if each is not None))).backward()
+
+    found, expected = (three_steps(take_step, fast, Several) for fast in (True, False))
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
+    assert (len(taped) >= 3) == OUTPUTS[outputs][1]
+
+
+def test_a_tape_with_other_bits_is_not_used(monkeypatch, taped):
+    def wrong(function, inputs, later):
+        tape = write_tapes(function, inputs, later)
+        return lambda *tensors: tape(*tensors[:-1], tensors[-1] + 1e-12)
+
+    monkeypatch.setattr('fling.engine.replay.taped.write_tapes', wrong)
+    torch.testing.assert_close(three_steps(usual, True), three_steps(usual, False), rtol=1e-9, atol=1e-11)
+    assert not taped
 
 
 @pytest.mark.parametrize(('scales', 'recordings'), [((0.1, 0.2, 0.3), 0), ((0.1, 0.1, 0.1), 1)])

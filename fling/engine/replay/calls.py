@@ -6,9 +6,11 @@ one on a CPU runs on the loop engine's kernels. Any other is left to torch.
 
 import contextlib
 import dataclasses
+import functools
 import operator
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -22,6 +24,7 @@ from fling.engine.cohort.cache import CacheKey, Entry, admitted, entry_of
 from fling.engine.cohort.recording import TRIAL_SAMPLES, Recording, record, record_for_admission
 from fling.engine.interception import Failures, call_alone, current_handler, intercepted
 from fling.engine.job import Job
+from fling.engine.kernel_steps import room_for
 from fling.engine.modules import instantiate, is_sealed, same_structure, weights_of
 from fling.engine.plain import prepared
 from fling.engine.plan import NotReplayable, Unsupported, supervisor
@@ -31,6 +34,7 @@ from fling.engine.python.snapshot import Snapshot
 from fling.engine.replay.copies import Copied
 from fling.engine.replay.objective import call_as_step, call_for_audit, rebuilt, results_of
 from fling.engine.replay.passes import NO_GAIN, Passes, note_results
+from fling.engine.replay.taped import TapedCall
 from fling.engine.step import PureStep
 from fling.engine.trees import Path
 from fling.model.classifier import Classifier
@@ -48,6 +52,7 @@ _MAX_FILTERS = 2**17
 """With more weights in its convolutions, a model is faster on the kernels than in a replay."""
 _MAX_GPU_WEIGHT_BYTES, _MAX_GPU_INPUT_ENTRIES = 2**26, 2**19
 """Larger calls keep a GPU busy anyway, and a recording holds all of their intermediate values at once."""
+_GUARDS_OF_COPIES = weakref.WeakKeyDictionary[Snapshot, Snapshot | None]()
 
 Arguments = dict[int | str, Any]
 """By their place or keyword."""
@@ -60,7 +65,7 @@ class _Admitted(NamedTuple):
 
 
 @contextlib.contextmanager
-def replaying(template: nn.Module, weights: Sequence[Tensor], heavy: bool) -> Iterator[None]:
+def replaying(template: nn.Module, weights: Sequence[Tensor], heavy: bool, batch_size: int) -> Iterator[None]:
     """``heavy`` says whether the loop engine's kernels suit the model, which has such weights.
 
     They get the calls that are not replayed. Those of a built-in model need no admission for that.
@@ -72,13 +77,15 @@ def replaying(template: nn.Module, weights: Sequence[Tensor], heavy: bool) -> It
     with contextlib.ExitStack() as stack:
         failures = stack.enter_context(Failures())
 
-        def intercept(kind: type[_Calls], else_kernels: bool) -> None:
+        def intercept(kind: Callable[..., _Calls], else_kernels: bool) -> None:
             calls = kind(template, else_kernels, weights[0].device, failures)
             stack.enter_context(intercepted(type(template), failures.watching(calls)))
 
         if on_kernels:
             intercept(_OnKernels, else_kernels=False)
-        if small:  # The later handler is asked first.
+        if heavy and filters:  # The later handler is asked first.
+            intercept(functools.partial(_Taped, batch_size), else_kernels=True)
+        if small:
             intercept(_Replayed, else_kernels=heavy)
         yield
 
@@ -102,11 +109,11 @@ class _Calls(ABC):
     def _record(self, job: Job, tensors: Arguments) -> Recording: ...
 
     @abstractmethod
-    def _prepare(self, entry: Entry) -> None:
-        """Make an admitted recording ready for ``_compute``, or raise ``Unsupported``."""
+    def _program(self, recording: Recording, job: Job, tensors: Arguments) -> Any:
+        """What ``_compute`` needs of an admitted recording. Raises ``Unsupported`` if it cannot take the call."""
 
-    @abstractmethod
-    def _compute(self, entry: Entry, copied: Copied, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def _compute(self, entry: Entry, copied: Copied, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return entry.program(copied.tensors | _inputs(_arguments(args, kwargs)), self.give_up)
 
     def give_up(self, reason: str) -> NoReturn:
         raise self._failures.noted(NotReplayable(f"calls of the model are torch's own, since {reason}"))
@@ -161,7 +168,9 @@ class _Calls(ABC):
         if key not in decided or (decided[key] and decided[key].entry.recording.guards.changes()):
             try:
                 entry = self._admit(copied, arguments, form)
-                decided[key] = _Admitted(entry, _without_template(entry.recording.guards, self._template))
+                if (guards := entry.recording.guards) not in _GUARDS_OF_COPIES:
+                    _GUARDS_OF_COPIES[guards] = _without_template(guards, self._template)
+                decided[key] = _Admitted(entry, _GUARDS_OF_COPIES[guards] or guards)
             except (Unsupported, torch.OutOfMemoryError) as refusal:
                 decided[key] = None
                 if str(refusal) != NO_GAIN and not self._else_kernels:  # else there is nothing for the user to mend
@@ -174,7 +183,11 @@ class _Calls(ABC):
         with torch.enable_grad():
             entry = entry_of(job, (purpose, self._else_kernels), CacheKey(), lambda: self._record(job, tensors))
         admitted(entry.recording, job)
-        self._prepare(entry)
+        try:
+            entry.program = entry.program or self._program(entry.recording, job, tensors)
+        except Unsupported as refusal:
+            entry.recording.refusal = str(refusal)
+            raise
         if supervisor().audit and purpose not in supervisor().audited:
             supervisor().audited.add(purpose)
             self._audit(dataclasses.replace(job, objective=call_for_audit), {'x': tensors}, entry)
@@ -227,15 +240,41 @@ class _Replayed(_Calls):
     def _record(self, job: Job, tensors: Arguments) -> Recording:
         return record(job, {'batch': {'x': tensors}, 'second': None}, True, note_results)
 
-    def _prepare(self, entry: Entry) -> None:
-        try:
-            entry.program = entry.program or Passes(entry.recording.graph, self._else_kernels)
-        except Unsupported as refusal:
-            entry.recording.refusal = str(refusal)
-            raise
+    def _program(self, recording: Recording, job: Job, tensors: Arguments) -> Passes:
+        return Passes(recording.graph, self._else_kernels)
 
-    def _compute(self, entry: Entry, copied: Copied, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return entry.program(copied.tensors | _inputs(_arguments(args, kwargs)), self.give_up)
+
+class _Taped(_Calls):
+    """Tapes take some seconds to make, so they are only for a client's full batches of one shape.
+
+    Which calls those are must not depend on what a process has seen before, since they refuse second derivatives.
+    """
+
+    def __init__(self, batch_size: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._batch_size = batch_size
+        self._shapes: list[torch.Size] = []
+
+    def _is_usual(self, arguments: Arguments) -> bool:
+        if not super()._is_usual(arguments):
+            return False
+        shapes = [x.shape for x in arguments.values() if type(x) is Tensor]
+        if not self._shapes and {shape[:1] for shape in shapes} in ({(self._batch_size,)}, {(2 * self._batch_size,)}):
+            self._shapes = shapes
+        return bool(shapes) and shapes == self._shapes
+
+    def _shape_of(self, argument: Tensor) -> Hashable:
+        return argument.shape, argument.stride(), torch.backends.mkldnn.enabled  # which decides some results' strides
+
+    def _record(self, job: Job, tensors: Arguments) -> Recording:
+        trial = _admission_of(job, {key: x[:TRIAL_SAMPLES] for key, x in tensors.items()})
+        if not trial.refusal and room_for(trial.graph) * TRIAL_SAMPLES < self._shapes[0][0]:
+            trial.refusal = NO_GAIN
+        return trial if trial.refusal else _admission_of(job, tensors)
+
+    def _program(self, recording: Recording, job: Job, tensors: Arguments) -> TapedCall:
+        _check_layouts(recording)
+        return TapedCall(job, tensors)
 
 
 class _OnKernels(_Calls):
@@ -247,11 +286,10 @@ class _OnKernels(_Calls):
     def _record(self, job: Job, tensors: Arguments) -> Recording:
         if len({x.shape[:1] or None for x in tensors.values()} - {None}) == 1:
             tensors = {key: x[:TRIAL_SAMPLES] if x.dim() else x for key, x in tensors.items()}
-        return record_for_admission(job, {'batch': {'x': tensors}, 'second': None}, note_results)
+        return _admission_of(job, tensors)
 
-    def _prepare(self, entry: Entry) -> None:
-        if entry.recording.depends_on_layout:
-            raise Unsupported(entry.recording.depends_on_layout)
+    def _program(self, recording: Recording, job: Job, tensors: Arguments) -> None:
+        _check_layouts(recording)
 
     def _compute(self, entry: Entry, copied: Copied, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with cpu.FastKernels():
@@ -259,12 +297,21 @@ class _OnKernels(_Calls):
         return _in_torchs_layout(output)
 
 
-def _without_template(guards: Snapshot, template: nn.Module) -> Snapshot:
+def _admission_of(job: Job, tensors: Arguments) -> Recording:
+    return record_for_admission(job, {'batch': {'x': tensors}, 'second': None}, note_results)
+
+
+def _check_layouts(recording: Recording) -> None:
+    if recording.depends_on_layout:
+        raise Unsupported(recording.depends_on_layout)
+
+
+def _without_template(guards: Snapshot, template: nn.Module) -> Snapshot | None:
     """A copy has layers and tensors of its own, so the template's matter only if its code has another way to them."""
     parts = [*template.modules(), *template.parameters(), *template.buffers()]
     tables = [vars(layer)[name] for layer in template.modules() for name in MODULE_TABLES & vars(layer).keys()]
     own = {*map(id, parts), *map(id, map(vars, parts)), *(id(x) for x in tables if isinstance(x, dict | set))}
-    return guards.apart_from(own) if own.isdisjoint(guards.reached_again) else guards
+    return guards.apart_from(own) if own.isdisjoint(guards.reached_again) else None
 
 
 def _arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:

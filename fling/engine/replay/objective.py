@@ -25,18 +25,20 @@ def rebuilt(kind: type, results: dict[Any, Tensor]) -> Any:
     return results if kind is dict else results[0] if kind is Tensor else kind(results.values())
 
 
-def call_as_step(_: Any, model: nn.Module, batch: Batch, context: Context) -> tuple[Any, dict[Any, Any]]:
-    """The loss has a random gradient for each result. The metrics are the results and those gradients.
-
-    The batch's ``x`` has the tensors among the arguments, and the context the others, by their place or keyword.
-    """
-    given = {key: batch['x'].get(key, value) for key, value in context['arguments'].items()}
+def called(model: nn.Module, tensors: dict[Any, Tensor], context: Context) -> Any:
+    """``tensors`` are among the arguments, and the context has the others, by their place or keyword."""
+    given = {key: tensors.get(key, value) for key, value in context['arguments'].items()}
     positional = [given.pop(key) for key in list(given) if type(key) is int]
     before = _set_modes(model, context['modes'])
     try:
-        output = model(*positional, **given)
+        return model(*positional, **given)
     finally:
         _set_modes(model, before)
+
+
+def call_as_step(_: Any, model: nn.Module, batch: Batch, context: Context) -> tuple[Any, dict[Any, Any]]:
+    """The loss has a random gradient for each result. The metrics are the results and those gradients."""
+    output = called(model, batch['x'], context)
     results = results_of(output)
     grad_outputs = {
         key: torch.randn(x.shape, dtype=x.dtype, device=x.device) for key, x in results.items() if x.requires_grad

@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,14 +16,12 @@ from fling.engine.cohort.graph import Graph, Node, is_random, values_in
 from fling.engine.cohort.program import ClientRng, Program, Routine
 from fling.engine.cohort.recorder import Recorder
 from fling.engine.plan import Unsupported
-from fling.engine.process import in_autocast
+from fling.engine.replay.node import Backward, GiveUp, attached, in_own_memory
 from fling.engine.replay.objective import rebuilt
 from fling.engine.trees import Path
-from fling.utils.errors import first_line
 from fling.utils.streams import global_generator
-from fling.utils.torch_internals import ambient_hooks, foreach_copy_, storage_id
+from fling.utils.torch_internals import foreach_copy_, storage_id
 
-GiveUp = Callable[[str], NoReturn]
 NO_GAIN = 'a recording would be no faster'
 _PATIENCE = 8
 _MAX_GRAPH_BYTES = 2**28
@@ -113,17 +111,19 @@ class Passes:
         self.reached = [('weights', name) for _, name in gradients]
         """The parameters that get a gradient. Given any other, autograd would call its hooks with ``None``."""
         self._on_cpu = self.device.type == 'cpu'
-        self._constants = set(map(storage_id, graph.constants.values()))
+        self._constants = list(graph.constants.values())
         self._reads = list(dict.fromkeys(self.written + self.forward.reads))
         self._tapes = Tapes(_PATIENCE, range(len(self.written))), Tapes(_PATIENCE)
 
     def __call__(self, tensors: dict[Path, Tensor], give_up: GiveUp) -> Any:
         """The model's output, from its tensors and the call's. Buffers and torch's generator move on."""
-        if self.grad_output is None:
-            results = self.run_forward(tensors)[0]
-        else:
-            results = _Call.apply(self, tensors, give_up, *[tensors[path] for path in self.reached])
-        return rebuilt(self.results[0][1], {path[2]: x for path, x in zip(self.results, results, strict=True)})
+        with torch.no_grad():
+            outputs, saved = self.run_forward(tensors)
+        results = {path[2]: x for path, x in zip(self.results, outputs, strict=True)}
+        if self.grad_output:
+            key, inputs = self.grad_output[1], map(tensors.__getitem__, self.reached)
+            results[key] = attached(results[key], inputs, Backward(self.run_backward, saved), tensors.values(), give_up)
+        return rebuilt(self.results[0][1], results)
 
     def run_forward(self, tensors: dict[Path, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Without gradients. Returns the results, and what the backward pass needs."""
@@ -132,9 +132,9 @@ class Passes:
         results, saved = self._tapes[0](self._forward, inputs) if self._on_cpu else self._forward(*inputs)
         return results, saved + [tensors[path] for path in self.kept]
 
-    def run_backward(self, saved: Sequence[Tensor], grad_output: Tensor) -> list[Tensor]:
-        """The gradients of ``reached``."""
-        inputs = *saved, grad_output.contiguous()
+    def run_backward(self, *tensors: Tensor) -> list[Tensor]:
+        """The gradients of ``reached``, from what the forward pass has saved and then the result's gradient."""
+        inputs = *tensors[:-1], tensors[-1].contiguous()
         return self._tapes[1](self._backward, inputs) if self._on_cpu else self._backward(*inputs)
 
     def _forward(self, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -158,13 +158,7 @@ class Passes:
         return self._unstacked(cuda.run(self.backward, inputs, ()).values(), tensors)
 
     def _unstacked(self, outputs: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
-        """Each is contiguous, in memory of its own, and no view, which ``detach_`` would refuse."""
-        held, results = self._constants.union(map(storage_id, others)), []
-        for stacked in outputs:
-            own = storage_id(stacked) not in held and stacked.is_contiguous()
-            held.add(storage_id(stacked))
-            results.append(stacked[0].detach() if own else stacked[0].clone(memory_format=torch.contiguous_format))
-        return results
+        return in_own_memory([x[0] for x in outputs], [*self._constants, *others])
 
 
 @called_by_tapes
@@ -175,27 +169,3 @@ def _borrow_generator(rng: ClientRng) -> None:
 @called_by_tapes
 def _return_generator(rng: ClientRng) -> None:
     global_generator(rng.device).set_state(rng.state)
-
-
-class _Call(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, passes: Passes, tensors: dict[Path, Tensor], give_up: GiveUp, *_: Tensor) -> Any:
-        results, saved = passes.run_forward(tensors)
-        ctx.save_for_backward(*saved)
-        ctx.call = passes, tensors, give_up, [x.data_ptr() for x in tensors.values()]
-        assert passes.grad_output
-        ctx.place = [path[2] for path in passes.results].index(passes.grad_output[1])
-        ctx.mark_non_differentiable(*results[: ctx.place], *results[ctx.place + 1 :])
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        passes, tensors, give_up, addresses = ctx.call
-        if torch.is_grad_enabled() or in_autocast() or ambient_hooks():
-            give_up('the step takes a second derivative, or watches its backward pass')
-        if addresses != [x.data_ptr() for x in tensors.values()]:
-            give_up("the step replaces a tensor's data between the forward and the backward pass")
-        try:
-            return None, None, None, *passes.run_backward(ctx.saved_tensors, grad_outputs[ctx.place])
-        except RuntimeError as error:  # If torch's own backward pass has it too, it comes up again.
-            return give_up(f'its backward pass raised {first_line(error)}')

@@ -47,11 +47,23 @@ def write_tape(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callab
     The function's Python must do the same at each call. Any other tensor that it reads counts as a constant. The
     result is made of tuples, lists and dicts. The tape checks nothing, and must be called without gradients.
     """
-    writer, inputs = _Writer(), [_in_storage_of_its_own(x) for x in inputs]
-    names = [writer.bind(x, is_input=True) for x in inputs]
-    with writer, _NoValues(), writer.listening(True):
-        result = function(*inputs)
-    return writer.finish(names, result)
+    writer = _Writer()
+    writer.end_function(*writer.run(function, inputs))
+    return writer.finish()
+
+
+def write_tapes(function: Callable[..., Any], inputs: Sequence[Tensor], later: Sequence[Tensor]) -> Callable[..., Any]:
+    """As ``write_tape``, for a function that leaves some of its work for later, as a forward pass does.
+
+    It returns its result and a list of pairs ``(follower, saved)``, and so does the tape. Each is to be called as
+    ``follower(*saved, x)``, with ``x`` like its entry of ``later``. No follower may depend on another.
+    """
+    writer = _Writer()
+    names, (result, followers) = writer.run(function, inputs)
+    writer.end_function(names, result)
+    pairs = zip(followers, later, strict=True)
+    ends = [writer.end_function(*writer.run(functools.partial(f, *saved), [x]), True) for (f, saved), x in pairs]
+    return writer.finish(ends)
 
 
 def _in_storage_of_its_own(x: Tensor) -> Tensor:
@@ -70,6 +82,13 @@ class _Variable(NamedTuple):
     is_input: bool
 
 
+class _Function(NamedTuple):
+    head: str
+    start: int
+    stop: int
+    """Among the writer's lines."""
+
+
 class _NoValues(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READ_VALUES and _WRITER.get():
@@ -82,11 +101,19 @@ class _Writer(TorchDispatchMode):
         super().__init__()
         self._variables = weakref.WeakKeyDictionary[Any, _Variable]()
         self._lines: list[str] = []
+        self._functions: list[_Function] = []
         self._last_line: dict[str, int] = {}
         """For each variable, the last line that names it."""
         self._only_memory: dict[str, int] = {}
         """The allocations whose own shape nothing has used, and the line of each."""
         self._globals: dict[str, Any] = {'empty': torch.empty_strided, 'cpu': torch.device('cpu')}
+
+    def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[list[str], Any]:
+        """The names of the inputs, and the result."""
+        inputs = [_in_storage_of_its_own(x) for x in inputs]
+        names = [self.bind(x, is_input=True) for x in inputs]
+        with self, _NoValues(), self.listening(True):
+            return names, function(*inputs)
 
     @contextlib.contextmanager
     def listening(self, on: bool) -> Iterator[None]:
@@ -199,15 +226,27 @@ class _Writer(TorchDispatchMode):
             return '{' + ', '.join(pairs) + '}'
         return repr(x) if x is None or type(x) in (bool, int) else self._constant(x)
 
-    def finish(self, inputs: list[str], result: Any) -> Callable[..., Any]:
+    def end_function(self, parameters: list[str], result: Any, follows: bool = False) -> tuple[str, list[str]]:
+        """Its name, and what it takes before ``parameters`` from the first function, if it ``follows`` that."""
+        self._lines.append(f'return {self._source(result, True)}')
+        start = self._functions[-1].stop if self._functions else 0
+        names = list(self._last_line)
+        saved = [x for x in names[: names.index(parameters[0])] if self._last_line[x] >= start] if follows else []
+        name = f'tape{len(self._functions)}'
+        self._functions.append(_Function(f'def {name}({", ".join(saved + parameters)}):', start, len(self._lines)))
+        return name, saved
+
+    def finish(self, followers: Sequence[tuple[str, list[str]]] | None = None) -> Callable[..., Any]:
         """Each variable is deleted after its last line, so that the next gets memory that is still in the cache."""
-        returned = f'return {self._source(result, True)}'
+        if followers is not None:
+            listed = ''.join([f'({name}, [{", ".join(saved)}]), ' for name, saved in followers])
+            self._lines[self._functions[0].stop - 1] += f', [{listed}]'
         for name, line in self._last_line.items():
             if line < len(self._lines):
                 self._lines[line] += f'; _ = {name} = None'
-        source = '\n '.join([f'def tape({", ".join(inputs)}):', *self._lines, returned])
+        source = '\n'.join(['\n '.join([head, *self._lines[start:stop]]) for head, start, stop in self._functions])
         exec(compile(source, '<tape>', 'exec'), self._globals)
-        return self._globals.pop('tape')
+        return self._globals.pop('tape0')
 
 
 def _described(name: str, x: Tensor, is_input: bool) -> _Variable:

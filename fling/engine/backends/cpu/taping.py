@@ -29,6 +29,13 @@ class _Form:
     refused: bool = False
 
 
+def check_same_bits(found: Any, expected: Any) -> None:
+    """Raises ``ValueError`` unless the tensors that came of a tape are just like those of its function."""
+    pairs = zip(tensors_in(found), tensors_in(expected), strict=True)
+    if not all((x.shape, x.stride()) == (y.shape, y.stride()) and same_bits(x, y) for x, y in pairs):
+        raise ValueError('its bits are not those of the step')
+
+
 class Tapes:
     """The tapes of one function. Each gives the function's exact bits, so using one changes no result.
 
@@ -76,9 +83,7 @@ class Tapes:
                 go_to(before)
                 tape = write_tape(general, inputs)
             go_to(before)
-            pairs = zip(tensors_in((tape(*inputs), state())), tensors_in((expected, after)), strict=True)
-            if not all((x.shape, x.stride()) == (y.shape, y.stride()) and same_bits(x, y) for x, y in pairs):
-                raise ValueError('its bits are not those of the step')
+            check_same_bits((tape(*inputs), state()), (expected, after))
             form.tape, form.refused = tape, False
         except Unsupported:  # Such a step was never meant to have one.
             pass
