@@ -20,9 +20,9 @@ from programs.comparison import ROUTES, Verdict, compare
 from programs.source import source_of
 
 
-def check(taped: bool, seed: int) -> Verdict:
+def check(taped: bool, eager: bool, seed: int) -> Verdict:
     torch.set_num_threads(1)
-    return compare(source_of(seed), taped)
+    return compare(source_of(seed), taped, eager)
 
 
 def main() -> int:
@@ -32,10 +32,12 @@ def main() -> int:
     parser.add_argument('--jobs', type=int, default=1, help='the number of processes')
     parser.add_argument('--keep', type=Path, help='a folder for the programs that fail')
     parser.add_argument('--taped', action='store_true', help="run all on the loop engine's kernels, from tapes")
+    parser.add_argument('--eager', action='store_true', help='speed up only the calls of the model, as in a train_step')
     options = parser.parse_args()
     seeds, counts = range(options.start, options.stop), collections.Counter[str]()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context('spawn')) as pool:
-        for seed, verdict in zip(seeds, pool.map(functools.partial(check, options.taped), seeds), strict=True):
+        verdicts = pool.map(functools.partial(check, options.taped, options.eager), seeds)
+        for seed, verdict in zip(seeds, verdicts, strict=True):
             counts.update(
                 {verdict.route: 1, 'ill-conditioned': verdict.ill_conditioned, 'failed': bool(verdict.failure)}
             )

@@ -164,4 +164,4 @@ def _is_constant(x: Any) -> bool:
         return all(map(_is_constant, x))
     if type(x) is FunctionType:  # such as an activation
         return not (x.__closure__ or x.__kwdefaults__ or vars(x)) and _is_constant(x.__defaults__)
-    return type(x) in ATOMS or (type(x) is BuiltinFunctionType and x.__self__ is None)
+    return type(x) in ATOMS or isinstance(x, type) or (type(x) is BuiltinFunctionType and x.__self__ is None)

@@ -5,12 +5,14 @@ four times as long for tensors that are not contiguous.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fling.engine.backends.cpu import sgd
 from fling.engine.optimizers import local_optimizer
 from fling.utils import torch_internals
 
@@ -34,8 +36,17 @@ def _sgd(group: Group, weights: list[Tensor], gradients: list[Tensor], states: S
     if _only_adds(group):
         return torch_internals.foreach_add_(weights, gradients, alpha=-group['lr'])
     options = {key: group[key] for key in ('lr', 'weight_decay', 'momentum', 'dampening', 'nesterov', 'maximize')}
-    velocities = [state['momentum_buffer'] for state in states]
-    torch_internals.fused_sgd_(*map(_as_contiguous, (weights, gradients, velocities)), **options, is_first_step=False)
+    if first := bool(states) and not states[0]:
+        for weight, state in zip(weights, states, strict=True):
+            state['momentum_buffer'] = torch.empty_like(weight)
+    columns = [_as_contiguous(x) for x in (weights, gradients, [state['momentum_buffer'] for state in states])]
+    if states and not any(map(group.get, ('weight_decay', 'dampening', 'nesterov', 'maximize'))):
+        large = list(map(sgd.suits, weights))
+        for tensors in itertools.compress(zip(*columns, strict=True), large):
+            sgd.update(*tensors, group['lr'], group['momentum'], first)
+        columns = [[x for x, is_large in zip(column, large, strict=True) if not is_large] for column in columns]
+    if columns[0]:
+        torch_internals.fused_sgd_(*columns, **options, is_first_step=first)
 
 
 def _adam(group: Group, weights: list[Tensor], gradients: list[Tensor], states: States) -> None:
@@ -96,7 +107,7 @@ def _fused_class(base: Any) -> Any:
 
 
 def _operands(group: Group, state: Any, keys: tuple[str, ...]) -> tuple[list[Tensor], list[Tensor], States] | None:
-    """A group's weights, gradients and states, if the fused kernel can take them. torch makes the first states."""
+    """A group's weights, gradients and states, if the fused kernel can take them. torch makes Adam's first states."""
     numbers = group['lr'], group['weight_decay'], group.get('momentum', 0), *group.get('betas', ())
     if any(map(group.get, _LEFT_TO_TORCH)) or not {*map(type, numbers)} <= {int, float}:
         return None
@@ -104,8 +115,9 @@ def _operands(group: Group, state: Any, keys: tuple[str, ...]) -> tuple[list[Ten
     gradients = [x.grad for x in weights]
     if _only_adds(group) and {*map(type, weights), *map(type, gradients)} == {nn.Parameter, Tensor}:
         return weights, gradients, []
-    states = [state.get(x, {}) for x in weights] if group.get('momentum') != 0 else []
-    columns = gradients, *([each.get(key) for each in states] for key in keys if states)
+    states = [state[x] for x in weights] if group.get('momentum') != 0 else []
+    has_states = any(states) or 'betas' in group
+    columns = gradients, *([each.get(key) for each in states] for key in keys if has_states)
     return (weights, gradients, states) if weights and all(map(_lie_alike, weights, *columns)) else None
 
 
@@ -118,6 +130,6 @@ def _lie_alike(weight: Tensor, *others: Any) -> bool:
     for x in others:
         if type(x) is not Tensor or x.layout is not torch.strided or not x.is_contiguous(memory_format=order):
             return False
-        if x.shape != weight.shape or x.dtype is not weight.dtype or not x.is_cpu:
+        if x.shape != weight.shape or x.dtype is not weight.dtype or not (x.is_cpu and x.data_ptr()):
             return False
     return weight.is_contiguous(memory_format=order)

@@ -113,7 +113,7 @@ class _Copier:
 
     def _fill(self, target: dict, source: dict) -> dict:
         for key, x in source.items():
-            target[key if type(key) is str else self.copy(key)] = self.copy(x)
+            target[key if type(key) is str else self.copy(key)] = x if type(x) in ATOMS else self.copy(x)
         return target
 
     def _module(self, module: Any) -> Any:

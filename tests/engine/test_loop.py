@@ -296,10 +296,27 @@ def test_optimizers_equal_torchs_with_odd_layouts_and_missing_gradients(make, na
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
 
 
-def test_autograd_notices_a_fused_step_before_the_backward_pass():
-    weight = nn.Parameter(torch.ones(3))
-    weight.grad, loss = torch.ones(3), weight.square().sum()
-    fused_optimizer([weight], lr=0.5).step()
+@pytest.mark.parametrize('layout', [torch.contiguous_format, torch.channels_last])
+def test_a_large_weight_keeps_moving_where_its_gradient_has_become_zero(layout):
+    start = [torch.randn(128, 128, 3, 3).double().contiguous(memory_format=layout), torch.randn(3).double()]
+    ours, theirs = ([nn.Parameter(x.clone()) for x in start] for _ in range(2))
+    optimizers = fused_optimizer(ours, lr=0.1, momentum=0.9), torch.optim.SGD(theirs, lr=0.1, momentum=0.9)
+    for step in range(3):
+        gradients = torch.zeros_like(start[0]), torch.randn(3).double()
+        gradients[0][step, :, 1, 1], gradients[0][9 + step, 5, 0, 2] = torch.randn(128), torch.nan
+        for parameters, optimizer in zip((ours, theirs), optimizers, strict=True):
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+    states = [optimizer.state_dict()['state'] for optimizer in optimizers]
+    torch.testing.assert_close((ours, states[0]), (theirs, states[1]), rtol=0, atol=1e-12, equal_nan=True)
+
+
+@pytest.mark.parametrize(('size', 'momentum'), [(3, 0), (3, 0.9), (2**17, 0.9)])
+def test_autograd_notices_a_fused_step_before_the_backward_pass(size, momentum):
+    weight = nn.Parameter(torch.ones(size))
+    weight.grad, loss = torch.ones(size), weight.square().sum()
+    fused_optimizer([weight], lr=0.5, momentum=momentum).step()
     with pytest.raises(RuntimeError, match='modified by an inplace operation'):
         loss.backward()
 

@@ -23,6 +23,13 @@ def test_generated_programs_match_it_from_tapes_too():
     assert sum(verdict.route == 'taped' for verdict in verdicts.values()) >= 4
 
 
+def test_generated_programs_match_it_if_only_their_calls_of_the_model_are_taped():
+    seeds = [seed for seed in range(20, 45) if 'Conv2d' in source_of(seed)]
+    verdicts = {seed: compare(source_of(seed), taped=True, eager=True) for seed in seeds}
+    assert {seed: verdict.failure for seed, verdict in verdicts.items() if verdict.failure} == {}
+    assert sum(verdict.route == 'calls' for verdict in verdicts.values()) >= 3
+
+
 def test_the_comparison_notices_if_changes_to_state_go_unseen(monkeypatch):
     monkeypatch.setattr(Snapshot, 'changes', lambda self, large=True: [])
     verdicts = (compare(source_of(seed)) for seed in range(40))

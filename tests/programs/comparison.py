@@ -21,11 +21,13 @@ from fling.engine.backends.cpu.recurrent import layers as recurrent
 from fling.engine.backends.cpu.tape import write_tape
 from fling.engine.cohort import prefix
 from fling.engine.cohort.lockstep import Lockstep
-from fling.engine.plan import Demotion
+from fling.engine.plan import Demotion, Unsupported
+from fling.engine.replay import calls, passes
 from fling.utils.registry_utils import REGISTRIES
 
-ROUTES = 'stacked', 'taped', 'kernels', 'eager', 'in order', 'demoted', 'raised'
-"""How a program ran. ``kernels`` are the loop engine's; ``demoted``, by the audit, is a failure."""
+ROUTES = 'stacked', 'taped', 'kernels', 'calls', 'eager', 'in order', 'demoted', 'raised'
+"""How a program ran. ``kernels`` are the loop engine's; ``calls`` of the model are replayed or taped within eager
+steps; ``demoted``, by the audit, is a failure."""
 _TOLERANCE = {torch.float64: 1e-7, torch.float32: 2e-4}
 _NOISE = {torch.float64: 1e-14, torch.float32: 1e-6}
 """The relative change of the initial weights that shows what rounding alone does to a program."""
@@ -49,13 +51,16 @@ class _Result:
     """The points of all curves, and the program's shared state."""
 
 
-def compare(source, taped=False):
-    """``taped`` sends every model to the loop engine's kernels, and has its steps taped from the second."""
+def compare(source, taped=False, eager=False):
+    """``taped`` sends every model to the loop engine's kernels, and has its steps taped from the second.
+
+    ``eager`` runs each step's Python, as if it were a ``train_step``, so only the calls of the model can be faster.
+    """
     with tempfile.TemporaryDirectory(prefix='fling-program-') as folder:
         path = Path(folder, 'generated_program.py')
         path.write_text(source)
-        with _watched() as (routes, demotions), _taping_early() if taped else contextlib.nullcontext():
-            fast = _run(path, 'loop' if taped else None)
+        with _watched(eager) as (routes, demotions), _taping_early() if taped else contextlib.nullcontext():
+            fast = _run(path, 'loop' if taped or eager else None)
         plain = _run(path, 'plain')
         if unsound := [str(x) for x in demotions if x.engine == 'plain']:
             return Verdict('demoted', unsound[0])
@@ -66,7 +71,7 @@ def compare(source, taped=False):
             return Verdict('raised', failure, error=plain.error)
         if demotions:
             routes = {'in order' if any(x.in_order for x in demotions) else 'eager'}
-        route = next((x for x in ('in order', 'stacked', 'taped', 'kernels') if x in routes), 'eager')
+        route = next((x for x in ('in order', 'stacked', 'taped', 'kernels', 'calls') if x in routes), 'eager')
         for ours, theirs in ((fast.weights, plain.weights), (fast.numbers, plain.numbers)):
             if ours.keys() != theirs.keys():
                 return Verdict(route, f'only one engine has {sorted(ours.keys() ^ theirs.keys())}')
@@ -110,16 +115,18 @@ def _taping_early():
         mock.patch.object(cpu, 'suits', lambda *_: True),
         mock.patch.object(recurrent, '_MIN_LSTM_WORK', 0),
         mock.patch.multiple(kernel_steps, _PATIENCE=0),
+        mock.patch.object(calls, '_MAX_FILTERS', 0),
         mock.patch.object(taping, '_COMPARED_CALLS', 1),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _watched():
+def _watched(eager):
     """Yields the fast paths on which training was completed, and the demotions."""
     routes, demotions = set(), []
     start, outcomes, on_kernels = Lockstep.__init__, Lockstep.outcomes, loop._run_on_kernels
+    compute = calls._Calls._compute
 
     def note_start(self, clients, repertoire):
         self.trains_several = clients[0].job.train and len(clients) > 1
@@ -129,7 +136,13 @@ def _watched():
         routes.update(['stacked'] * self.trains_several)
         return outcomes(self, epochs)
 
+    def note_call(self, *args):
+        routes.add('calls')
+        return compute(self, *args)
+
     def note_kernels(job):
+        if eager:
+            raise Unsupported('all steps are to be eager')
         outcome = on_kernels(job)
         routes.update(['kernels'] * job.train)
         return outcome
@@ -147,6 +160,8 @@ def _watched():
         mock.patch.multiple(prefix, _MIN_FLOPS=1, _MIN_SHARE=0, _MIN_LASTING_FLOPS=1, _MIN_LASTING_SHARE=0.3),
         mock.patch.multiple(Lockstep, __init__=note_start, outcomes=note_outcomes),
         mock.patch.object(loop, '_run_on_kernels', note_kernels),
+        mock.patch.object(calls._Calls, '_compute', note_call),
+        mock.patch.object(passes, '_PATIENCE', 1),
         mock.patch.object(Demotion, '__init__', lambda self, *_: demotions.append(self)),
     ):
         yield routes, demotions

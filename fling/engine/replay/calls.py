@@ -99,6 +99,8 @@ class _Calls(ABC):
         self._children = _child_names(template)
         self._copies: dict[int, Copied] = {}
         self._forms: set[Hashable] = set()
+        self._decided: dict[Hashable, Any] = supervisor().admitted.setdefault((type(self), else_kernels), {})
+        """For all clients of a chunk, by the form of a call: with that of the model, or alone if none can help."""
         self._seen_once: set[Hashable] = set()
 
     @abstractmethod
@@ -120,8 +122,9 @@ class _Calls(ABC):
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         arguments = _arguments(args, kwargs)
-        copied = self._copied(module) if self._is_usual(arguments) else None
-        entry = copied and self._admission(copied, arguments)
+        call = self._form_of(arguments) if self._is_usual(arguments) else None
+        copied = self._copied(module) if call and call not in self._decided else None
+        entry = copied and self._admission(copied, arguments, call)
         if not (copied and entry):
             return self._otherwise(module, *args, **kwargs)
         try:
@@ -144,17 +147,19 @@ class _Calls(ABC):
             copied = self._copies[id(module)] = Copied(module, self._template)
         return copied if copied.is_faithful else None
 
-    def _admission(self, copied: Copied, arguments: Arguments) -> Entry | None:
+    def _form_of(self, arguments: Arguments) -> Hashable:
         given = [(key, (self._shape_of(x), x.dtype) if type(x) is Tensor else repr(x)) for key, x in arguments.items()]
+        return torch.is_grad_enabled(), torch.get_default_dtype(), *given
+
+    def _admission(self, copied: Copied, arguments: Arguments, call: Hashable) -> Entry | None:
         tensors = copied.tensors.values()
-        form = torch.is_grad_enabled(), torch.get_default_dtype(), *given, *map(_FORM, tensors), *map(_STRIDE, tensors)
+        form = call, *map(_FORM, tensors), *map(_STRIDE, tensors)
         found = copied.admitted.get(form)
         if not found or found.guards.changes():
-            found = copied.admitted[form] = self._look_up(copied, arguments, (copied.modes, form))
+            found = copied.admitted[form] = self._look_up(copied, arguments, call, (copied.modes, form))
         return found and found.entry
 
-    def _look_up(self, copied: Copied, arguments: Arguments, form: Hashable) -> _Admitted | None:
-        """The clients of a chunk share what has been decided."""
+    def _look_up(self, copied: Copied, arguments: Arguments, call: Hashable, form: Hashable) -> _Admitted | None:
         if form not in self._forms:
             if form not in self._seen_once and any(type(x) in (int, float) for x in arguments.values()):
                 self._seen_once.add(form)  # A number that follows a schedule would cost a recording at each step.
@@ -162,31 +167,31 @@ class _Calls(ABC):
             if len(self._forms) >= _MAX_FORMS:
                 return None
             self._forms.add(form)
-        decided, key = supervisor().admitted, (type(self), self._else_kernels, form)
-        if decided.get(key, True) and copied.admitted and not same_structure(copied.module, self._template):
+        decided = self._decided
+        if decided.get(form, True) and copied.admitted and not same_structure(copied.module, self._template):
             return None  # The template has changed since the copy was compared with it.
-        if key not in decided or (decided[key] and decided[key].entry.recording.guards.changes()):
+        if form not in decided or (decided[form] and decided[form].entry.recording.guards.changes()):
             try:
-                entry = self._admit(copied, arguments, form)
+                entry = self._admit(copied, arguments, call, form)
                 if (guards := entry.recording.guards) not in _GUARDS_OF_COPIES:
                     _GUARDS_OF_COPIES[guards] = _without_template(guards, self._template)
-                decided[key] = _Admitted(entry, _GUARDS_OF_COPIES[guards] or guards)
+                decided[form] = _Admitted(entry, _GUARDS_OF_COPIES[guards] or guards)
             except (Unsupported, torch.OutOfMemoryError) as refusal:
-                decided[key] = None
+                decided[form] = None
                 if str(refusal) != NO_GAIN and not self._else_kernels:  # else there is nothing for the user to mend
                     supervisor().note(f"Some calls of the model are torch's own: {refusal}")
-        return decided[key]
+        return decided[form]
 
-    def _admit(self, copied: Copied, arguments: Arguments, form: Hashable) -> Entry:
+    def _admit(self, copied: Copied, arguments: Arguments, call: Hashable, form: Hashable) -> Entry:
         job, purpose = self._job(copied, arguments), (type(self), form)
         tensors = {key: x for key, x in arguments.items() if type(x) is Tensor}
         with torch.enable_grad():
             entry = entry_of(job, (purpose, self._else_kernels), CacheKey(), lambda: self._record(job, tensors))
-        admitted(entry.recording, job)
         try:
-            entry.program = entry.program or self._program(entry.recording, job, tensors)
-        except Unsupported as refusal:
-            entry.recording.refusal = str(refusal)
+            recording = admitted(entry.recording, job)
+            entry.program = entry.program or self._program(recording, job, tensors)
+        except Unsupported as refusal:  # It would be in vain to compare each further client's module with the template.
+            entry.recording.refusal, self._decided[call] = str(refusal), None
             raise
         if supervisor().audit and purpose not in supervisor().audited:
             supervisor().audited.add(purpose)

@@ -22,7 +22,7 @@ def group_norm(
 ) -> Tensor:
     """As ``F.group_norm``, and as accurate as that is on contiguous tensors, whatever the layout of ``input``.
 
-    The result is channels-last if the kernel can be used, and contiguous otherwise.
+    The kernel's result is pixels-first if ``input`` is, and else channels-last. Without the kernel it is contiguous.
     """
     usual = not in_functorch_transform() and suits(input, weight, bias) and max(input.shape[2:]) > 1
     if usual and num_groups > 0 and not input.shape[1] % num_groups:
@@ -51,7 +51,7 @@ def _run_forward(
     run: Run, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
     rows = _rows(x)
-    y, work = rows.new_empty(rows.shape), rows.new_zeros(len(x), 3, x.shape[1])
+    y, work = torch.empty_like(rows), rows.new_zeros(len(x), 3, x.shape[1])
     mean, inverse = rows.new_empty(2, len(x), groups)
     run(rows, weight, bias, float(eps), work, y, mean, inverse)
     return _images(y, x), mean, inverse
@@ -61,7 +61,7 @@ def _run_backward(
     run: Run, g: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, ...]:
     rows = _rows(x)
-    dx, work = rows.new_empty(rows.shape), rows.new_zeros(len(x), 6, x.shape[1])
+    dx, work = torch.empty_like(rows), rows.new_zeros(len(x), 6, x.shape[1])
     run(_rows(g), rows, mean, inverse, weight, work, dx)
     return _images(dx, x), *work[:, :2].sum(0)
 
