@@ -42,8 +42,8 @@ def _sgd(group: Group, weights: list[Tensor], gradients: list[Tensor], states: S
     columns = [_as_contiguous(x) for x in (weights, gradients, [state['momentum_buffer'] for state in states])]
     if states and not any(map(group.get, ('weight_decay', 'dampening', 'nesterov', 'maximize'))):
         large = list(map(sgd.suits, weights))
-        for tensors in itertools.compress(zip(*columns, strict=True), large):
-            sgd.update(*tensors, group['lr'], group['momentum'], first)
+        for weight, gradient, velocity in itertools.compress(zip(*columns, strict=True), large):
+            sgd.update(weight, gradient, velocity, group['lr'], group['momentum'], first)
         columns = [[x for x, is_large in zip(column, large, strict=True) if not is_large] for column in columns]
     if columns[0]:
         torch_internals.fused_sgd_(*columns, **options, is_first_step=first)
