@@ -132,6 +132,9 @@ class FastKernels(TorchFunctionMode):
             if func not in (Tensor.view, Tensor.view_as):
                 raise
             result = func(args[0].contiguous(), *args[1:], **kwargs)
+        reshapes = func in _VIEW_OR_COPY and func is not Tensor.contiguous and args
+        if reshapes and _long_axes(args[0]) == _long_axes(result):  # That is a view in any layout.
+            return result
         tensors = [x for x in (*args[:1], *kwargs.values(), result) if isinstance(x, Tensor)]
         self._reshaped += [(x, version_of(x)) for x in tensors if not x.is_inference()]
         return result
@@ -141,6 +144,10 @@ class FastKernels(TorchFunctionMode):
         reshaped, self._reshaped = self._reshaped, []
         if error[0] is None and any(version_of(tensor) != version for tensor, version in reshaped):
             raise RuntimeError('a tensor is written to after reshaping, which may have made a copy')
+
+
+def _long_axes(x: Tensor) -> list[int]:
+    return [size for size in x.shape if size != 1]
 
 
 def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> contextlib.AbstractContextManager[None]:
