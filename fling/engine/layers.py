@@ -1,7 +1,8 @@
 """Faster layers inside any model. Their results have torch's layouts and draws, so this needs no admission.
 
 A torch function mode would reach every layer, but torch's own modules take other paths under one. So that is used only
-inside the models of ``transformers`` and ``timm``. Elsewhere ``nn.Linear``, ``nn.Dropout`` and ``nn.GELU`` are taken.
+inside recurrent layers and the models of ``transformers`` and ``timm``. Elsewhere ``nn.Linear``, ``nn.Dropout`` and
+``nn.GELU`` are taken.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ from fling.engine.modules import is_sealed
 from fling.engine.plan import Demotion, supervisor
 from fling.utils.recipes import is_dense
 from fling.utils.torch_internals import ambient_hooks, plain_call
+from fling.utils.weights import tensors_in
 
 _FUNCTIONS = IN_TORCHS_LAYOUTS | {F.dropout: functools.partial(masks.dropout, F.dropout, False)}
 _LAYERS: dict[type, Callable[[Any, Tensor], Any]] = {
@@ -46,7 +48,8 @@ def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     single = kind in _LAYERS and len(args) == 1 and not kwargs
     if single and _suits(args[0], getattr(module, 'weight', None)) and is_sealed(module):
         return _LAYERS[kind](module, args[0])
-    usual = kind.__module__.startswith(_LIBRARIES) and not (ambient_hooks() or jit.is_turned_off())
+    known = is_sealed(module) if kind in (nn.LSTM, nn.GRU) else kind.__module__.startswith(_LIBRARIES)
+    usual = known and not (ambient_hooks() or jit.is_turned_off())
     if usual and not any(isinstance(x, nn.MultiheadAttention) for x in module.modules()):
         with _FastFunctions():
             return call_alone(module, *args, **kwargs)
@@ -54,11 +57,9 @@ def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _suits(x: Any, *others: Any) -> bool:
-    if type(x) is not Tensor or not is_dense(x) or not jit.supports(x.dtype, x.device):
+    if not isinstance(x, Tensor) or not is_dense(x) or not jit.supports(x.dtype, x.device):
         return False
-    return (
-        max(each.numel() for each in (x, *others) if isinstance(each, Tensor)) >= _MIN_ENTRIES and not ambient_hooks()
-    )
+    return max(map(Tensor.numel, tensors_in((x, others)))) >= _MIN_ENTRIES and not ambient_hooks()
 
 
 class _FastFunctions(TorchFunctionMode):
@@ -69,7 +70,7 @@ class _FastFunctions(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _fast(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _fast(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Each kind of call is audited, but for dropout, whose very bits are compared when its kernel is compiled."""
     if function not in _FUNCTIONS:  # A user has put another in its place.
         return function(*args, **kwargs)
@@ -83,25 +84,32 @@ def _fast(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
 
 def _kind_of(argument: Any) -> Hashable:
     """A weight's shape counts, and no length of a batch or a sequence."""
+    if isinstance(argument, list | tuple):
+        return tuple(map(_kind_of, argument))
     if not isinstance(argument, Tensor):
         return repr(argument)
     return argument.shape if isinstance(argument, nn.Parameter) else argument.dim()
 
 
 def _audit(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Of the result, and the leading tensors' gradients. Those of attention count as one, as some nearly cancel."""
-    count = sum(isinstance(x, Tensor) for x in args[:3])
+    """Of the results, and the leading tensors' gradients. But for a product's, those count as one, as some cancel."""
+
+    def as_leaf(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [*map(as_leaf, x)]
+        real = isinstance(x, Tensor) and x.is_floating_point()
+        return (x.clone() if x.is_inference() else x.detach()).requires_grad_() if real else x
+
+    def joined(tensors: Any) -> Tensor:
+        return torch.cat([x.flatten() for x in tensors_in(tensors)])
 
     def results(compute: Any) -> list[Tensor]:
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
-            inputs = [x.clone() if x.is_inference() else x.detach() for x in args[:count]]
-            y = compute(*(x.requires_grad_() for x in inputs), *args[count:], **kwargs)
-            slope = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
-            gradients = torch.autograd.grad(y, inputs, slope)
-            return [
-                y.detach(),
-                *(gradients if function in (F.linear, torch.addmm) else [torch.cat([x.flatten() for x in gradients])]),
-            ]
+            inputs = as_leaf(args[:3])
+            y = joined(compute(*inputs, *args[3:], **kwargs))
+            grad_y = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
+            gradients = torch.autograd.grad(y, [x for x in tensors_in(inputs) if x.requires_grad], grad_y)
+            return [y.detach(), *(gradients if function in (F.linear, torch.addmm) else [joined(gradients)])]
 
     for ours, theirs in zip(results(_FUNCTIONS[function]), results(function), strict=True):
         if (size := theirs.norm()).isfinite() and not theirs.sub_(ours).norm() <= _TOLERANCE * size:

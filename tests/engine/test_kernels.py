@@ -1,5 +1,6 @@
 """The kernels against torch's own convolution in float64."""
 
+import contextlib
 import copy
 import itertools
 import warnings
@@ -523,3 +524,12 @@ def test_builtin_models_still_run_under_vmap(resnet):
     with fast_builtin_models(resnet.parameters(), 8):
         (ours,) = torch.autograd.grad(per_batch(x)[1], resnet.pre_conv.weight)
     assert_near(ours, torch.autograd.grad(resnet.double()(x[1].double()).sum(), resnet.pre_conv.weight)[0], 1e-4)
+
+
+@pytest.mark.parametrize(('side', 'allowed'), [(1, True), (2, False)])
+def test_dropout_in_place_after_flattening_a_pooled_image(side, allowed):
+    layers = nn.Conv2d(3, 32, 3), nn.AdaptiveAvgPool2d(side), nn.Flatten(), nn.Dropout(inplace=True)
+    model, (x,) = nn.Sequential(*layers), draw((4, 3, 6, 6))
+    expected = torch.manual_seed(0) and model(x)
+    with contextlib.nullcontext() if allowed else pytest.raises(RuntimeError, match='after reshaping'), FastKernels():
+        torch.testing.assert_close(torch.manual_seed(0) and model(x), expected)

@@ -9,9 +9,12 @@ from torch import nn
 
 from fling import jit
 from fling.engine.backends.cpu import attention as attention_module
+from fling.engine.backends.cpu import matmul
 from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
+from fling.engine.backends.cpu.recurrent import layers as recurrent
 from fling.engine.layers import fast_layers
+from fling.engine.plan import Supervisor
 from fling.jit.compiler import checking_bounds
 
 pytestmark = pytest.mark.skipif(
@@ -147,3 +150,34 @@ def test_a_function_that_a_user_has_replaced_is_the_one_that_runs(monkeypatch):
     monkeypatch.setattr(F, 'gelu', lambda x, approximate: x + 1)
     with fast_layers():
         assert nn.GELU()(torch.zeros(2**16)).eq(1).all()
+
+
+@pytest.mark.filterwarnings('ignore::FutureWarning')
+def test_gpt2s_layers_get_the_faster_product(monkeypatch):
+    transformers = pytest.importorskip('transformers')
+    model = transformers.GPT2Model(transformers.GPT2Config(vocab_size=50, n_embd=128, n_layer=1, n_head=4))
+    tokens, weights, calls, apply = randn(6, 40).abs().mul(9).long(), [*model.h.parameters()], [], matmul._Linear.apply
+    monkeypatch.setattr(matmul._Linear, 'apply', lambda *args: calls.append(1) or apply(*args))
+    with fast_layers():
+        found = results(lambda *_: model(tokens).last_hidden_state, weights)
+    assert len(calls) == 4
+    torch.testing.assert_close(
+        found, results(lambda *_: model(tokens).last_hidden_state, weights), rtol=1e-3, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize('kind', [nn.GRU, nn.LSTM])
+@pytest.mark.parametrize('packed', [False, True])
+def test_recurrent_layers_inside_any_model(kind, packed, monkeypatch):
+    layer, x, calls, apply = kind(9, 80, 2, dropout=0.2), randn(12, 5, 9), [], recurrent.Recurrence.apply
+    monkeypatch.setattr(recurrent.Recurrence, 'apply', lambda *args: calls.append(1) or apply(*args))
+    monkeypatch.setattr(recurrent, '_MIN_LSTM_WORK', 0)
+
+    def call(*_):
+        y = layer(nn.utils.rnn.pack_padded_sequence(x, [12, 9, 9, 2, 1]))[0].data if packed else layer(x)[0]
+        return y.mul_(2) if kind is nn.GRU else y
+
+    with Supervisor(audit=True).applied(), fast_layers():
+        found = results(call, [*layer.parameters()])
+    assert len(calls) == (0 if packed else 4)  # two layers, each for the audit and for the call
+    torch.testing.assert_close(found, results(call, [*layer.parameters()]), rtol=1e-3, atol=1e-4)

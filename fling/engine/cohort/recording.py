@@ -181,9 +181,14 @@ class _Trial:
         result.graph, result.rate = recorder.graph, job.rate if step.reads_rate else None
         if step.python_in_backward:
             result.depends_on_layout = 'the step runs code of yours in its backward pass'
-        elif recorder.draws_in_memory_order and any(x.dim() == 4 for x in self._tensors.values()):
+        elif recorder.draws_in_memory_order and self._may_convolve(recorder.graph):
             result.depends_on_layout = 'the step draws random numbers in the order of memory'
         return result
+
+    def _may_convolve(self, graph: Graph) -> bool:
+        """The loop engine's convolutions, of any rank, give their results other layouts than torch's."""
+        has_filters = any(x.dim() == 4 for x in self._tensors.values())
+        return has_filters or any(node.op is torch.ops.aten.convolution.default for node in graph.nodes)
 
     def _run(self, step: _Step, recorder: Recorder, inputs: dict[Path, Tensor]) -> Gradients:
         tracer, before, failure = self._tracer, thread_state(), None

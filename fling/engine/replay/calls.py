@@ -70,7 +70,7 @@ def replaying(template: nn.Module, weights: Sequence[Tensor], heavy: bool, batch
 
     They get the calls that are not replayed. Those of a built-in model need no admission for that.
     """
-    filters = sum(x.numel() for x in weights if x.dim() == 4 and jit.supports(x.dtype, x.device))
+    filters = sum(x.numel() for x in weights if x.dim() in (3, 4) and len(x) > 1 and jit.supports(x.dtype, x.device))
     small = filters > 0 and (filters <= _MAX_FILTERS or not heavy)
     small |= bool(weights) and weights[0].is_cuda and sum(x.nbytes for x in weights) <= _MAX_GPU_WEIGHT_BYTES
     on_kernels = heavy and not (isinstance(template, Classifier) and is_sealed(template))

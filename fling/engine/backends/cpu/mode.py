@@ -34,9 +34,11 @@ Python costs more than the kernels gain."""
 _TOKENS = 16
 """A GRU's count four times, since torch takes its steps one operator at a time."""
 
-IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Tensor]] = {
+IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Any]] = {
     F.linear: linear,
     torch.addmm: addmm,
+    torch.lstm: lstm,
+    torch.gru: gru,
     F.gelu: gelu,
     F.scaled_dot_product_attention: attention,
 }
@@ -93,10 +95,6 @@ class FastKernels(TorchFunctionMode):
         if convolve := {torch.conv1d: sequences.conv1d, torch.conv2d: conv2d, torch.conv3d: conv3d}.get(func):
             self._convolved = True
             return convolve(*args, **kwargs)
-        if func is torch.lstm:
-            return lstm(*args, **kwargs)
-        if func is torch.gru:
-            return gru(*args, **kwargs)
         if func in IN_TORCHS_LAYOUTS:
             return IN_TORCHS_LAYOUTS[func](*args, **kwargs)
         if func is F.multi_head_attention_forward:

@@ -31,7 +31,7 @@ class Recurrence(torch.autograd.Function):
         ctx.tile = tile = _tile(cell, first.shape[1])
         saved, states = _run_forward(functools.partial(_forward, tile), cell, inputs, first, weight, bias)
         ctx.save_for_backward(inputs, first, weight, bias, saved, states)
-        return states[0, 1:].detach(), states[:, -1].clone()
+        return states[0, 1:].clone(), states[:, -1].clone()  # copies, since the caller may write to them
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
