@@ -7,6 +7,7 @@ this process on one thread. The plain loop is always FedAvg, so it does less tha
 import argparse
 import contextlib
 import copy
+import itertools
 import statistics
 import tempfile
 import time
@@ -16,11 +17,12 @@ from typing import Any
 import numpy as np
 import peer.user_code  # noqa: F401 (registers own_cnn and own_mlp)
 import torch
+from torch import nn
 
 from fling.dataset.base import ArraySource
 from fling.pipeline.simulation import Simulation
 from fling.utils.options import BaseOptions
-from fling.utils.registry_utils import DATASET_REGISTRY
+from fling.utils.registry_utils import DATASET_REGISTRY, MODEL_REGISTRY
 
 ENGINES = ('plain', 'loop', 'cohort', 'auto')
 SAMPLES, CLASSES, WORDS = 12_000, 10, 500
@@ -28,7 +30,7 @@ SAMPLES, CLASSES, WORDS = 12_000, 10, 500
 
 @DATASET_REGISTRY.register('noise')
 class Noise(ArraySource):
-    """Random images of the given shape, or random sentences if it has one axis."""
+    """Random images or signals of the given shape, or random sentences if it has one axis."""
 
     class Options(BaseOptions):
         shape: list[int]
@@ -42,6 +44,25 @@ class Noise(ArraySource):
         else:
             inputs = generator.integers(0, 256, (count, *shape), dtype=np.uint8)
         self.hold(inputs, np.arange(count) % CLASSES)
+
+
+@MODEL_REGISTRY.register('own_signal_cnn')
+def own_signal_cnn(widths: list[int]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += nn.Conv1d(inputs, outputs, 5, padding=2), nn.BatchNorm1d(outputs), nn.ReLU(), nn.MaxPool1d(2)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(widths[-1], CLASSES))
+
+
+@MODEL_REGISTRY.register('own_gru')
+class OwnGRU(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.gru = nn.Embedding(WORDS, 64), nn.GRU(64, 256, 2, batch_first=True)
+        self.head = nn.Linear(256, CLASSES)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.gru(self.embedding(x))[0][:, -1])
 
 
 @dataclass(frozen=True)
@@ -124,6 +145,11 @@ CASES = {
     'mobilenet': replace(FEW, model={'name': 'torchvision', 'arch': 'mobilenet_v2'}, samples=32),
     'vit': replace(FEW, model={'name': 'vit', 'n_layers': 2}, samples=32, optimizer=ADAM),
     'lstm': replace(FEW, model={'name': 'char_lstm'}, shape=(40,), samples=32, batch_size=8),
+    'gru': replace(FEW, model={'name': 'own_gru'}, shape=(40,), samples=64),
+    'conv1d': Case({'name': 'own_signal_cnn', 'widths': [6, 16, 32]}, (6, 128), cohort=20, optimizer=MOMENTUM),
+    'conv1d-wide': replace(FEW, model={'name': 'own_signal_cnn', 'widths': [12, 64, 128, 128]}, shape=(12, 500)),
+    'efficientnet': replace(FEW, model={'name': 'torchvision', 'arch': 'efficientnet_b0'}),
+    'lora-2': Case({'name': 'own_lora_transformer'}, cohort=12, samples=8, batch_size=2, epochs=1),
 }
 
 
@@ -133,17 +159,19 @@ class Plain:
     def __init__(self, case: Case, like: Simulation, device: str) -> None:
         self.case, self.sizes = case, like.federation.factory.train_sets.sizes
         self.model = copy.deepcopy(like.group.broadcast.spec.model).train()
+        self.frozen = {name for name, x in self.model.named_parameters() if not x.requires_grad}
         shape = (int(self.sizes.max()), *case.shape)
         self.x = (torch.randint(1, WORDS, shape) if len(case.shape) == 1 else torch.rand(shape)).to(device)
         self.y, self.generator = torch.randint(CLASSES, shape[:1]).to(device), np.random.default_rng(0)
 
     def play_round(self) -> None:
         case, options = self.case, {key: value for key, value in self.case.optimizer.items() if key != 'name'}
-        start = copy.deepcopy(self.model.state_dict())
+        live = {name: x for name, x in self.model.state_dict().items() if name not in self.frozen}
+        start = copy.deepcopy(live)
         total = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in start.items()}
         sizes = self.generator.choice(self.sizes, case.cohort, replace=False).tolist()
         for size in sizes:
-            self.model.load_state_dict(start)
+            self.model.load_state_dict(start, strict=False)
             optimizer = (torch.optim.Adam if case.optimizer is ADAM else torch.optim.SGD)(
                 self.model.parameters(), **options
             )
@@ -152,9 +180,9 @@ class Plain:
                     optimizer.zero_grad()
                     torch.nn.functional.cross_entropy(self.model(self.x[rows]), self.y[rows]).backward()
                     optimizer.step()
-            for name, x in self.model.state_dict().items():
+            for name, x in live.items():
                 total[name].add_(x, alpha=size / sum(sizes))
-        self.model.load_state_dict(total)
+        self.model.load_state_dict(total, strict=False)
 
 
 def race(name: str, options: argparse.Namespace) -> None:
