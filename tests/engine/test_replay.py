@@ -351,6 +351,24 @@ def test_several_outputs_depend_on_each_other_as_in_torch(taped, outputs):
     assert (len(taped) >= 3) == OUTPUTS[outputs][1]
 
 
+@pytest.mark.parametrize('from_tapes', [False, True])
+def test_frozen_layers_and_teachers_are_fast_and_can_tell(monkeypatch, request, from_tapes):
+    class Telling(Net):
+        def forward(self, x):
+            return super().forward(x) * (1 + self.fc.weight.requires_grad + 2 * self.first.weight.requires_grad)
+
+    def take_step(model, x, y, step):
+        model.first.requires_grad_(step == 1)
+        with torch.no_grad():
+            target = copy.deepcopy(model).requires_grad_(False)(x)
+        F.mse_loss(model(x), target).backward()
+
+    fast = request.getfixturevalue('taped') if from_tapes else counted(monkeypatch, Passes, '__call__')
+    found, expected = (three_steps(take_step, each, Telling) for each in (True, False))
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
+    assert len(fast) == 6 + 3  # with an audit of each form
+
+
 def test_a_tape_with_other_bits_is_not_used(monkeypatch, taped):
     def wrong(function, inputs, later):
         tape = write_tapes(function, inputs, later)

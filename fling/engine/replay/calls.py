@@ -25,7 +25,7 @@ from fling.engine.cohort.recording import TRIAL_SAMPLES, Recording, record, reco
 from fling.engine.interception import Failures, call_alone, current_handler, intercepted
 from fling.engine.job import Job
 from fling.engine.kernel_steps import room_for
-from fling.engine.modules import instantiate, is_sealed, same_structure, weights_of
+from fling.engine.modules import instantiate, is_sealed, weights_of
 from fling.engine.plain import prepared
 from fling.engine.plan import NotReplayable, Unsupported, supervisor
 from fling.engine.process import in_autocast
@@ -168,8 +168,10 @@ class _Calls(ABC):
                 return None
             self._forms.add(form)
         decided = self._decided
-        if decided.get(form, True) and copied.admitted and not same_structure(copied.module, self._template):
-            return None  # The template has changed since the copy was compared with it.
+        earlier = filter(None, copied.admitted.values())
+        stale = decided.get(form, True) and any(each.entry.recording.guards.changes() for each in earlier)
+        if stale and not Copied(copied.module, self._template).is_faithful:  # The template may be what has changed.
+            return None
         if form not in decided or (decided[form] and decided[form].entry.recording.guards.changes()):
             try:
                 entry = self._admit(copied, arguments, call, form)
@@ -212,6 +214,7 @@ class _Calls(ABC):
             raise Unsupported('a layer has a train method of its own')
         context = {
             'modes': copied.modes,
+            'frozen': tuple(name for name, x in flags.items() if x.requires_grad and not tensors[name].requires_grad),
             'arguments': {k: None if type(x) is Tensor else x for k, x in arguments.items()},
         }
         dtype = next(x.dtype for x in tensors.values() if x.is_floating_point())

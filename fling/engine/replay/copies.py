@@ -1,8 +1,9 @@
 """Tells at each call whether a user's module still computes what the run's model does, apart from its weights."""
 
+import contextlib
 import types
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,13 +17,34 @@ from fling.utils.recipes import is_dense
 _TABLES = dict, OrderedDict, set
 
 
+@contextlib.contextmanager
+def flipped(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Within it, each has the opposite ``requires_grad``."""
+    for x in parameters:
+        x.requires_grad_(not x.requires_grad)
+    try:
+        yield
+    finally:
+        for x in parameters:
+            x.requires_grad_(not x.requires_grad)
+
+
+def _is_frozen(parameter: Tensor) -> bool:
+    """Whether it takes no gradient, but could."""
+    return parameter.is_floating_point() and not (parameter.requires_grad or parameter.is_inference())
+
+
 class Copied:
-    """A module as it is now. While ``is_unchanged``, its fields hold."""
+    """A module as it is now. While ``is_unchanged``, its fields hold. It may have frozen some parameters."""
 
     def __init__(self, module: nn.Module, template: nn.Module) -> None:
-        parts = parts_of_copy(module, template)
+        self.module, self.is_faithful = module, True
+        if not (parts := parts_of_copy(module, template)):
+            trained = {name for name, x in template.named_parameters() if x.requires_grad}
+            with flipped([x for name, x in module.named_parameters() if name in trained and _is_frozen(x)]):
+                parts = parts_of_copy(module, template)
+                self.is_faithful = bool(parts) or same_structure(module, template)
         named = parts.tensors if parts else all_tensors(module)
-        self.module, self.is_faithful = module, bool(parts) or same_structure(module, template)
         self.tensors: dict[Path, Tensor] = {('weights', name): x for name, x in named.items()}
         self.admitted: dict[Hashable, Any] = {}
         """What has come of admitting each form of call, since it has been as it is."""

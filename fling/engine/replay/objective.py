@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fling.engine.job import Batch, Context
 from fling.engine.plan import Unsupported
+from fling.engine.replay.copies import flipped
 from fling.task.statistics import MeanOf, Statistic
 
 
@@ -31,7 +32,8 @@ def called(model: nn.Module, tensors: dict[Any, Tensor], context: Context) -> An
     positional = [given.pop(key) for key in list(given) if type(key) is int]
     before = _set_modes(model, context['modes'])
     try:
-        return model(*positional, **given)
+        with flipped([x for x in map(model.get_parameter, context['frozen']) if x.requires_grad]):
+            return model(*positional, **given)
     finally:
         _set_modes(model, before)
 
