@@ -22,6 +22,7 @@ from fling.dataset.shard import Shard
 from fling.engine import loop, plain
 from fling.engine.backends.cpu import narrow
 from fling.engine.cohort import engine
+from fling.engine.cohort import lstm as stacked_lstm
 from fling.engine.cohort.cache import ProgramCache
 from fling.engine.cohort.linear import SampleBasis, StepHistory
 from fling.engine.frozen import Frozen
@@ -837,3 +838,22 @@ def test_large_dropout_masks_mix_with_other_draws():
         nn.Linear(6, 1101), nn.Dropout(0.3), nn.Linear(1101, 5), nn.AlphaDropout(0.2), nn.Linear(5, 3)
     )
     assert_agree(make_jobs(model, (6,)))
+
+
+@pytest.mark.parametrize(
+    'options', [{}, {'num_layers': 2, 'bidirectional': True, 'dropout': 0.2}, {'bias': False}, {'batch_first': False}]
+)
+@pytest.mark.parametrize('mode', ['train', 'frozen', 'test'])
+def test_a_stacked_lstm_agrees(options, mode, monkeypatch):
+    def forward(self, x):
+        y, (h, c) = self.lstm(x if self.lstm.batch_first else x.transpose(0, 1))
+        again = self.lstm(x[:, :2] if self.lstm.batch_first else x.transpose(0, 1), (h, c * self.gain))[1][0]
+        return self.fc(y.mean(int(self.lstm.batch_first))[:, -19:] + again[0])
+
+    lstm = nn.LSTM(3, 19, **{'batch_first': True} | options).requires_grad_(mode != 'frozen')
+    model = Net(forward, lstm=lstm, gain=nn.Parameter(torch.ones(19)), fc=nn.Linear(19, 3))
+    jobs = make_jobs(model, (5, 3), (8, 10, 10, 4), dtype=torch.float32, epochs=1, train=mode != 'test')
+    stacks, run = [], stacked_lstm.run_forward
+    monkeypatch.setattr(stacked_lstm, 'run_forward', lambda *args: stacks.append(len(args[1])) or run(*args))
+    assert_agree(jobs, tolerance=2e-5)
+    assert max(stacks, default=0) == (4 if lstm.bias and jit.supports(torch.float32, torch.device('cpu')) else 0)

@@ -72,6 +72,7 @@ def test_a_stack_agrees_with_each_client(name):
 def test_the_samples_reach_every_stacked_operator():
     reached = {rules.name_of(op) for name in NAMES for op in compared(name)[1] if is_aten(op)}
     listed = POINTWISE | BY_VMAP | {rules.name_of(op) for op in rules.RULES}
+    reached |= {'mkldnn_rnn_layer', 'mkldnn_rnn_layer_backward'}  # torch has no samples; see test_a_stacked_lstm_agrees
     assert not listed - reached, ' '.join(sorted(listed - reached))
 
 

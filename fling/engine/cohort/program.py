@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fling.engine.backends.cpu import masks
 from fling.engine.backends.cpu.tape import called_by_tapes
-from fling.engine.cohort import chains, fusion, images, rewrite, sequences  # noqa: F401 (images adds its rules)
+from fling.engine.cohort import chains, fusion, images, lstm, rewrite, sequences  # noqa: F401 (two add their rules)
 from fling.engine.cohort.graph import Graph, Node, OnCopies, Value, is_random, values_in
 from fling.engine.cohort.linear import product
 from fling.engine.cohort.memory import fills_memory

@@ -1,12 +1,12 @@
-"""One direction of one recurrent layer, from the first time to the last and back.
+"""One direction of one recurrent layer, from the first time to the last and back, for a stack of clients.
 
-``inputs`` is ``[times, batch, gates * units]``, the part of the gates that comes from the layer's input. A state is
-``[1 or 2, batch, units]``. The weight and the bias are those that apply to the last output.
+A client's ``inputs`` are ``[times, batch, gates * units]``, the part of the gates that comes from the layer's input.
+Its state is ``[1 or 2, batch, units]``. The weight and the bias are those that apply to the last output.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,33 +16,35 @@ from torch import Tensor
 from fling.engine.backends.cpu.matmul import matmul
 from fling.engine.backends.cpu.products import copy_transposed
 from fling.engine.backends.cpu.recurrent.cells import SAVED, Cell
-from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, self_test
-from fling.jit.language import Array, Number, Variable, loop, minimum, multiply_add, shared_runs
+from fling.engine.trees import spread, spread_each
+from fling.jit.compiler import REGISTERS, Pairs, Run, dummy, kernel, lanes_of, require, self_test
+from fling.jit.language import Array, Index, Number, Variable, loop, minimum, multiply_add, shared_runs
 from fling.utils.torch_internals import needs_torchs_backward
 
 _MAX_ROWS = 8
 
 
 class Recurrence(torch.autograd.Function):
-    """Returns ``h`` at each time, and the last state."""
+    """For one client, without the axis of clients. Returns ``h`` at each time, and the last state."""
 
     @staticmethod
     def forward(ctx: Any, cell: Cell, inputs: Tensor, first: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, ...]:
-        ctx.tile = tile = _tile(cell, first.shape[1])
-        saved, states = _run_forward(functools.partial(_forward, tile), cell, inputs, first, weight, bias)
-        ctx.save_for_backward(inputs, first, weight, bias, saved, states)
+        history = run_forward(cell, inputs[None], first[None], weight[None], None if bias is None else bias[None])
+        ctx.cell, (states,) = cell, states_of(cell, history)
+        ctx.save_for_backward(inputs, first, weight, bias, history)
         return states[0, 1:].clone(), states[:, -1].clone()  # copies, since the caller may write to them
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, first, weight, bias, saved, states), cell = ctx.saved_tensors, ctx.tile.cell
+        (inputs, first, weight, bias, history), cell, needs = ctx.saved_tensors, ctx.cell, ctx.needs_input_grad
         if any(map(needs_torchs_backward, grads)):
             given = inputs, first, weight, *[bias] * (bias is not None)
             return None, *torch.func.vjp(functools.partial(_by_torch, cell), *given)[1](grads), *[None] * (bias is None)
-        run, needs = functools.partial(_backward, ctx.tile), ctx.needs_input_grad
-        grad_inputs, grad_first, grad_products = _run_backward(run, cell, grads, saved, states, weight)
+        (grad_inputs,), (grad_first,), (grad_products,) = run_backward(
+            cell, history, weight[None], *(x[None] for x in grads)
+        )
         rows = grad_products.flatten(0, 1)
-        grad_weight = matmul(rows.T, states[0, :-1].flatten(0, 1)) if needs[3] else None
+        grad_weight = matmul(rows.T, states_of(cell, history)[0, 0, :-1].flatten(0, 1)) if needs[3] else None
         return None, grad_inputs, grad_first, grad_weight, rows.sum(0) if needs[4] else None
 
 
@@ -68,36 +70,50 @@ def _tile(cell: Cell, batch: int) -> _Tile:
     return _Tile(cell, min(range(most, 1, -1), key=lambda rows: -(-batch // rows) * (rows + 0.25)))
 
 
-def _run_forward(run: Run, cell: Cell, inputs: Tensor, first: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, ...]:
-    """What the cell saves at each time, and the states from before the first time to after the last."""
-    (times, batch, _), units, lanes = inputs.shape, weight.shape[1], lanes_of(weight.dtype)
-    by_gate = _padded(weight.contiguous().view(-1, units, units), 1, lanes).view(cell.gates, -1, lanes, units)
-    panels = weight.new_empty(by_gate.shape[1], units, cell.gates, lanes)
+def run_forward(
+    cell: Cell, inputs: Tensor, first: Tensor, weight: Tensor, bias: Tensor | None, run: Run | None = None
+) -> Tensor:
+    """Each client's *history*: its states from before the first time to after the last, and what the cell saves."""
+    (clients, times, batch, width), units, lanes = inputs.shape, weight.shape[2], lanes_of(weight.dtype)
+    shapes = first.shape[1:], weight.shape[1:], (width,) if bias is None else bias.shape[1:], width
+    require(shapes == ((cell.states, batch, units), (width, units), (width,), cell.gates * units), 'recurrent')
+    by_gate = _padded(weight.contiguous().view(-1, cell.gates, units, units), 2, lanes).unflatten(2, (-1, lanes))
+    panels = weight.new_empty(len(weight), by_gate.shape[2], units, cell.gates, lanes)
     for gate in range(cell.gates):
-        copy_transposed(by_gate[gate].mT, panels[:, :, gate])
-    saved, states = inputs.new_empty(times, batch, SAVED * units), first.new_empty(len(first), times + 1, batch, units)
-    states[:, 0] = first
-    run(
-        inputs.contiguous(),
-        panels.flatten(2),
-        weight.new_zeros(len(weight)) if bias is None else bias.contiguous(),
-        saved,
-        states,
-    )
-    return saved, states
+        copy_transposed(by_gate[:, gate].flatten(0, 1).mT, panels[:, :, :, gate].flatten(0, 1))
+    history = inputs.new_empty(clients, cell.states + SAVED, times + 1, batch, units)
+    states_of(cell, history)[:, :, 0] = first
+    bias = weight.new_zeros(1, width) if bias is None else bias.contiguous()
+    given = inputs.contiguous(), *spread_each(clients, panels.flatten(3), bias), *_parts(cell, history)
+    (run or functools.partial(_forward, _tile(cell, batch)))(*given)
+    return history
 
 
-def _run_backward(
-    run: Run, cell: Cell, grads: Any, saved: Tensor, states: Tensor, weight: Tensor
-) -> tuple[Tensor, ...]:
+def run_backward(
+    cell: Cell, history: Tensor, weight: Tensor, grad_outputs: Tensor, grad_last: Tensor, run: Run | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the inputs, the first state and the products, from those of the outputs and the last state."""
-    width = cell.gates * lanes_of(weight.dtype)
-    panels = _padded(weight, 1, width).unflatten(1, (-1, width)).transpose(0, 1).contiguous()
-    grad_inputs = saved.new_empty(*saved.shape[:2], len(weight))
+    (clients, times, batch, units), width = grad_outputs.shape, cell.gates * lanes_of(weight.dtype)
+    shapes = history.shape, grad_last.shape, weight.shape[1:]
+    wanted = (clients, cell.states + SAVED, times + 1, batch, units), (clients, cell.states, batch, units)
+    require(shapes == (*wanted, (cell.gates * units, units)), 'recurrent')
+    panels = _padded(weight, 2, width).unflatten(2, (-1, width)).transpose(1, 2).contiguous()
+    grad_inputs = history.new_empty(clients, times, batch, weight.shape[1])
     grad_products = grad_inputs if cell.adds_parts else torch.empty_like(grad_inputs)
-    grad_state = grads[1].clone(memory_format=torch.contiguous_format)
-    run(grads[0].contiguous(), panels, saved, states, grad_inputs, grad_products, grad_state)
+    grad_state = grad_last.clone(memory_format=torch.contiguous_format)
+    given = grad_outputs.contiguous(), spread(panels, clients), *_parts(cell, history.contiguous())
+    (run or functools.partial(_backward, _tile(cell, batch)))(*given, grad_inputs, grad_products, grad_state)
     return grad_inputs, grad_state, grad_products
+
+
+def states_of(cell: Cell, history: Tensor) -> Tensor:
+    """``[clients, 1 or 2, times + 1, batch, units]``."""
+    return history[:, : cell.states]
+
+
+def _parts(cell: Cell, history: Tensor) -> tuple[Tensor, Tensor]:
+    """What the cell saves lies side by side, as ``[clients, times + 1, batch, SAVED * units]``. Then the states."""
+    return history[:, cell.states :].view(len(history), *history.shape[2:4], -1), states_of(cell, history)
 
 
 def _padded(x: Tensor, axis: int, unit: int) -> Tensor:
@@ -122,14 +138,21 @@ def _add_product(sums: list[list[Variable]], rows: list[Array], panel: Array) ->
                 total.set(multiply_add(factor, vector, total))
 
 
+def _shares(batch: Index, arrays: Sequence[Array]) -> Iterator[tuple[Number, Number, list[Array]]]:
+    """The start and the stop of a thread's part of the batch, with each client's arrays in turn."""
+    for start, stop in shared_runs(batch):
+        for client in loop(arrays[0].shape[0]):
+            yield start, stop, [each[client] for each in arrays]
+
+
 @kernel
-def _forward(tile: _Tile, inputs: Array, panels: Array, bias: Array, saved: Array, states: Array) -> None:
+def _forward(tile: _Tile, *arrays: Array) -> None:
     """A panel has all gates of a vector of units. A tile's rows past the last are copies of the last.
 
     The products wait in ``saved`` until the cell takes them.
     """
-    (times, batch, _), units, cell = inputs.shape, states.shape[3], tile.cell
-    for start, stop in shared_runs(batch):
+    (_, times, batch, _), units, cell = arrays[0].shape, arrays[-1].shape[4], tile.cell
+    for start, stop, (inputs, panels, bias, saved, states) in _shares(batch, arrays):
         for time in loop(times):
             for panel in _in_turn(panels, time):
                 unit = panel * inputs.lanes
@@ -155,20 +178,12 @@ def _forward(tile: _Tile, inputs: Array, panels: Array, bias: Array, saved: Arra
 
 
 @kernel
-def _backward(
-    tile: _Tile,
-    grad_outputs: Array,
-    panels: Array,
-    saved: Array,
-    states: Array,
-    grad_inputs: Array,
-    grad_products: Array,
-    grad_state: Array,
-) -> None:
+def _backward(tile: _Tile, *arrays: Array) -> None:
     """``grad_state`` carries the gradients back in time. A panel has several vectors of units."""
-    (times, batch, units), lanes, cell = grad_outputs.shape, saved.lanes, tile.cell
-    written = (grad_inputs,) if cell.adds_parts else (grad_inputs, grad_products)
-    for start, stop in shared_runs(batch):
+    (_, times, batch, units), lanes, cell = arrays[0].shape, arrays[0].lanes, tile.cell
+    for start, stop, (grad_outputs, panels, saved, states, *results) in _shares(batch, arrays):
+        grad_inputs, grad_products, grad_state = results
+        written = (grad_inputs,) if cell.adds_parts else (grad_inputs, grad_products)
         for turn in loop(times):
             time = times - 1 - turn
             for line in loop(stop, start):
@@ -210,18 +225,22 @@ def _example(like: Tensor, tile: _Tile) -> list[Tensor]:
 @self_test(_forward)
 def _test_forward(run: Run, tile: _Tile, like: Tensor, *_: Tensor) -> Pairs:
     given = _example(like, tile)
-    _saved, states = _run_forward(run, tile.cell, *given)
+    (states,) = states_of(tile.cell, run_forward(tile.cell, *(x[None] for x in given), run=run))  # type: ignore[arg-type]
     return zip((states[0, 1:], states[:, -1]), _by_torch(tile.cell, *map(Tensor.double, given)), strict=True)
 
 
 @self_test(_backward)
+@torch.inference_mode(False)
 def _test_backward(run: Run, tile: _Tile, like: Tensor, *_: Tensor) -> Pairs:
     given = _example(like, tile)
-    saved, states = _run_forward(functools.partial(_forward, tile), tile.cell, *given)
-    grads = dummy(like, *states[0, 1:].shape), dummy(like, *given[1].shape)
+    stacked = [x[None] for x in given]
+    history = run_forward(tile.cell, *stacked, run=functools.partial(_forward, tile))  # type: ignore[arg-type]
+    grads = dummy(like, len(given[0]), *given[1].shape[1:]), dummy(like, *given[1].shape)
     exact = [x.double().requires_grad_() for x in given]
     with torch.enable_grad():
         wanted = *exact[:2], exact[3]
         expected = torch.autograd.grad(_by_torch(tile.cell, *exact), wanted, [x.double() for x in grads])
-    grad_inputs, grad_first, grad_products = _run_backward(run, tile.cell, grads, saved, states, given[2])
-    return zip((grad_inputs, grad_first, grad_products.sum((0, 1))), expected, strict=True)
+    grad_inputs, grad_first, grad_products = run_backward(
+        tile.cell, history, stacked[2], grads[0][None], grads[1][None], run
+    )
+    return zip((grad_inputs[0], grad_first[0], grad_products.sum((0, 1, 2))), expected, strict=True)
