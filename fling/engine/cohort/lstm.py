@@ -15,7 +15,7 @@ from fling.engine.backends.cpu.recurrent.kernels import run_backward, run_forwar
 from fling.engine.cohort.graph import Node, schema_of
 from fling.engine.cohort.linear import product
 from fling.engine.cohort.rules import aten, one_by_one, rule, shape_of
-from fling.engine.trees import clients_in, spread, spread_each
+from fling.engine.trees import clients_in, spread
 
 
 def _options(node: Node) -> dict[str, Any] | None:
@@ -37,8 +37,8 @@ def _layer(node: Node, *args: Any) -> Any:
     x, from_input, from_state, first_bias, second_bias, h, c = args[:7]
     clients, (times, batch, _) = clients_in(*args), x.shape[1:]
     inputs = product(_in_order(x, options).flatten(1, 2), from_input, True, first_bias + second_bias)
-    inputs, first = spread(inputs, clients).unflatten(1, (times, batch)), torch.stack(spread_each(clients, h, c), 1)
-    history = run_forward(LSTM, inputs, first.view(clients, 2, batch, -1), from_state, None)
+    first = torch.stack([spread(h, clients), spread(c, clients)], 1).view(clients, 2, batch, -1)
+    history = run_forward(LSTM, spread(inputs, clients).unflatten(1, (times, batch)), first, from_state, None)
     hs, cs = states_of(LSTM, history).unbind(1)
     last = (each[:, -1].view(clients, *shape_of(node, 1)) for each in (hs, cs))
     return _in_order(hs[:, 1:], options), *last, history
@@ -54,7 +54,7 @@ def _layer_backward(node: Node, *args: Any) -> Any:
         for result, grad in zip(args[7:10], args[10:13], strict=True)
     )
     grads = _in_order(grad_y, options), torch.stack(grad_last, 1).view(clients, 2, *grad_y.shape[2:])
-    x, history = spread_each(clients, _in_order(x, options), history)
+    x, history = spread(_in_order(x, options), clients), spread(history, clients)
     grad_inputs, grad_first, _ = run_backward(LSTM, history, from_state, *grads)
     rows, hs = grad_inputs.flatten(1, 2), states_of(LSTM, history)[:, 0, :-1]
     grad_x = _in_order(product(rows, from_input, False, None).view(x.shape), options)

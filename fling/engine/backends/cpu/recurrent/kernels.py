@@ -71,7 +71,7 @@ def _tile(cell: Cell, batch: int) -> _Tile:
 
 
 def run_forward(
-    cell: Cell, inputs: Tensor, first: Tensor, weight: Tensor, bias: Tensor | None, run: Run | None = None
+    cell: Cell, inputs: Tensor, first: Tensor, weight: Tensor, bias: Tensor | None, *, run: Run | None = None
 ) -> Tensor:
     """Each client's *history*: its states from before the first time to after the last, and what the cell saves."""
     (clients, times, batch, width), units, lanes = inputs.shape, weight.shape[2], lanes_of(weight.dtype)
@@ -90,7 +90,7 @@ def run_forward(
 
 
 def run_backward(
-    cell: Cell, history: Tensor, weight: Tensor, grad_outputs: Tensor, grad_last: Tensor, run: Run | None = None
+    cell: Cell, history: Tensor, weight: Tensor, grad_outputs: Tensor, grad_last: Tensor, *, run: Run | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the inputs, the first state and the products, from those of the outputs and the last state."""
     (clients, times, batch, units), width = grad_outputs.shape, cell.gates * lanes_of(weight.dtype)
@@ -225,7 +225,7 @@ def _example(like: Tensor, tile: _Tile) -> list[Tensor]:
 @self_test(_forward)
 def _test_forward(run: Run, tile: _Tile, like: Tensor, *_: Tensor) -> Pairs:
     given = _example(like, tile)
-    (states,) = states_of(tile.cell, run_forward(tile.cell, *(x[None] for x in given), run=run))  # type: ignore[arg-type]
+    (states,) = states_of(tile.cell, run_forward(tile.cell, *(x[None] for x in given), run=run))
     return zip((states[0, 1:], states[:, -1]), _by_torch(tile.cell, *map(Tensor.double, given)), strict=True)
 
 
@@ -234,13 +234,13 @@ def _test_forward(run: Run, tile: _Tile, like: Tensor, *_: Tensor) -> Pairs:
 def _test_backward(run: Run, tile: _Tile, like: Tensor, *_: Tensor) -> Pairs:
     given = _example(like, tile)
     stacked = [x[None] for x in given]
-    history = run_forward(tile.cell, *stacked, run=functools.partial(_forward, tile))  # type: ignore[arg-type]
+    history = run_forward(tile.cell, *stacked, run=functools.partial(_forward, tile))
     grads = dummy(like, len(given[0]), *given[1].shape[1:]), dummy(like, *given[1].shape)
     exact = [x.double().requires_grad_() for x in given]
     with torch.enable_grad():
         wanted = *exact[:2], exact[3]
         expected = torch.autograd.grad(_by_torch(tile.cell, *exact), wanted, [x.double() for x in grads])
     grad_inputs, grad_first, grad_products = run_backward(
-        tile.cell, history, stacked[2], grads[0][None], grads[1][None], run
+        tile.cell, history, stacked[2], grads[0][None], grads[1][None], run=run
     )
     return zip((grad_inputs[0], grad_first[0], grad_products.sum((0, 1, 2))), expected, strict=True)
