@@ -14,7 +14,7 @@ import numpy as np
 
 from fling.utils.pickling import ALIGNMENT, Serialized
 
-OBJECTS, CALL, TASK, REPLY = b'p', b'c', b't', b'r'
+OBJECTS, CALL, LOGGERS, TASK, RECORD, REPLY = b'p', b'c', b'g', b't', b'l', b'r'
 _HEADER = struct.Struct('<cQ')
 
 

@@ -22,7 +22,19 @@ import psutil
 import torch
 
 from fling.engine.heap import keep_freed_memory
-from fling.launcher.channel import CALL, OBJECTS, REPLY, TASK, channel_ends, inherited_end, receive, send
+from fling.launcher import logs
+from fling.launcher.channel import (
+    CALL,
+    LOGGERS,
+    OBJECTS,
+    RECORD,
+    REPLY,
+    TASK,
+    channel_ends,
+    inherited_end,
+    receive,
+    send,
+)
 from fling.launcher.context import WorkerContext, failure
 from fling.utils.forking import Fork
 from fling.utils.mapped import Mapping, Source, mappings, named_block, private_view
@@ -104,6 +116,7 @@ class Worker:
         self._memory, self._ready = memory, False
         self._entries_sent = inherited.entries if inherited else 0
         self._call_sent: Serialized | None = None
+        self._loggers_sent: logs.Settings | None = None
         loaded = ','.join(name for name in list(sys.modules) if name.startswith(_PRELOADED))
         self._channel, theirs = channel_ends()
         self.process: Fork | subprocess.Popen
@@ -126,10 +139,15 @@ class Worker:
         if call is not self._call_sent:
             send(self._channel, CALL, call)
             self._call_sent = call
+            if (loggers := logs.current_settings()) != self._loggers_sent:
+                send(self._channel, LOGGERS, Serialized(pickle.dumps(loggers)))
+                self._loggers_sent = loggers
         send(self._channel, TASK, task)
 
     def reply(self) -> Serialized:
-        return receive(self._channel)[1]
+        while (message := receive(self._channel))[0] == RECORD:
+            logs.handle(message[1].data)
+        return message[1]
 
     def end(self) -> int:
         """Kill the process, which holds no state of the run, and return its exit status."""
@@ -155,20 +173,27 @@ def _serve(channel: Any, context: WorkerContext, driver: int) -> None:
     threading.Thread(target=_exit_with_driver, args=(driver,), daemon=True).start()
     keep_freed_memory(any_amount=True)
     pending: list[tuple[bytes, Any]] = []
+    lock = threading.RLock()
+
+    def send_whole(kind: bytes, message: Serialized) -> None:
+        with lock:  # Any thread may log.
+            send(channel, kind, message)
+
+    mirror = logs.Mirror(lambda record: send_whole(RECORD, Serialized(record)))
     try:
-        send(channel, REPLY, Serialized(b''))
+        send_whole(REPLY, Serialized(b''))
         while True:
             pending.append(receive(channel))
             if pending[-1][0] == TASK:
-                reply = _answer(context, pending)
+                reply = _answer(context, mirror, pending)
                 sys.stdout.flush()
-                send(channel, REPLY, reply)
+                send_whole(REPLY, reply)
                 del reply
     except (EOFError, ConnectionError):
         os._exit(0)
 
 
-def _answer(context: WorkerContext, pending: list[tuple[bytes, Any]]) -> Serialized:
+def _answer(context: WorkerContext, mirror: logs.Mirror, pending: list[tuple[bytes, Any]]) -> Serialized:
     """Take in the messages up to a task, and run it. A message that cannot be loaded stays, and fails every task."""
     _, task = pending.pop()
     try:
@@ -176,6 +201,8 @@ def _answer(context: WorkerContext, pending: list[tuple[bytes, Any]]) -> Seriali
             kind, data = pending[0]
             if kind == CALL:
                 context.receive_call(data)
+            elif kind == LOGGERS:
+                mirror.apply(pickle.loads(data.data))
             else:
                 data, places = pickle.loads(data.data)
                 views = {source: private_view(source) for source in {source for source, _, _ in places}}

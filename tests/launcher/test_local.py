@@ -145,14 +145,19 @@ def test_a_hand_written_pipeline_gives_the_same_bits_and_needs_no_closing(tmp_pa
 
 
 FORKING = """
-import logging, os, select, sys, threading
+import logging, os, select, socket, sys, threading
 import psutil, torch
 from support import same_bits, saved_weights, tiny
 from fling.pipeline import generic_model_pipeline
 from fling.component.client import BaseClient
 from fling.utils.registry_utils import CLIENT_REGISTRY
 
-logging.basicConfig(filename=f'{sys.argv[1]}/own.log', format='%(process)d')
+ours, theirs = socket.socketpair()
+over_socket = logging.StreamHandler(theirs.makefile('w'))
+logging.basicConfig(filename=f'{sys.argv[1]}/own.log', filemode='w+', format='%(process)d %(message)s', level='INFO')
+log = logging.getLogger('study')
+log.addHandler(over_socket)
+over_socket.setLevel('ERROR')
 
 @CLIENT_REGISTRY.register('counting_client')
 class Counting(BaseClient):
@@ -161,7 +166,12 @@ class Counting(BaseClient):
     def after_train(self, outcome):
         self.turns += 1
         self.weights = self.weights * (1 - 0.001 * self.turns)
-        logging.warning('trained')
+        log.info('%d %d', self.client_id, self.turns)
+        log.debug('unheard')
+        if self.turns == 20:
+            log.error('%d', self.client_id, extra={'lock': threading.Lock()})
+
+written = open(f'{sys.argv[1]}/own.log')
 
 def play(name, launcher, threads, kill=False):
     seen, (reader, writer) = set(), os.pipe()
@@ -180,6 +190,14 @@ def play(name, launcher, threads, kill=False):
     config = tiny(f'{sys.argv[1]}/{name}', learn=learn, client=client, launcher=launcher, other=dict(test_freq=25))
     weights = saved_weights(generic_model_pipeline(config, 0, callbacks=[look]))
     assert not psutil.Process().children()
+    lines = [line.split() for line in written]
+    turns = {(int(x[1]), int(x[2])) for x in lines if len(x) == 3}
+    assert turns == {(i, turn + 1) for i in range(8) for turn in range(25)}
+    sent = []
+    while select.select([ours], [], [], 0)[0]:
+        sent += map(int, ours.recv(2**16).split())
+    assert set(sent) == {*range(8)} and (kill or (len(sent), len(lines)) == (8, 8 * 26))
+    assert kill or seen != {'fork'} or len({x[0] for x in lines}) == 2
     return weights, seen
 
 auto = dict(name='auto', num_proc=2)
@@ -189,14 +207,14 @@ for threads in (1, 2):
     expected, _ = play(f'serial{threads}', dict(name='serial'), threads)
     weights, seen = play(f'forked{threads}', auto, threads, kill=threads == 2)
     assert 'fork' in seen and same_bits(weights, expected), seen
-assert len(set(open(f'{sys.argv[1]}/own.log'))) == 3  # this process and two forks
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 weights, seen = play('threaded', auto, 2)
 assert seen == {'fresh'} and same_bits(weights, expected), seen
+play('fresh', dict(name='multiprocessing', num_proc=1), 1)
 """
 
 
 @pytest.mark.skipif(sys.platform != 'linux' or torch.accelerator.is_available(), reason='workers are never forked here')
-def test_a_long_run_forks_its_workers_unless_there_are_threads_and_gives_the_same_bits(tmp_path):
+def test_a_long_run_forks_its_workers_unless_there_are_threads_and_gives_the_same_bits_and_log(tmp_path):
     environment = os.environ | {'PYTHONPATH': os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, '-c', FORKING, tmp_path], env=environment, check=True, timeout=120)
