@@ -14,6 +14,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fling.utils.origin import is_installed
+
 
 def array_checksum(array: np.ndarray | Tensor) -> int:
     """A checksum of the array's shape, type and values, whatever its layout in memory."""
@@ -36,8 +38,7 @@ def is_transparent(kind: type) -> bool:
     if any(base.__module__.startswith('fling.') for base in kind.__mro__):  # such as a client that a wrapper refers to
         return False
     file = getattr(sys.modules.get(module), '__file__', None) or ''
-    installed = 'site-packages' in file or 'dist-packages' in file
-    return not (installed or issubclass(kind, type) or module.partition('.')[0] in sys.stdlib_module_names)
+    return not (is_installed(file) or issubclass(kind, type) or module.partition('.')[0] in sys.stdlib_module_names)
 
 
 def is_frame(value: Any) -> bool:

@@ -30,6 +30,10 @@ def is_defined_in(entry: Any, package: str) -> bool:
     return found is kind
 
 
+def is_installed(file: str) -> bool:
+    return 'site-packages' in file or 'dist-packages' in file
+
+
 def is_being_defined_in(entry: Any, frame: FrameType, package: str) -> bool:
     """Whether ``frame`` runs the module of the package that ``entry`` names as its own."""
     own_module = frame.f_globals.get('__name__') == getattr(entry, '__module__', None)

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from fling.utils import recipes
 from fling.utils.devices import sent_to
+from fling.utils.origin import is_installed
 from fling.utils.stored_names import PREFIX, find, stored_name
 from fling.utils.streams import uses_mps
 
@@ -79,6 +80,24 @@ def _elements(tensor: Tensor) -> tuple:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
+class _GlobalsOf(NamedTuple):
+    """Is loaded as the module's own ``__dict__``."""
+
+    module: ModuleType
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        return vars, (self.module,)
+
+
+def _library_of(function: FunctionType) -> ModuleType | None:
+    """The installed module whose globals it reads, which the other side can import."""
+    name = function.__globals__.get('__name__', '__main__')
+    module = sys.modules.get(name)
+    by_value = name == '__main__' or name.partition('.')[0] in cloudpickle.list_registry_pickle_by_value()
+    is_its = not by_value and getattr(module, '__dict__', None) is function.__globals__
+    return module if is_its and is_installed(function.__globals__.get('__file__') or '') else None
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, known: Mapping[str, Any], buffer_callback: Any, device: str | None = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
@@ -126,13 +145,18 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _function_recipe(self, function: FunctionType) -> Any:
-        """cloudpickle's, but functions that share a variable of their enclosing function go on sharing it."""
+        """cloudpickle's, but functions that share a variable of their enclosing function go on sharing it.
+
+        A library's inner function keeps the library's globals, not copies: transformers' hooks collect outputs there.
+        """
         recipe = super().reducer_override(function)
-        if recipe is NotImplemented or not function.__closure__:
+        if recipe is NotImplemented:
             return recipe
-        make, (*arguments, _), *rest = recipe
-        cells = tuple(self._cells.setdefault(id(cell), (cell, CellType()))[1] for cell in function.__closure__)
-        return make, (*arguments, cells), *rest
+        make, (code, scope, *arguments, _), (attributes, slots), *rest = recipe
+        if library := _library_of(function):
+            scope, slots = _GlobalsOf(library), slots | {'__globals__': {}}
+        cells = tuple(self._cells.setdefault(id(cell), (cell, CellType()))[1] for cell in function.__closure__ or ())
+        return make, (code, scope, *arguments, cells or None), (attributes, slots), *rest
 
     def _tensor_recipe(self, value: Tensor) -> recipes.Recipe | None:
         if not recipes.is_dense(value):

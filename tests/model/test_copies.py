@@ -292,3 +292,14 @@ def test_every_registered_built_in_is_known_as_one():
     for registry in list(REGISTRIES.values()):
         assert all(is_builtin(registry.get(name)) for name in registry.names() if name not in registry.own)
         assert not any(map(is_builtin, registry.own.values()))
+
+
+def test_a_pickled_transformer_still_gives_its_hidden_states():
+    """The first such call puts hooks on the layers, which collect into a global of the library's."""
+    transformers = pytest.importorskip('transformers')
+    config = transformers.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=2, num_attention_heads=2)
+    model, tokens = transformers.BertModel(config).eval(), torch.arange(6).view(2, 3)
+    expected = model(tokens, output_hidden_states=True).hidden_states
+    twin = Codec().loads(Codec().dumps(Codec().copy(model)))
+    assert len(expected) == 3
+    torch.testing.assert_close(twin(tokens, output_hidden_states=True).hidden_states, expected)
