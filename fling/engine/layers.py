@@ -35,6 +35,8 @@ _LIBRARIES = ('transformers.models.', 'timm.models.')
 _MIN_ENTRIES = 2**14
 """Of a layer's input or weight."""
 _TOLERANCE = 1e-4
+_NOISE = 1e-6
+"""A little more than rounding. A long recurrence may amplify that much beyond the tolerance, or beyond any bound."""
 
 
 @contextlib.contextmanager
@@ -94,23 +96,31 @@ def _kind_of(argument: Any) -> Hashable:
 def _audit(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Of the results, and the leading tensors' gradients. But for a product's, those count as one, as some cancel."""
 
-    def as_leaf(x: Any) -> Any:
+    def as_leaf(x: Any, noise: float) -> Any:
         if isinstance(x, list | tuple):
-            return [*map(as_leaf, x)]
-        real = isinstance(x, Tensor) and x.is_floating_point()
-        return (x.clone() if x.is_inference() else x.detach()).requires_grad_() if real else x
+            return [as_leaf(each, noise) for each in x]
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        x = x.clone() if x.is_inference() else x.detach()
+        return (x * (1 + noise * normal(x)) if noise else x).requires_grad_()
+
+    def normal(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
 
     def joined(tensors: Any) -> Tensor:
         return torch.cat([x.flatten() for x in tensors_in(tensors)])
 
-    def results(compute: Any) -> list[Tensor]:
+    def results(compute: Any, noise: float = 0.0) -> list[Tensor]:
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
-            inputs = as_leaf(args[:3])
+            inputs = as_leaf(args[:3], noise)
             y = joined(compute(*inputs, *args[3:], **kwargs))
-            grad_y = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
-            gradients = torch.autograd.grad(y, [x for x in tensors_in(inputs) if x.requires_grad], grad_y)
+            gradients = torch.autograd.grad(y, [x for x in tensors_in(inputs) if x.requires_grad], normal(y))
             return [y.detach(), *(gradients if function in (F.linear, torch.addmm) else [joined(gradients)])]
 
-    for ours, theirs in zip(results(_FUNCTIONS[function]), results(function), strict=True):
-        if (size := theirs.norm()).isfinite() and not theirs.sub_(ours).norm() <= _TOLERANCE * size:
+    for place, (ours, theirs) in enumerate(zip(results(_FUNCTIONS[function]), results(function), strict=True)):
+        size, gap = theirs.norm(), theirs.dist(ours)
+        if not size.isfinite() or gap <= _TOLERANCE * size:
+            continue
+        moved = theirs.dist(results(function, _NOISE)[place])
+        if moved < size / 10 and not gap <= 3 * moved:
             raise Demotion(f"the audit found that {function.__name__} differs from torch's; please report this")

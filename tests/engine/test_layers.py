@@ -14,7 +14,7 @@ from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.recurrent import layers as recurrent
 from fling.engine.layers import fast_layers
-from fling.engine.plan import Supervisor
+from fling.engine.plan import Demotion, Supervisor
 from fling.jit.compiler import checking_bounds
 
 pytestmark = pytest.mark.skipif(
@@ -181,3 +181,15 @@ def test_recurrent_layers_inside_any_model(kind, packed, monkeypatch):
         found = results(call, [*layer.parameters()])
     assert len(calls) == (0 if packed else 4)  # two layers, each for the audit and for the call
     torch.testing.assert_close(found, results(call, [*layer.parameters()]), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize('times', [40, 300])
+def test_the_audit_tells_a_chaotic_recurrence_from_a_wrong_one(times, monkeypatch):
+    layer, x, apply = nn.GRU(64, 128), randn(times, 8, 64), recurrent.Recurrence.apply
+    layer.weight_hh_l0.data = randn(384, 128) / 2
+    with Supervisor(audit=True).applied(), fast_layers():
+        layer(x)
+    layer.weight_hh_l0.data /= 8
+    monkeypatch.setattr(recurrent.Recurrence, 'apply', lambda *args: [1.01 * y for y in apply(*args)])
+    with pytest.raises(Demotion, match='gru differs'), Supervisor(audit=True).applied(), fast_layers():
+        layer(x)

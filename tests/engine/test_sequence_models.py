@@ -19,6 +19,7 @@ MIDDLES = {
     'dropout across time': lambda self, h: F.dropout(h.mT, 0.3, self.training).mT,
     'gru': lambda self, h: self.gru(h.mT.contiguous())[0].mT,
     'volume': lambda self, h: (y := self.volume(h.unflatten(2, (2, 3, 4))).flatten(2)) + torch.rand_like(y),
+    'write through a row': lambda self, h: (h := 2 * h, h[0, 0].ravel().zero_())[0],
     'write through a view': lambda self, h: (h := 2 * h, h.flatten(1)[:, ::3].zero_())[0],
 }
 

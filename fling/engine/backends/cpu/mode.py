@@ -43,9 +43,10 @@ IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention,
 }
 """Faster versions that no caller can tell from torch's, but by their rounding."""
+_MAKE_CONTIGUOUS = {Tensor.contiguous, Tensor.ravel, torch.ravel}
 _VIEW_OR_COPY = {
-    *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel, Tensor.contiguous),
-    *(torch.reshape, torch.flatten, torch.ravel),
+    *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, torch.reshape, torch.flatten),
+    *_MAKE_CONTIGUOUS,
 }
 _DEPEND_ON_LAYOUT = {
     *(Tensor.as_strided, Tensor.as_strided_, torch.as_strided, Tensor.numpy),
@@ -130,7 +131,7 @@ class FastKernels(TorchFunctionMode):
             if func not in (Tensor.view, Tensor.view_as):
                 raise
             result = func(args[0].contiguous(), *args[1:], **kwargs)
-        reshapes = func in _VIEW_OR_COPY and func is not Tensor.contiguous and args
+        reshapes = func in _VIEW_OR_COPY and func not in _MAKE_CONTIGUOUS and args
         if reshapes and _long_axes(args[0]) == _long_axes(result):  # That is a view in any layout.
             return result
         tensors = [x for x in (*args[:1], *kwargs.values(), result) if isinstance(x, Tensor)]
