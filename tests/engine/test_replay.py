@@ -75,6 +75,15 @@ def changes_between_steps(model, x, y, step):
         model.second.requires_grad_(True)
 
 
+def torch_patched_in_some_steps(model, x, y, step):
+    patches = {
+        1: mock.patch.object(nn.Dropout, 'forward', lambda self, x: x / 2),
+        3: mock.patch.object(F, 'batch_norm', lambda x, *_: x),
+    }
+    with patches.get(step, contextlib.nullcontext()):
+        usual(model, x, y, step)
+
+
 def a_hook_from_the_second_step(model, x, y, step):
     seen = []
     with model.second.register_forward_hook(lambda *call: seen.append(call[2])) if step else contextlib.nullcontext():
@@ -113,7 +122,7 @@ def data_written_before_backward(model, x, y, step):
 STEPS = {
     **dict.fromkeys([usual, two_calls_and_two_backward_passes, teachers, changes_between_steps], False),
     **dict.fromkeys([a_hook_from_the_second_step, gradient_of_the_input_and_of_the_features], False),
-    data_written_before_backward: False,
+    **dict.fromkeys([data_written_before_backward, torch_patched_in_some_steps], False),
     **dict.fromkeys([second_derivative, data_replaced_before_backward], True),
 }
 """With whether the run goes back to torch's own calls."""

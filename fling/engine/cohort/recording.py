@@ -21,7 +21,7 @@ from fling.engine.plain import prepared
 from fling.engine.plan import Unsupported
 from fling.engine.process import in_autocast, thread_state
 from fling.engine.python.reach import Spent
-from fling.engine.python.snapshot import Items, Snapshot
+from fling.engine.python.snapshot import Attributes, ClassAttributes, Items, Snapshot
 from fling.engine.python.tracer import Impure, Tracer
 from fling.engine.step import Gradients, PureStep
 from fling.engine.trees import Path, form_of, leaves_of, replace_leaves, teachers_of
@@ -121,6 +121,7 @@ def record(job: Job, batches: dict[str, Any], confirm: bool = True, note: NoteMe
             second = trial.take(disturbed=True)
             same = first.graph.same_as(second.graph) and (first.scratch, first.read) == (second.scratch, second.read)
             first.refusal = second.refusal or (None if same else trial.changing(first, second))
+    trial.watch_torchs_layers(first.guards)
     if first.refusal:
         first.graph = Graph()
     return first
@@ -144,6 +145,13 @@ class _Trial:
         self._modules: dict[Path, nn.Module] = {('weights',): self.model}
         self._modules |= {path: instantiate(x.model, x.weights).eval() for path, x in teachers.items()}
         self._tensors = {(*path, name): x for path, m in self._modules.items() for name, x in all_tensors(m).items()}
+
+    def watch_torchs_layers(self, guards: Snapshot) -> None:
+        """Their code is not traced, but a client may patch it for a while."""
+        guards.add(Attributes('F', vars(nn.functional)))
+        for kind in {base for model in self._templates for layer in model.modules() for base in type(layer).__mro__}:
+            if kind is not nn.Module and kind.__module__.startswith('torch.nn.modules'):
+                guards.add(ClassAttributes(kind))
 
     def changing(self, first: Recording, second: Recording) -> str:
         label = next((label for label, _ in set(first.scratch) ^ set(second.scratch)), None)
