@@ -5,6 +5,8 @@ process is the same as one sent to a worker. Stored clients name the functions o
 """
 
 import contextlib
+import copy
+import copyreg
 import functools
 import inspect
 import io
@@ -26,6 +28,7 @@ from fling.utils.torch_internals import CHILDREN, COMPILED_CALL, own_buffers, ow
 Recipe = tuple[Any, ...]
 
 _CACHED: Any = type(functools.cache(len))
+_INITIALIZED = weakref.WeakSet[type]()
 _OWN_METHODS = '_methods_of_this_copy'
 
 
@@ -158,7 +161,24 @@ def module_recipe(module: nn.Module) -> Recipe | None:
     if (methods := vars(type(module)).get(_OWN_METHODS)) is not None:
         base = type(module).__base__
         return with_state(object.__new__, (base,), (state_of(module), methods), _set_state_and_methods)
-    return parametrized_recipe(module) if is_parametrized(module) else None
+    return parametrized_recipe(module) if is_parametrized(module) else _transformer_recipe(module)
+
+
+def _transformer_recipe(module: nn.Module) -> Recipe | None:
+    library = sys.modules.get('transformers.modeling_utils')
+    if not (library and isinstance(module, library.PreTrainedModel)):
+        return None
+    make, _, *rest = module.__reduce_ex__(4)
+    return (_transformer, (type(module), module.config), *rest) if make is vars(copyreg)['__newobj__'] else None
+
+
+def _transformer(kind: Any, config: Any) -> nn.Module:
+    """An empty one. A class of transformers gives hidden states only in a process where it has been initialized."""
+    if kind not in _INITIALIZED:
+        base = sys.modules['transformers.modeling_utils'].PreTrainedModel
+        base.__init__(kind.__new__(kind), copy.deepcopy(config))
+        _INITIALIZED.add(kind)
+    return kind.__new__(kind)
 
 
 def parametrized_recipe(module: nn.Module) -> Recipe:

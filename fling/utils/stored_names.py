@@ -35,6 +35,7 @@ PLACES = {
     'module state': 'fling.utils.recipes:set_state',
     'module state and methods': 'fling.utils.recipes:_set_state_and_methods',
     'parametrized module': 'fling.utils.recipes:_parametrized',
+    'transformer': 'fling.utils.recipes:_transformer',
     'cached function': 'fling.utils.recipes:_cached',
     'script': 'fling.utils.recipes:load_script',
     'script state': 'fling.utils.recipes:set_script_state',

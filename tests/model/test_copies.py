@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import subprocess
+import sys
 import types
 import weakref
 
@@ -300,6 +302,11 @@ def test_a_pickled_transformer_still_gives_its_hidden_states():
     config = transformers.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=2, num_attention_heads=2)
     model, tokens = transformers.BertModel(config).eval(), torch.arange(6).view(2, 3)
     expected = model(tokens, output_hidden_states=True).hidden_states
-    twin = Codec().loads(Codec().dumps(Codec().copy(model)))
+    twin = Codec().copy(model)
     assert len(expected) == 3
     torch.testing.assert_close(twin(tokens, output_hidden_states=True).hidden_states, expected)
+    elsewhere = (
+        'import sys; from fling.utils.pickling import Codec; model, tokens = Codec().loads(sys.stdin.buffer.read()); '
+        'assert len(model(tokens, output_hidden_states=True).hidden_states) == 3'
+    )
+    subprocess.run([sys.executable, '-c', elsewhere], input=Codec().dumps((twin, tokens)), check=True)
