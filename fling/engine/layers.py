@@ -1,8 +1,8 @@
 """Faster layers inside any model. Their results have torch's layouts and draws, so this needs no admission.
 
 A torch function mode would reach every layer, but torch's own modules take other paths under one. So that is used only
-inside recurrent layers and the models of ``transformers`` and ``timm``. Elsewhere ``nn.Linear``, ``nn.Dropout`` and
-``nn.GELU`` are taken.
+inside recurrent layers, ``nn.MultiheadAttention`` in training, and the models of ``transformers`` and ``timm``.
+Elsewhere ``nn.Linear``, ``nn.Dropout`` and ``nn.GELU`` are taken.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fling import jit
 from fling.engine.backends.cpu import masks
-from fling.engine.backends.cpu.mode import IN_TORCHS_LAYOUTS
+from fling.engine.backends.cpu.mode import IN_TORCHS_LAYOUTS, undispatched
 from fling.engine.interception import Failures, call_alone, intercepted
 from fling.engine.modules import is_sealed
 from fling.engine.plan import Demotion, supervisor
@@ -50,12 +50,19 @@ def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     single = kind in _LAYERS and len(args) == 1 and not kwargs
     if single and _suits(args[0], getattr(module, 'weight', None)) and is_sealed(module):
         return _LAYERS[kind](module, args[0])
-    known = is_sealed(module) if kind in (nn.LSTM, nn.GRU) else kind.__module__.startswith(_LIBRARIES)
-    usual = known and not (ambient_hooks() or jit.is_turned_off())
-    if usual and not any(isinstance(x, nn.MultiheadAttention) for x in module.modules()):
+    if _takes_a_mode(module) and not (ambient_hooks() or jit.is_turned_off()):
         with _FastFunctions():
             return call_alone(module, *args, **kwargs)
     return plain_call(module)(*args, **kwargs)
+
+
+def _takes_a_mode(module: nn.Module) -> bool:
+    """Whether it computes the same under one. In evaluation, torch's attention would leave its fused path."""
+    kind = type(module)
+    if kind in (nn.LSTM, nn.GRU) or (kind is nn.MultiheadAttention and module.training):
+        return is_sealed(module)
+    from_library = kind.__module__.startswith(_LIBRARIES)
+    return from_library and not any(isinstance(x, nn.MultiheadAttention) for x in module.modules())
 
 
 def _suits(x: Any, *others: Any) -> bool:
@@ -66,6 +73,9 @@ def _suits(x: Any, *others: Any) -> bool:
 
 class _FastFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.multi_head_attention_forward and {*types} <= {Tensor}:
+            with _FastFunctions():
+                return undispatched(func)(*args, **kwargs or {})
         usual = func in _FUNCTIONS and args and not torch.compiler.is_compiling()
         if usual and {*types} <= {Tensor} and _suits(*args[:3]):
             return _fast(func, args, kwargs or {})

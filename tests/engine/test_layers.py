@@ -14,8 +14,10 @@ from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
 from fling.engine.backends.cpu.recurrent import layers as recurrent
 from fling.engine.layers import fast_layers
+from fling.engine.loop import fast_calls
 from fling.engine.plan import Demotion, Supervisor
 from fling.jit.compiler import checking_bounds
+from fling.model import get_model
 
 pytestmark = pytest.mark.skipif(
     not jit.supports(torch.float32, torch.device('cpu')), reason='there are no kernels here'
@@ -193,3 +195,28 @@ def test_the_audit_tells_a_chaotic_recurrence_from_a_wrong_one(times, monkeypatc
     monkeypatch.setattr(recurrent.Recurrence, 'apply', lambda *args: [1.01 * y for y in apply(*args)])
     with pytest.raises(Demotion, match='gru differs'), Supervisor(audit=True).applied(), fast_layers():
         layer(x)
+
+
+@pytest.mark.parametrize('weights_needed', [False, True])
+def test_torchs_attention_layer_in_training(weights_needed, monkeypatch):
+    layer, x = nn.MultiheadAttention(128, 4, 0.2, batch_first=True), randn(6, 40, 128)
+    calls, apply = [], matmul._Linear.apply
+    monkeypatch.setattr(matmul._Linear, 'apply', lambda *args: calls.append(1) or apply(*args))
+
+    def call(*_):
+        return F.dropout(layer(x, x, x, x[..., 0] > 1, weights_needed)[0], 0.3)
+
+    with fast_layers():
+        found = results(call, [*layer.parameters()])
+    assert len(calls) == 2
+    torch.testing.assert_close(found, results(call, [*layer.parameters()]), rtol=1e-3, atol=1e-4)
+
+
+def test_a_builtin_model_with_layers_of_torchvision_gets_the_faster_ones(monkeypatch):
+    model = get_model({'model': {'name': 'vit', 'n_layers': 1, 'input_channel': 3, 'class_number': 4}})
+    x, calls, apply = randn(4, 3, 32, 32), [], matmul._Linear.apply
+    monkeypatch.setattr(matmul._Linear, 'apply', lambda *args: calls.append(1) or apply(*args))
+    with fast_calls(model.parameters(), 4):
+        found = results(lambda *_: model(x), [*model.parameters()])
+    assert len(calls) == 4
+    torch.testing.assert_close(found, results(lambda *_: model(x), [*model.parameters()]), rtol=1e-3, atol=1e-4)

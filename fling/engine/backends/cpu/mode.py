@@ -160,8 +160,9 @@ def fast_builtin_models(weights: Iterable[Tensor], batch_size: int) -> contextli
 
 def _call_builtin(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     usual = not (jit.is_turned_off() or _is_watched()) and args and isinstance(args[0], Tensor)
-    usual = usual and args[0].is_contiguous()
-    with FastKernels() if usual and is_sealed(module) else contextlib.nullcontext():
+    if not (usual and args[0].is_contiguous() and is_sealed(module)):
+        return torch_internals.plain_call(module)(*args, **kwargs)  # Its single layers may still be made faster.
+    with FastKernels():
         return call_alone(module, *args, **kwargs)
 
 
