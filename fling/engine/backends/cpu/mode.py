@@ -32,7 +32,7 @@ _MIN_MATRIX_WORK = 2**23
 """Without a convolution of that many weights, or this many weights in matrices times the batch size, the detour through
 Python costs more than the kernels gain."""
 _TOKENS = 16
-"""A GRU's count four times, since torch takes its steps one operator at a time."""
+"""The assumed length of a sequence. For a GRU it counts four times, since torch's own GRU is slow."""
 
 IN_TORCHS_LAYOUTS: dict[Any, Callable[..., Any]] = {
     F.linear: linear,
