@@ -16,7 +16,8 @@ from fling import jit
 from fling.engine.backends.cpu import batch_norm, depthwise, layouts, masks, narrow, pooling, scores
 from fling.engine.backends.cpu.activations import gelu
 from fling.engine.backends.cpu.attention import attention
-from fling.engine.backends.cpu.convolution import Direct, conv2d
+from fling.engine.backends.cpu.convolution import conv2d
+from fling.engine.backends.cpu.direct import Direct
 from fling.engine.backends.cpu.matmul import _test_onednn, matmul
 from fling.engine.backends.cpu.narrow import planar
 from fling.engine.backends.cpu.narrow.layer import Layer
